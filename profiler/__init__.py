@@ -1,0 +1,1 @@
+"""Measure and predict where an LLM server's memory goes."""

@@ -1,0 +1,1 @@
+"""Side effects: processes, samplers, load, engine installs and checks of the machine."""

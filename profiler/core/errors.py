@@ -1,0 +1,30 @@
+"""The errors that become a message and an exit code instead of a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class KvscopeError(Exception):
+    """Its text names the cause and the next step."""
+
+    exit_code = 3
+
+
+class InputError(KvscopeError):
+    """Something that the user gave us is wrong."""
+
+    exit_code = 2
+
+
+class MachineError(KvscopeError):
+    """The machine, the network or an engine's installation let us down."""
+
+    exit_code = 3
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """Return a sentence naming the nearest choice, or all choices when none is near."""
+    known = sorted(choices)
+    if nearest := get_close_matches(word, known, n=1, cutoff=0.55):
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Choose from: {', '.join(known)}."

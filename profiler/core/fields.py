@@ -1,0 +1,94 @@
+"""Pydantic field types that accept values as people type them."""
+
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+from packaging.version import InvalidVersion, Version
+from pydantic import BeforeValidator, WithJsonSchema
+
+from profiler.core import units
+from profiler.core.errors import did_you_mean
+
+_LARGEST = 2**62
+
+
+def _positive(parse: Callable[[object], float]) -> BeforeValidator:
+    def check(value: object) -> float:
+        number = parse(value)
+        if number <= 0:
+            raise ValueError(f"must be more than 0, got {value}")
+        if number > _LARGEST:
+            raise ValueError(f"{value} is too large")
+        return number
+
+    return BeforeValidator(check)
+
+
+def _utilization(value: object) -> float:
+    fraction = units.parse_fraction(value)
+    if not 0 < fraction <= 1:
+        raise ValueError(f"must be above 0 and at most 1, as in 0.9 or 90%; got {value}")
+    return fraction
+
+
+def _release(value: object) -> str:
+    if not isinstance(value, str):
+        # As a float, 0.20 has already become 0.2.
+        raise ValueError(f'expected a version as text, such as "0.20.0"; got {value!r}')
+    try:
+        version = Version(value)
+    except InvalidVersion:
+        raise ValueError(f"expected a version such as 0.35.0, got {value!r}") from None
+    is_short = len(version.release) == 2 and str(version) == version.base_version
+    return f"{version}.0" if is_short else str(version)
+
+
+def as_list(value: object) -> object:
+    """Take a scalar for a list of one item."""
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def choice(*names: str, aliases: Mapping[str, str] | None = None) -> BeforeValidator:
+    """Accept one of `names` or `aliases`, in any case and with dashes for underscores."""
+    known = {name.lower(): name for name in names} | dict(aliases or {})
+
+    def check(value: object) -> str:
+        word = str(value).strip().lower().replace("-", "_")
+        if word not in known:
+            hint = did_you_mean(word.upper() if names[0].isupper() else word, names)
+            raise ValueError(f"{str(value)[:60]!r} is not a valid value. {hint}")
+        return known[word]
+
+    return BeforeValidator(check)
+
+
+def typed_or_text(kind: str, pattern: str, **limits: Any) -> WithJsonSchema:
+    """Describe, for editors, a value that may be written plainly or with a unit."""
+    text = {"type": "string", "pattern": pattern}
+    return WithJsonSchema({"anyOf": [{"type": kind, **limits}, text]}, mode="validation")
+
+
+_NUMBER = r"^[0-9][0-9,_.]* ?"
+
+Count = Annotated[
+    int, _positive(units.parse_count), typed_or_text("integer", _NUMBER + "[kKmM]?$", minimum=1)
+]
+Size = Annotated[
+    int,
+    _positive(units.parse_bytes),
+    typed_or_text("integer", _NUMBER + "([kKmMgGtT][iI]?)?[bB]?$", minimum=1),
+]
+Seconds = Annotated[
+    float,
+    _positive(units.parse_seconds),
+    typed_or_text("number", _NUMBER + "(s|sec|m|min|h)?$", exclusiveMinimum=0),
+]
+Utilization = Annotated[
+    float,
+    BeforeValidator(_utilization),
+    typed_or_text("number", _NUMBER + "%?$", exclusiveMinimum=0, maximum=1),
+]
+Switch = Annotated[
+    bool, BeforeValidator(units.parse_bool), typed_or_text("boolean", "^(yes|no|on|off)$")
+]
+Release = Annotated[str, BeforeValidator(_release), typed_or_text("number", r"^v?[0-9]")]

@@ -1,0 +1,71 @@
+"""What a run was measured on, and what its sampler saw."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+Backend = Literal["cuda", "cpu"]
+
+
+class _Stored(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Device(_Stored):
+    """One NVIDIA GPU or MIG instance. A figure that NVML withholds is None."""
+
+    uuid: str
+    name: str
+    visible_as: str
+    """The entry of CUDA_VISIBLE_DEVICES that gives the engine this device."""
+    total_bytes: int | None = None
+    reserved_bytes: int | None = None
+    compute_capability: str | None = None
+
+    @property
+    def cuda_total_bytes(self) -> int | None:
+        """CUDA's total, inferred as NVML's total less what the driver reserves."""
+        if self.total_bytes is None or self.reserved_bytes is None:
+            return None
+        return self.total_bytes - self.reserved_bytes
+
+
+class Machine(_Stored):
+    devices: tuple[Device, ...] = ()
+    driver_version: str | None = None
+    cuda_version: str | None = None
+    cpu: str | None = None
+    cpu_count: int | None = None
+    host_memory_bytes: int | None = None
+
+    @property
+    def backend(self) -> Backend:
+        return "cuda" if self.devices else "cpu"
+
+
+class SampledDevice(_Stored):
+    """One series of samples: a GPU by its UUID, or `host` for the server's process tree."""
+
+    id: str
+    baseline_bytes: int | None
+    """In use before the server started."""
+    other_processes: int | None = None
+    """Most processes seen on the device that were not the server's; None if NVML hides them."""
+    shared: bool = False
+    """Someone else held memory on the device before or during the run."""
+    released: bool | None = None
+    """Whether use fell back to the baseline after the server stopped."""
+    errors: tuple[str, ...] = ()
+
+
+class Sampling(_Stored):
+    """A summary of one run's samples, which are in a file beside it."""
+
+    kind: Literal["nvml", "host"]
+    method: str
+    """Such as `NVML memory info v2` or `resident memory of the process tree`."""
+    devices: tuple[SampledDevice, ...]
+    rate_hz: float | None = None
+    largest_gap_s: float | None = None
+    """A peak shorter than this can be missed."""
+    errors: tuple[str, ...] = ()
