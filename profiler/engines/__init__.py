@@ -1,0 +1,1 @@
+"""One folder per serving engine: its flags, evidence reader, probe and sizing rules."""

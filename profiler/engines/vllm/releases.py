@@ -1,0 +1,3 @@
+"""What differs between vLLM releases."""
+
+NEWEST_RELEASE = "0.35.0"
