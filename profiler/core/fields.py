@@ -1,10 +1,11 @@
 """Pydantic field types that accept values as people type them."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any
 
 from packaging.version import InvalidVersion, Version
-from pydantic import BeforeValidator, WithJsonSchema
+from pydantic import BeforeValidator, GetPydanticSchema, WithJsonSchema
 
 from profiler.core import units
 from profiler.core.errors import did_you_mean
@@ -38,7 +39,7 @@ def _release(value: object) -> str:
     try:
         version = Version(value)
     except InvalidVersion:
-        raise ValueError(f"expected a version such as 0.35.0, got {value!r}") from None
+        raise ValueError(f"expected a version such as 0.35.0, got {value[:60]!r}") from None
     is_short = len(version.release) == 2 and str(version) == version.base_version
     return f"{version}.0" if is_short else str(version)
 
@@ -48,7 +49,7 @@ def as_list(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def choice(*names: str, aliases: Mapping[str, str] | None = None) -> BeforeValidator:
+def choice(*names: str, aliases: Mapping[str, str] | None = None) -> GetPydanticSchema:
     """Accept one of `names` or `aliases`, in any case and with dashes for underscores."""
     known = {name.lower(): name for name in names} | dict(aliases or {})
 
@@ -59,7 +60,17 @@ def choice(*names: str, aliases: Mapping[str, str] | None = None) -> BeforeValid
             raise ValueError(f"{str(value)[:60]!r} is not a valid value. {hint}")
         return known[word]
 
-    return BeforeValidator(check)
+    def describe(*_: object) -> dict[str, Any]:
+        # Editors complete from the enum; the pattern lets the other spellings pass.
+        return {"anyOf": [{"enum": list(names)}, {"type": "string", "pattern": _any_case(known)}]}
+
+    return GetPydanticSchema(BeforeValidator(check).__get_pydantic_core_schema__, describe)
+
+
+def _any_case(words: Iterable[str]) -> str:
+    """JSON Schema's patterns have no flag for ignoring case."""
+    pattern = re.sub("[a-z]", lambda letter: f"[{letter[0]}{letter[0].upper()}]", "|".join(words))
+    return f"^({pattern.replace('_', '[-_]')})$"
 
 
 def typed_or_text(kind: str, pattern: str, **limits: Any) -> WithJsonSchema:
@@ -89,6 +100,8 @@ Utilization = Annotated[
     typed_or_text("number", _NUMBER + "%?$", exclusiveMinimum=0, maximum=1),
 ]
 Switch = Annotated[
-    bool, BeforeValidator(units.parse_bool), typed_or_text("boolean", "^(yes|no|on|off)$")
+    bool,
+    BeforeValidator(units.parse_bool),
+    typed_or_text("boolean", _any_case(["true", "false", "yes", "no", "on", "off"])),
 ]
 Release = Annotated[str, BeforeValidator(_release), typed_or_text("number", r"^v?[0-9]")]

@@ -12,7 +12,8 @@ GIB = 2**30
 GB = 10**9
 
 _POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
-_QUANTITY = re.compile(r"([+-]?(?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})(?:[eE]\d{1,2})?)\s*(\S*)")
+_NUMBER = r"[+-]?(?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})(?:[eE][+-]?\d{1,2})?"
+_QUANTITY = re.compile(rf"({_NUMBER})\s*(\S*)")
 _DIGIT_GROUPS = re.compile(r"\d{1,3}(?:[,_]\d{3})+")
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
