@@ -1,0 +1,195 @@
+"""Reads a YAML or JSON file into a tree.
+
+No message here quotes the file, because any line of it may hold a token.
+"""
+
+import json
+import re
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, events, nodes
+from ruamel.yaml.composer import Composer
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.reader import ReaderError
+
+from profiler.core.errors import InputError
+from profiler.core.units import MIB
+from profiler.scenario.tree import Allowance, Entries, Entry, Items, Node, Scalar, is_null, place
+
+MAX_FILE_BYTES = MIB
+
+_TAG_PREFIX = "tag:yaml.org,2002:"
+_TYPED_TAGS = {"null", "bool", "int", "float"}
+_KNOWN_TAGS = _TYPED_TAGS | {"str", "timestamp", "value", "merge", "seq", "map"}
+_ODD_INDENT = re.compile(r"^ *[\u00a0\u2000-\u200b\u3000]+ *[^#\s]", re.MULTILINE)
+_QUOTED_WORD = re.compile(r""" ?(['"])(?![-:,?\[\]{}]\1|<[a-z ]+>\1).*\1""")
+_SYNTAX_ADVICE = {
+    r"character '\t'": "YAML allows no tab here. Use spaces.",
+    "undefined alias": "an alias (*name) has no anchor (&name) above it. "
+    "If the value starts with *, put it in quotes.",
+    "mapping values are not allowed": "unexpected ':'. Check the indentation, and that every key "
+    "above has a space after its colon. Put a value that holds ': ' in quotes.",
+}
+
+
+def read_tree(path: Path) -> tuple[Node, list[str]]:
+    """The file's one document, and notes on how it was read."""
+    source = str(path)
+    text, notes = _decode(_read_bytes(path), source)
+    text = re.sub(r"\r\n?", "\n", text)
+    if odd := _ODD_INDENT.search(text):
+        raise InputError(
+            f"{place(source, _line_at(text, odd.start()))}: indented with no-break spaces, "
+            "as after pasting from a web page. Use plain spaces."
+        )
+    with warnings.catch_warnings(action="ignore"):  # ruamel's warnings quote the file
+        documents = [tree for tree in _parse(text, source) if not is_null(tree)]
+    if not documents:
+        raise InputError(f"{source}:1: the file is empty. A scenario needs at least `model: NAME`.")
+    if len(documents) > 1:
+        raise InputError(
+            f"{place(source, documents[1].line)}: a second YAML document starts here. "
+            "Keep one scenario in each file."
+        )
+    return documents[0], notes
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except FileNotFoundError:
+        raise InputError(f"{path}: no such file.") from None
+    except IsADirectoryError:
+        raise InputError(f"{path}: this is a folder. Name a scenario file.") from None
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise InputError(f"{path}: cannot read the file: {reason}.") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise InputError(
+            f"{path}: too large for a scenario: the limit is {MAX_FILE_BYTES // MIB} MiB."
+        )
+    return content
+
+
+def _decode(content: bytes, source: str) -> tuple[str, list[str]]:
+    try:
+        # YAML tells UTF-8, 16 and 32 apart by the same rule as JSON.
+        return content.decode(json.detect_encoding(content)), []
+    except UnicodeDecodeError:
+        note = f"{source}: the file is not UTF-8, so it was read as Windows-1252."
+        return content.decode("cp1252", errors="replace"), [note]
+
+
+def _line_at(text: str, position: int) -> int:
+    return text.count("\n", 0, position) + 1
+
+
+def _parse(text: str, source: str) -> list[Node]:
+    allowance = Allowance(source)
+
+    class BoundedComposer(Composer):
+        """Gives up on a huge or deep document before it has all been parsed."""
+
+        level = 0
+
+        def compose_node(self, parent: Any, index: Any) -> Any:
+            event: events.Event = self.parser.peek_event()
+            allowance.spend(self.level, event.start_mark.line + 1)
+            self.level += 1
+            node = super().compose_node(parent, index)
+            self.level -= 1
+            return node
+
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Composer = BoundedComposer
+    try:
+        composed = list(yaml.compose_all(text))
+    except ReaderError as error:
+        raise InputError(
+            f"{place(source, _line_at(text, error.position))}: not a text file, "
+            "or this line holds a control character."
+        ) from None
+    except MarkedYAMLError as error:
+        raise InputError(_syntax_message(error, source)) from None
+    except (YAMLError, ValueError, OverflowError, AssertionError):
+        # The last three are how ruamel rejects a wild escape or `%YAML` version.
+        raise InputError(f"{source}: not valid YAML.") from None
+    builder = _TreeBuilder(source, yaml)
+    return [builder.build(document, depth=0) for document in composed]
+
+
+def _syntax_message(error: MarkedYAMLError, source: str) -> str:
+    problem = str(error.problem)
+    line = error.problem_mark.line + 1 if error.problem_mark else None
+    for symptom, advice in _SYNTAX_ADVICE.items():
+        if symptom in problem:
+            return f"{place(source, line)}: {advice}"
+    context = ""
+    if error.context and error.context_mark:
+        context = f" ({error.context} that starts on line {error.context_mark.line + 1})"
+    return (
+        f"{place(source, line)}: not valid YAML: {_QUOTED_WORD.sub('', problem)}{context}. "
+        "Check the indentation, quotes and brackets."
+    )
+
+
+class _TreeBuilder:
+    """Expands aliases and merge keys, within an allowance."""
+
+    def __init__(self, source: str, yaml: YAML) -> None:
+        self._source = source
+        self._constructor = yaml.constructor
+        self._allowance = Allowance(source)
+
+    def build(self, node: nodes.Node, depth: int) -> Node:
+        line = node.start_mark.line + 1
+        self._allowance.spend(depth, line)
+        if _tag(node) not in _KNOWN_TAGS:
+            raise self._fault(
+                line, "YAML tags are not supported. If the value starts with !, put it in quotes."
+            )
+        if isinstance(node, nodes.MappingNode):
+            return Entries(tuple(self._entries(node, depth + 1)), line)
+        if isinstance(node, nodes.SequenceNode):
+            return Items(tuple(self.build(item, depth + 1) for item in node.value), line)
+        return self._scalar(node, line)
+
+    def _scalar(self, node: nodes.Node, line: int) -> Scalar:
+        try:
+            # JSON writes an emoji as two escapes, which ruamel leaves apart.
+            text = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+            typed = self._constructor.construct_object(node) if _tag(node) in _TYPED_TAGS else text
+        except UnicodeError:
+            raise self._fault(line, "a \\u escape here is not a valid character.") from None
+        except (YAMLError, ValueError, LookupError):
+            typed = text  # such as `0x_`, which only looks like a number
+        return Scalar(text, typed, line)
+
+    def _entries(self, mapping: nodes.Node, depth: int) -> Iterator[Entry]:
+        for key_node, value_node in mapping.value:
+            key, value = self.build(key_node, depth), self.build(value_node, depth)
+            if not isinstance(key, Scalar):
+                raise self._fault(
+                    key.line, "a key must be a word. Is a {{ template }} not filled in?"
+                )
+            if _tag(key_node) != "merge":
+                yield Entry(key.text, value, key.line)
+                continue
+            for merged in value.items if isinstance(value, Items) else [value]:
+                if not isinstance(merged, Entries):
+                    raise self._fault(key.line, "<< takes a mapping, or a list of mappings.")
+                # The first inherited entry of a name wins, so nearer ones go first.
+                for entry in sorted(merged.entries, key=lambda entry: entry.inherited):
+                    yield replace(entry, inherited=True)
+
+    def _fault(self, line: int | None, message: str) -> InputError:
+        return InputError(f"{place(self._source, line)}: {message}")
+
+
+def _tag(node: nodes.Node) -> str:
+    return str(node.tag).removeprefix(_TAG_PREFIX)
