@@ -1,0 +1,184 @@
+"""The user's package index settings. uv reads its own but not pip's, so we hand those on."""
+
+import configparser
+import os
+import sys
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from profiler.core.errors import InputError
+
+_TRUE_WORDS = ("1", "true", "yes", "on")
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Where one tool was told to look for packages."""
+
+    index: str | None = None
+    extra_indexes: tuple[str, ...] = ()
+    find_links: tuple[str, ...] = ()
+    no_index: bool = False
+    cert: str | None = None
+
+
+@dataclass(frozen=True)
+class IndexSettings:
+    """For each setting, uv's value wins and pip's fills the gap."""
+
+    uv: Sources
+    pip: Sources
+
+    @classmethod
+    def read(cls) -> "IndexSettings":
+        return cls(_uv_sources(), _pip_sources())
+
+    @property
+    def merged(self) -> Sources:
+        return Sources(
+            self.uv.index or self.pip.index,
+            self.uv.extra_indexes or self.pip.extra_indexes,
+            self.uv.find_links or self.pip.find_links,
+            self.uv.no_index or self.pip.no_index,
+            # SSL_CERT_FILE is set for every program; pip's is the one meant for the index.
+            self.pip.cert or self.uv.cert,
+        )
+
+    @property
+    def variables_for_uv(self) -> dict[str, str]:
+        """Variables and not flags, so that a password in a URL stays out of `ps` and the log."""
+        variables = {}
+        if self.pip.index and not self.uv.index:
+            variables["UV_DEFAULT_INDEX"] = self.pip.index
+        if self.pip.extra_indexes and not self.uv.extra_indexes:
+            variables["UV_INDEX"] = " ".join(self.pip.extra_indexes)
+            # As pip does. uv would stop at the first index that has any version of a package.
+            variables["UV_INDEX_STRATEGY"] = os.environ.get(
+                "UV_INDEX_STRATEGY", "unsafe-best-match"
+            )
+        if self.pip.find_links and not self.uv.find_links:
+            variables["UV_FIND_LINKS"] = ",".join(self.pip.find_links)
+        if self.pip.cert:
+            variables["SSL_CERT_DIR" if Path(self.pip.cert).is_dir() else "SSL_CERT_FILE"] = (
+                self.pip.cert
+            )
+        return variables
+
+
+def _pip_sources() -> Sources:
+    parser = configparser.RawConfigParser(strict=False)
+    for file in _pip_config_files():
+        try:
+            parser.read(file, encoding="utf-8-sig")
+        except (configparser.Error, UnicodeError):
+            # The parser's message quotes the line, which may hold a password.
+            raise InputError(f"Cannot parse pip's settings in {file}. Correct the file.") from None
+    values = {
+        key.removeprefix("--").replace("_", "-"): value
+        for section in ("global", "install")
+        if parser.has_section(section)
+        for key, value in parser.items(section)
+    }
+
+    def setting(name: str) -> str:
+        return os.environ.get(f"PIP_{name.upper().replace('-', '_')}") or values.get(name, "")
+
+    def locations(name: str) -> tuple[str, ...]:
+        return tuple(map(_absolute, setting(name).split()))
+
+    # pip passes over a local index or folder that is not there; uv would stop.
+    return Sources(
+        next(iter(locations("index-url")), None),
+        tuple(filter(_may_exist, locations("extra-index-url"))),
+        tuple(filter(_may_exist, locations("find-links"))),
+        setting("no-index").lower() in _TRUE_WORDS,
+        _absolute(setting("cert")) if setting("cert") else None,
+    )
+
+
+def _pip_config_files() -> Iterator[Path]:
+    """In pip's order: a later file overrides an earlier one."""
+    named = os.environ.get("PIP_CONFIG_FILE")
+    if named == os.devnull:
+        return
+    yield from (folder / "pip" / "pip.conf" for folder in _system_config_folders())
+    yield Path("/etc/pip.conf")
+    if not (named and Path(named).exists()):
+        yield Path.home() / ".pip" / "pip.conf"
+        yield _user_config_folder() / "pip" / "pip.conf"
+    yield Path(sys.prefix) / "pip.conf"
+    if named:
+        yield Path(named)
+
+
+def _uv_sources() -> Sources:
+    config = _uv_config()
+    tables = config.get("index", [])
+    defaults = [table["url"] for table in tables if table.get("default")]
+    extras = [table["url"] for table in tables if not table.get("default")]
+    variable = os.environ.get
+    named = f"{variable('UV_INDEX', '')} {variable('UV_EXTRA_INDEX_URL', '')}".split()
+    links = [link for link in variable("UV_FIND_LINKS", "").split(",") if link]
+    index = variable("UV_DEFAULT_INDEX") or variable("UV_INDEX_URL")
+    return Sources(
+        _without_name(index) if index else next(iter(defaults), config.get("index-url")),
+        (*map(_without_name, named), *extras, *config.get("extra-index-url", ())),
+        (*links, *config.get("find-links", ())),
+        bool(config.get("no-index")),
+        variable("SSL_CERT_FILE") or None,
+    )
+
+
+def _uv_config() -> dict[str, Any]:
+    if named := os.environ.get("UV_CONFIG_FILE"):
+        files = [Path(named)]
+    elif os.environ.get("UV_NO_CONFIG", "").lower() in _TRUE_WORDS:
+        files = []
+    else:
+        folders = [Path("/etc"), *_system_config_folders(), _user_config_folder()]
+        files = [folder / "uv" / "uv.toml" for folder in folders]
+    config: dict[str, Any] = {}
+    for file in filter(os.path.isfile, files):
+        try:
+            table = tomllib.loads(file.read_text())
+        except ValueError as error:
+            raise InputError(f"Cannot parse {file}: {error}. Correct the file.") from error
+        config |= table | table.get("pip", {})
+    return config
+
+
+def local_path(location: str) -> Path | None:
+    """Return the path that a location names, or None if it is on a server."""
+    if location.startswith("file:"):
+        return Path(unquote(urlsplit(location).path))
+    return None if "://" in location else Path(location)
+
+
+def _may_exist(location: str) -> bool:
+    path = local_path(location)
+    return path is None or path.exists()
+
+
+def _absolute(location: str) -> str:
+    """uv runs in another folder than the one a relative path was meant for."""
+    if "://" in location or location.startswith("file:"):
+        return location
+    return str(Path(location).expanduser().absolute())
+
+
+def _without_name(index: str) -> str:
+    """uv also takes `name=URL`."""
+    name, separator, url = index.partition("=")
+    return url if separator and "/" not in name else index
+
+
+def _system_config_folders() -> list[Path]:
+    return [Path(name) for name in (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":")]
+
+
+def _user_config_folder() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
