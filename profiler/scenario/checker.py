@@ -1,7 +1,7 @@
 """Checks keys and values, and gathers a scenario's faults so that they are reported together."""
 
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -127,7 +127,7 @@ class Checker:
             return None
         return getattr(owner.model_validate({name: [count for (count,) in parsed]}), name)
 
-    def choices(self, node: Node, label: str) -> Iterable[Node]:
+    def choices(self, node: Node, label: str) -> Sequence[Node]:
         """The items of a list that may not be empty. Anything else stands for a list of one."""
         if isinstance(node, Items):
             if not node.items:
@@ -145,6 +145,9 @@ class Checker:
                 node.line,
                 f"{label}: {node.text} is read as one number. For several, write [{node.text}].",
             )
+        elif isinstance(node, Scalar) and re.fullmatch(r"[\w.%]+(, [\w.%]+)+", node.text):
+            self.fault(node.line, f"{label}: a list needs brackets: [{shorten(node.text)}].")
+            return []
         return [node]
 
     def _note_small_k(self, node: Scalar, value: object) -> None:

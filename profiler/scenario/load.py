@@ -31,6 +31,10 @@ class Scenario:
     """Things worth telling the user, one line each."""
 
 
+class _Repeats(BaseModel, defer_build=True):
+    count: Count
+
+
 def load_scenario(path: Path) -> Scenario:
     """Read a YAML or JSON file. An `InputError` lists its faults, one on each line."""
     tree, file_notes = read_tree(path)
@@ -102,10 +106,6 @@ def _read_sweep(top: dict[str, Node], base: Path, check: Checker) -> Sweep:
         exclude=reader.points(top.get("exclude"), "exclude"),
         repeats=repeats or 1,
     )
-
-
-class _Repeats(BaseModel, defer_build=True):
-    count: Count
 
 
 def _section(

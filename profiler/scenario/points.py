@@ -61,7 +61,7 @@ class PointReader:
                 self._check.fault(entry.line, f"{label}: has no values. List some or remove it.")
                 axes[name] = []
                 continue
-            items = list(self._check.choices(values, label))
+            items = self._check.choices(values, label)
             if name == _SIZES and sum(isinstance(i, Scalar) and not is_null(i) for i in items) > 1:
                 self._check.note(
                     entry.line,

@@ -44,6 +44,7 @@ def _axis_values(version: _Schema) -> dict[str, _Schema]:
     values = _fields(Settings)
     values["cudagraph_capture_sizes"]["anyOf"] = [*_one_or_more(_ref("count")), _NULL]
     values["hf_overrides"]["anyOf"] = [{"type": "object"}, _TEXT, _NULL]
+    values["cudagraph_mode"]["anyOf"].append({"const": False})  # `off`, to a YAML 1.1 reader
     values["revision"]["anyOf"] = [_WORD, _NULL]
     cache = TypeAdapter(CompileCacheChoice).json_schema()
     return values | {

@@ -15,20 +15,25 @@ from ruamel.yaml import YAML, events, nodes
 from ruamel.yaml.composer import Composer
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.reader import ReaderError
+from ruamel.yaml.scanner import Scanner
 
 from profiler.core.errors import InputError
-from profiler.core.units import MIB
+from profiler.core.units import KIB
 from profiler.scenario.tree import Allowance, Entries, Entry, Items, Node, Scalar, is_null, place
 
-MAX_FILE_BYTES = MIB
+MAX_FILE_BYTES = 512 * KIB
 
 _TAG_PREFIX = "tag:yaml.org,2002:"
 _TYPED_TAGS = {"null", "bool", "int", "float"}
 _KNOWN_TAGS = _TYPED_TAGS | {"str", "timestamp", "value", "merge", "seq", "map"}
-_ODD_INDENT = re.compile(r"^ *[\u00a0\u2000-\u200b\u3000]+ *[^#\s]", re.MULTILINE)
-_QUOTED_WORD = re.compile(r""" ?(['"])(?![-:,?\[\]{}]\1|<[a-z ]+>\1).*\1""")
+# YAML takes a no-break space for a letter, so it would end up inside a key.
+_NO_BREAK_SPACE = re.compile(r"^ *(?:-|[\w-]+:)?[\u00a0\u202f\u3000]", re.MULTILINE)
+_BLANKS = re.compile(r"[ \t]*")
+# Where ruamel repeats a part of the file. A bracket or a <token> gives nothing away.
+_QUOTATION = re.compile(r""" (?!'[][{}:,?-]'|'<[a-z ]+>')['"].*""")
 _SYNTAX_ADVICE = {
-    r"character '\t'": "YAML allows no tab here. Use spaces.",
+    r"character '\t'": "indented with a tab, which YAML does not allow. Use spaces.",
+    "character '`'": "a value cannot start with `. If this is a Markdown fence, remove it.",
     "undefined alias": "an alias (*name) has no anchor (&name) above it. "
     "If the value starts with *, put it in quotes.",
     "mapping values are not allowed": "unexpected ':'. Check the indentation, and that every key "
@@ -41,9 +46,9 @@ def read_tree(path: Path) -> tuple[Node, list[str]]:
     source = str(path)
     text, notes = _decode(_read_bytes(path), source)
     text = re.sub(r"\r\n?", "\n", text)
-    if odd := _ODD_INDENT.search(text):
+    if odd := _NO_BREAK_SPACE.search(text):
         raise InputError(
-            f"{place(source, _line_at(text, odd.start()))}: indented with no-break spaces, "
+            f"{place(source, _line_at(text, odd.start()))}: holds a no-break space, "
             "as after pasting from a web page. Use plain spaces."
         )
     with warnings.catch_warnings(action="ignore"):  # ruamel's warnings quote the file
@@ -71,7 +76,7 @@ def _read_bytes(path: Path) -> bytes:
         raise InputError(f"{path}: cannot read the file: {reason}.") from None
     if len(content) > MAX_FILE_BYTES:
         raise InputError(
-            f"{path}: too large for a scenario: the limit is {MAX_FILE_BYTES // MIB} MiB."
+            f"{path}: too large for a scenario: the limit is {MAX_FILE_BYTES // KIB} KiB."
         )
     return content
 
@@ -87,6 +92,21 @@ def _decode(content: bytes, source: str) -> tuple[str, list[str]]:
 
 def _line_at(text: str, position: int) -> int:
     return text.count("\n", 0, position) + 1
+
+
+class _TabTolerantScanner(Scanner):
+    """YAML forbids tabs only as indentation, but ruamel refuses them between tokens too."""
+
+    def scan_to_next_token(self) -> None:
+        super().scan_to_next_token()
+        while self.reader.peek() == "\t":
+            text, start = self.reader.buffer, self.reader.pointer
+            end = blanks.end() if (blanks := _BLANKS.match(text, start)) else start
+            opens_line = not text[start - self.reader.column : start].strip()
+            if opens_line and text[end] not in "#\n\0":
+                return
+            self.reader.forward(end - start)
+            super().scan_to_next_token()
 
 
 def _parse(text: str, source: str) -> list[Node]:
@@ -106,6 +126,7 @@ def _parse(text: str, source: str) -> list[Node]:
             return node
 
     yaml = YAML(typ="safe", pure=True)
+    yaml.Scanner = _TabTolerantScanner
     yaml.Composer = BoundedComposer
     try:
         composed = list(yaml.compose_all(text))
@@ -133,7 +154,7 @@ def _syntax_message(error: MarkedYAMLError, source: str) -> str:
     if error.context and error.context_mark:
         context = f" ({error.context} that starts on line {error.context_mark.line + 1})"
     return (
-        f"{place(source, line)}: not valid YAML: {_QUOTED_WORD.sub('', problem)}{context}. "
+        f"{place(source, line)}: not valid YAML: {_QUOTATION.sub('', problem)}{context}. "
         "Check the indentation, quotes and brackets."
     )
 
