@@ -53,8 +53,10 @@ class SampledDevice(_Stored):
     """Most processes seen on the device that were not the server's; None if NVML hides them."""
     shared: bool = False
     """Someone else held memory on the device before or during the run."""
+    sharing_note: str | None = None
+    """Why the device counts as shared, or why other users cannot be ruled out."""
     released: bool | None = None
-    """Whether use fell back to the baseline after the server stopped."""
+    """Whether use fell back to the baseline after the server stopped; None if that is unknown."""
     errors: tuple[str, ...] = ()
 
 
