@@ -34,6 +34,7 @@ _QUOTATION = re.compile(r""" (?!'[][{}:,?-]'|'<[a-z ]+>')['"].*""")
 _SYNTAX_ADVICE = {
     r"character '\t'": "indented with a tab, which YAML does not allow. Use spaces.",
     "character '`'": "a value cannot start with `. If this is a Markdown fence, remove it.",
+    "cannot start any token": "a value that starts with @ or % needs quotes.",
     "undefined alias": "an alias (*name) has no anchor (&name) above it. "
     "If the value starts with *, put it in quotes.",
     "mapping values are not allowed": "unexpected ':'. Check the indentation, and that every key "

@@ -48,6 +48,7 @@ from profiler.scenario import keys, load_scenario, scenario_from_dict, tree
         ("repeats:\u00a02", 2, "no-break space"),
         ("sweep: {tp: [1}", 2, "expected ',' or ']', but got '}'"),
         ("```", 2, "Markdown fence"),
+        ("description: @home", 2, "needs quotes"),
         ("---\nmodel: a/b", 3, "a second YAML document"),
         ("settings: !include base.yaml", 2, "tags are not supported"),
         ("settings: &loop {<<: *loop}", 2, "contains itself"),
