@@ -3,9 +3,11 @@
 import shutil
 from collections.abc import Iterable
 from datetime import datetime
+from importlib.metadata import distributions
 from pathlib import Path
 
 from profiler.capture.install import cpu_kernels, cpu_source
+from profiler.capture.install.environment import Environment
 from profiler.capture.install.index_settings import IndexSettings, Sources
 from profiler.capture.install.packages import Packages
 from profiler.capture.install.release_files import ReleaseFile, download, find_release
@@ -31,7 +33,17 @@ def install_official_wheel(workshop: Workshop) -> None:
     packages.create_environment()
     workshop.announce(f"Downloading vLLM {version} and its packages, several GB")
     # Older Triton imports setuptools without requiring it.
-    packages.install_as_of(released, "--only-binary", "vllm", f"vllm=={version}", "setuptools")
+    wanted = ("--only-binary", "vllm", f"vllm=={version}", "setuptools")
+    packages.install_as_of(released, *wanted)
+    # `torch==X` is also met by a CPU build, which wins if one of the user's sources has it.
+    if cpu_builds := _cpu_builds(workshop.environment):
+        workshop.announce("Replacing a CPU build of PyTorch with the CUDA one")
+        packages.install_as_of(released, *wanted, *(f"{name}!={v}" for name, v in cpu_builds))
+
+
+def _cpu_builds(environment: Environment) -> list[tuple[str, str]]:
+    installed = distributions(path=[str(environment.site_packages)])
+    return [(each.name, each.version) for each in installed if each.version.endswith("+cpu")]
 
 
 def install_cpu_build(workshop: Workshop) -> None:

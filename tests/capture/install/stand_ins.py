@@ -92,7 +92,7 @@ class Index:
         package = {"vllm/__init__.py": "", "vllm/entrypoints/cli/main.py": MAIN}
         torch = {"torch/__init__.py": "class ops:\n    load_library = open\n"}
         self.add("vllm-0.35.0.tar.gz", source_release())
-        self.add_wheel("vllm", "0.35.0", package, requires=["transformers"])
+        self.add_wheel("vllm", "0.35.0", package, requires=["transformers", "torch==2.13.0"])
         self.add_wheel("torch", "2.13.0", torch, requires=["triton"])
         self.add_wheel("torch", "2.13.0+cpu", torch)
         self.add_wheel("numba", "0.65.0")

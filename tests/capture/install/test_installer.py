@@ -100,6 +100,13 @@ def test_a_cpu_build_of_torch_is_preferred():
     assert list(install().site_packages.glob("torch-2.13.0+cpu.dist-info"))
 
 
+def test_a_gpu_does_not_get_the_cpu_build_of_torch_that_lies_beside_the_cuda_one():
+    installed = {path.name for path in install("cuda").site_packages.glob("t*.dist-info")}
+
+    assert {"torch-2.13.0.dist-info", "triton-3.0.dist-info"} <= installed
+    assert "torch-2.13.0+cpu.dist-info" not in installed
+
+
 def test_the_default_torch_is_the_fallback_and_comes_without_triton(index):
     del index.files["torch-2.13.0+cpu-py3-none-any.whl"]
     messages = []
