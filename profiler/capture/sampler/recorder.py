@@ -9,7 +9,7 @@ from profiler.core.samples import FAILED_READ, TIME_COLUMN
 
 # A row is stored this often even if nothing changes, so that a killed sampler loses little.
 _HEARTBEAT_S = 1.0
-_TIME_STEP_S = 0.0001
+_TIME_STEP_S = 1e-6
 
 
 class Recorder:
@@ -65,5 +65,5 @@ class Recorder:
             "" if used == before else FAILED_READ if used is None else str(used)
             for used, before in zip(readings, above, strict=True)
         ]
-        self._rows.append(f"{now - self._origin:.4f},{','.join(cells)}\n")
+        self._rows.append(f"{now - self._origin:.6f},{','.join(cells)}\n")
         self._stored, self._stored_at = readings, now
