@@ -40,6 +40,17 @@ KV_CACHE_DTYPES = (
     "fp8_per_token_head",
     "int8_per_token_head",
     "int4_per_token_head",
+    "fp8_inc",
+    "nvfp4_4over6",
+    "mxfp4_mla",
+    "turboquant_k8v4",
+    "turboquant_4bit_nc",
+    "turboquant_k3v4_nc",
+    "turboquant_3bit_nc",
+    "octave_k3v4",
+    "octave_k3v3",
+    "octave_k3v3_compact",
+    "ultraquant_4bit",
 )
 _DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16"}
 _FLOAT32_ALIASES = {"float": "float32", "fp32": "float32"}

@@ -1,0 +1,5 @@
+"""`python -m profiler` is the `kvscope` command."""
+
+from profiler.cli.main import main
+
+main()

@@ -1,0 +1,84 @@
+"""kvscope from Python. `import profiler` offers these functions."""
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from profiler.core.request import Prediction, parse_request
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from profiler.core.record import Record
+
+
+def load_records(*sources: str | Path) -> "list[Record]":
+    """The records in results folders. A damaged one is skipped with a warning."""
+    from profiler.store import read_records
+
+    records, problems = read_records(Path(source).expanduser() for source in sources)
+    for problem in problems:
+        warnings.warn(problem, stacklevel=2)
+    return records
+
+
+def load_results(*sources: str | Path) -> "pd.DataFrame":
+    """One row per run, with observed, predicted and error for every figure."""
+    from profiler.report.frame import run_frame
+
+    return run_frame(load_records(*sources))
+
+
+def run(
+    scenario: str | Path | Mapping[str, Any],
+    out: str | Path | None = None,
+    *,
+    gpus: str | None = None,
+    force: bool = False,
+    quiet: bool = False,
+) -> "pd.DataFrame":
+    """Measure a scenario, given as a file or a mapping, as `kvscope run` does."""
+    from profiler.capture.devices import find_machine
+    from profiler.report.frame import run_frame
+    from profiler.report.live import live_progress
+    from profiler.runner.plan import plan_sweep
+    from profiler.runner.sweep import default_results_path, run_sweep
+    from profiler.scenario import load_scenario, scenario_from_dict
+    from profiler.store import ResultsFolder
+
+    if isinstance(scenario, Mapping):
+        loaded = scenario_from_dict(scenario, Path.cwd())
+    else:
+        loaded = load_scenario(Path(scenario).expanduser())
+    plan = plan_sweep(loaded, find_machine(gpus))
+    results = ResultsFolder(Path(out).expanduser() if out else default_results_path(loaded))
+    with live_progress(quiet) as progress:
+        return run_frame(list(run_sweep(plan, results, progress, force)))
+
+
+def predict(
+    model: str | Path,
+    gpu: str,
+    *,
+    engine_version: str | None = None,
+    gpu_total_bytes: int | str | None = None,
+    compile_cache: str | None = None,
+    env: Mapping[str, str] | None = None,
+    workload: Mapping[str, Any] | None = None,
+    **settings: Any,
+) -> Prediction:
+    """Predict one configuration. `gpu` may be `cpu`; settings have vLLM's argument names."""
+    from profiler import estimate
+
+    request = {
+        "model": str(model),
+        "gpu": gpu,
+        "gpu_total_bytes": gpu_total_bytes,
+        "engine_version": engine_version,
+        "compile_cache": compile_cache,
+        "env": env or {},
+        "workload": workload,
+        "settings": settings,
+    }
+    return estimate.predict(parse_request(request))

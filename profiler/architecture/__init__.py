@@ -1,0 +1,1 @@
+"""Finds a model's config, and turns it into parameters and cache layers."""

@@ -1,0 +1,1 @@
+"""The `kvscope` command. Each command imports what it needs when it runs."""

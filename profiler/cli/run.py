@@ -1,0 +1,98 @@
+"""`kvscope run`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from profiler.cli.output import JsonOption, print_bytes, print_json, say, terminal_width
+from profiler.core.errors import MachineError
+
+if TYPE_CHECKING:
+    from profiler.runner.plan import Plan
+
+
+def run(
+    scenario: Annotated[Path, typer.Argument(help="A scenario file; `kvscope init` writes one.")],
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Results folder. [default: kvscope-results/<scenario>]"),
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="List runs, commands and predictions; start nothing.")
+    ] = False,
+    gpus: Annotated[
+        str | None, typer.Option(metavar="LIST", help="GPUs that may be used, such as 0,1.")
+    ] = None,
+    shard: Annotated[
+        str | None, typer.Option(metavar="I/N", help="Take every N-th run, from run I (0-based).")
+    ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Measure finished runs again, and replace them.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure every run of a scenario. A second call resumes."""
+    from profiler.capture.devices import find_machine
+    from profiler.runner.plan import Shard, plan_sweep
+    from profiler.runner.sweep import default_results_path
+    from profiler.scenario import load_scenario
+
+    part = Shard.parse(shard or "0/1")
+    loaded = load_scenario(scenario)
+    plan = plan_sweep(loaded, find_machine(gpus)).only(part)
+    if not plan.runs:
+        say(f"Shard {shard} has no runs: the scenario has fewer than {part.index + 1}.")
+    elif dry_run:
+        _preview(plan, as_json)
+    else:
+        _measure(plan, out or default_results_path(loaded), force, as_json)
+
+
+def _preview(plan: "Plan", as_json: bool) -> None:
+    from profiler.report.layout import to_text
+    from profiler.report.preview import describe_run, preview_sections
+    from profiler.report.text import printable
+
+    missing = sorted({str(each.choice.version) for each in plan.runs if not each.choice.ready})
+    for note in (*plan.notes, *(f"vLLM {each} would be installed first." for each in missing)):
+        say(note)
+    if as_json:
+        for each in plan.runs:
+            print_json(describe_run(each))
+        return
+    sections, commands = preview_sections(plan)
+    print(to_text(sections, terminal_width()))
+    print("Commands (each also gets a free port on loopback)")
+    for number, command in enumerate(commands, start=1):
+        print(f"{number}  {printable(command)}")
+
+
+def _measure(plan: "Plan", out: Path, force: bool, as_json: bool) -> None:
+    from profiler.core.figures import Outcome
+    from profiler.report.export import Format, render
+    from profiler.report.live import live_progress
+    from profiler.runner.sweep import run_sweep
+    from profiler.store import ResultsFolder
+
+    records = []
+    try:
+        with live_progress() as progress:
+            for record in run_sweep(plan, ResultsFolder(out), progress, force):
+                records.append(record)
+                if as_json:
+                    print_json(record.model_dump(mode="json"))
+    except KeyboardInterrupt:
+        say(
+            f"Interrupted. {len(records)} of {len(plan.runs)} runs are in {out}; "
+            "the same command resumes."
+        )
+        raise
+    say(f"Results are in {out}\n")
+    if records and not as_json:
+        print_bytes(render(records, Format.TABLE, terminal_width()))
+    if broken := [record for record in records if record.outcome is Outcome.ERROR]:
+        raise MachineError(
+            f"{len(broken)} of {len(records)} runs broke; see {out / broken[0].id / 'engine.log'}. "
+            "The same command tries them again."
+        )

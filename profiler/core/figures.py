@@ -1,0 +1,85 @@
+"""The memory figures and outcomes that observations and predictions have in common."""
+
+from enum import StrEnum
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Data(BaseModel):
+    """The base of everything that is stored or printed as JSON."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Outcome(StrEnum):
+    OK = "ok"
+    KV_CACHE_TOO_SMALL = "kv_cache_too_small"
+    NO_MEMORY_FOR_CACHE = "no_memory_for_cache"
+    INSUFFICIENT_FREE_MEMORY = "insufficient_free_memory"
+    OOM_LOAD = "oom_load"
+    OOM_PROFILE = "oom_profile"
+    OOM_GRAPH_CAPTURE = "oom_graph_capture"
+    OOM_WARMUP = "oom_warmup"
+    OOM_SERVING = "oom_serving"
+    INVALID_SETTINGS = "invalid_settings"
+    TIMEOUT = "timeout"
+    SKIPPED = "skipped"
+    INCOMPLETE = "incomplete"
+    ERROR = "error"
+
+    @property
+    def is_result(self) -> bool:
+        """Whether it says something about the settings, so that trying again adds nothing."""
+        return self not in (Outcome.TIMEOUT, Outcome.SKIPPED, Outcome.INCOMPLETE, Outcome.ERROR)
+
+
+class Phase(StrEnum):
+    STARTUP = "startup"
+    LOAD = "load"
+    PROFILE = "profile"
+    KV_ALLOCATION = "kv_allocation"
+    GRAPH_CAPTURE = "graph_capture"
+    WARMUP = "warmup"
+    IDLE = "idle"
+    WORKLOAD = "workload"
+    SHUTDOWN = "shutdown"
+
+
+class Figures(Data):
+    """Bytes on one device. None is unknown, never zero."""
+
+    weights_bytes: int | None = None
+    activation_bytes: int | None = None
+    non_torch_bytes: int | None = None
+    cuda_graph_bytes: int | None = None
+    cuda_graph_estimate_bytes: int | None = None
+    kv_cache_bytes: int | None = None
+    kv_cache_blocks: int | None = None
+    kv_cache_tokens: int | None = None
+    max_concurrency: float | None = None
+    kv_cache_used_peak_bytes: int | None = None
+    device_peak_bytes: int | None = None
+    budget_bytes: int | None = None
+    kv_bytes_per_token: int | None = None
+
+    def known(self) -> dict[str, int | float]:
+        return {name: value for name, value in self if value is not None}
+
+
+FIGURE_NAMES = tuple(Figures.model_fields)
+
+COMPONENTS = (
+    "weights_bytes",
+    "activation_bytes",
+    "non_torch_bytes",
+    "cuda_graph_bytes",
+    "kv_cache_bytes",
+)
+"""The figures that a device's memory is split into."""
+
+
+class RankFigures(Figures):
+    rank: int
+    parameter_bytes: int | None = None
+    """The part of the weights that is parameters; the rest is buffers such as the RoPE cache."""
+    kv_block_bytes: int | None = None

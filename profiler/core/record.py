@@ -1,0 +1,89 @@
+"""The result of one run: what the evidence means."""
+
+from datetime import datetime
+
+from pydantic import Field, JsonValue
+
+from profiler.core.evidence import SCHEMA_VERSION
+from profiler.core.figures import Data, Figures, Outcome, Phase, RankFigures
+from profiler.core.machine import Machine, Sampling
+from profiler.core.request import Prediction
+from profiler.core.spec import Workload
+
+
+class PhaseMemory(Data):
+    """Sampled bytes above the baseline, on the limiting rank's device."""
+
+    phase: Phase
+    start_s: float
+    end_s: float
+    start_bytes: int | None
+    end_bytes: int | None
+    peak_bytes: int | None
+
+    @property
+    def step_bytes(self) -> int | None:
+        if self.start_bytes is None or self.end_bytes is None:
+            return None
+        return self.end_bytes - self.start_bytes
+
+
+class WorkloadResult(Data):
+    completed: int
+    failed: int
+    peak_running: int | None
+    peak_kv_usage: float | None
+    preemptions: int | None
+    median_first_token_s: float | None
+    median_latency_s: float | None
+    max_latency_s: float | None
+    output_tokens_per_s: float | None
+
+
+class Record(Data):
+    schema_version: int = SCHEMA_VERSION
+    id: str
+    engine: str
+    engine_version: str | None
+    model: str
+    gpu: str | None
+    """None on a CPU."""
+    settings: dict[str, JsonValue]
+    """What the scenario asked for."""
+    outcome: Outcome
+    reason: str | None = None
+    """Why the outcome is not `ok`, in the engine's words where it gave any."""
+    observed: Figures
+    predicted: Figures | None
+
+    sources: dict[str, str] = Field(default_factory=dict)
+    """The witness behind each observed figure."""
+    unknown: dict[str, str] = Field(default_factory=dict)
+    """The reason for each observed figure that is None."""
+    witnesses: dict[str, dict[str, int | float]] = Field(default_factory=dict)
+    """All that each witness said, whether or not it was chosen."""
+    unexplained_bytes: int | None = None
+    """The sampled peak less the observed components."""
+    limiting_rank: int | None = None
+    ranks: tuple[RankFigures, ...] = ()
+    phases: tuple[PhaseMemory, ...] = ()
+    workload: Workload | None = None
+    workload_result: WorkloadResult | None = None
+    prediction: Prediction | None = None
+
+    effective_settings: dict[str, JsonValue] = Field(default_factory=dict)
+    """What we launched with, overlaid with what the engine says that it resolved."""
+    env: dict[str, str] = Field(default_factory=dict)
+    extra_args: tuple[str, ...] = ()
+    repeat: int = 0
+    compile_cache_requested: str | None = None
+    compile_cache: str | None = None
+    """`cold` or `warm` as the log shows it; None if nothing was compiled."""
+    machine: Machine | None = None
+    sampling: Sampling | None = None
+    versions: dict[str, str] = Field(default_factory=dict)
+    started_at: datetime | None = None
+    duration_s: float | None = None
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    """Reasons to doubt a figure."""

@@ -1,0 +1,69 @@
+"""Keeps tokens, API keys and the user's home folder out of all that is stored or shown."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+REDACTED = "<redacted>"
+
+_SECRET_NAME = re.compile(
+    r"(?:^|[_-])(?:token|(?:api)?keys?|secret|pass(?:word|wd)?|credentials?|auth)(?:$|[_-])", re.I
+)
+_SWITCH_VALUES = frozenset({"", "0", "1", "true", "false"})
+# Replacing a shorter text wherever it occurs would damage figures in the log.
+_SHORTEST_SEARCHED_SECRET = 6
+_SECRET_SHAPES = re.compile(
+    r"\bhf_[A-Za-z0-9]{20,}"
+    r"|(?<=Bearer )[\w.~+/=-]+"
+    r"|(?<=://)[^/\s@]{1,500}(?=@)"
+    r"|(?<=api_key['\"]: \[)[^\]]{1,2000}"
+    r"|(?:(?<=api_key['\"]: ['\"])|(?<=api_key=['\"])|(?<=hf_token['\"]: ['\"]))[^'\"]+"
+)
+
+
+def _is_secret(name: str, value: str) -> bool:
+    return bool(_SECRET_NAME.search(name)) and value.lower() not in _SWITCH_VALUES
+
+
+def _secret_arguments(args: Sequence[str]) -> Iterator[tuple[int, str]]:
+    """Yield the position and text of each secret in `--flag a b`, `--flag=a` or `NAME=a`."""
+    flag = ""
+    for position, arg in enumerate(args):
+        name, equals, value = arg.partition("=")
+        if arg.startswith("-"):
+            flag = "" if equals else arg
+        elif _is_secret(flag, arg):
+            yield position, arg
+            continue
+        if equals and _is_secret(name, value):
+            yield position, value
+
+
+class Redactor:
+    def __init__(
+        self, env: Mapping[str, str], args: Sequence[str] = (), *, hides_home: bool = True
+    ) -> None:
+        secrets = {value for name, value in env.items() if _is_secret(name, value)}
+        secrets |= {value for _, value in _secret_arguments(args)}
+        searched = (secret for secret in secrets if len(secret) >= _SHORTEST_SEARCHED_SECRET)
+        self._secrets = sorted(searched, key=len, reverse=True)
+        self._home = f"{Path.home()}/" if hides_home and Path.home().name else None
+
+    def text(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, REDACTED)
+        if self._home:
+            text = text.replace(self._home, "~/")
+        return _SECRET_SHAPES.sub(REDACTED, text)
+
+    def env(self, env: Mapping[str, str]) -> dict[str, str]:
+        return {
+            name: REDACTED if _is_secret(name, value) else self.text(value)
+            for name, value in env.items()
+        }
+
+    def args(self, args: Sequence[str]) -> tuple[str, ...]:
+        shown = list(args)
+        for position, secret in _secret_arguments(args):
+            shown[position] = args[position].removesuffix(secret) + REDACTED
+        return tuple(self.text(arg) for arg in shown)

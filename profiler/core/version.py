@@ -1,0 +1,3 @@
+"""Our own version."""
+
+VERSION = "0.1.0"

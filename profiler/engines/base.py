@@ -1,0 +1,84 @@
+"""What the rest of kvscope needs from an engine. All of it is pure."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from profiler.core.evidence import Evidence, LoadReading, Testimony
+from profiler.core.figures import Phase
+from profiler.core.machine import Machine
+from profiler.core.settings import Settings
+from profiler.core.spec import RunSpec
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How to start one run, apart from the program, the model and the port."""
+
+    settings: Settings
+    """The spec's settings with our defaults for this machine."""
+    args: tuple[str, ...]
+    env: dict[str, str]
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Call:
+    """An HTTP request to the server: a POST if it has a body."""
+
+    path: str
+    body: dict[str, Any] | None = None
+    headers: dict[str, str] = field(default_factory=dict)
+
+
+class LogReader(Protocol):
+    """Follows a log line by line, live or from a file."""
+
+    phase: Phase
+
+    def feed(self, line: str) -> bool:
+        """Take in one line, and say whether it told us anything."""
+
+
+class Engine(Protocol):
+    health_path: str
+    metrics_path: str
+    documents: Mapping[str, Call]
+    """What to fetch from an idle server, by the name of the file that it is saved in."""
+
+    def without_inert_settings(self, spec: RunSpec, machine: Machine) -> tuple[RunSpec, str | None]:
+        """Drop the settings that mean nothing on this machine, and say so."""
+
+    def launch(self, spec: RunSpec, version: str | None, machine: Machine) -> Launch:
+        """Raises InputError for a setting that this version cannot express."""
+
+    def address_args(self, host: str, port: int) -> tuple[str, ...]: ...
+
+    def environment(self, inherited: Mapping[str, str], launch: Launch) -> dict[str, str]:
+        """The server's whole environment."""
+
+    def memory_variables(self, env: Mapping[str, str]) -> dict[str, str]:
+        """The part of an environment that can change the engine's memory."""
+
+    def empty_cache_env(self, folder: Path) -> dict[str, str]:
+        """Variables that move every compile cache into `folder`."""
+
+    def completion(
+        self,
+        model: str,
+        prompt: Sequence[int],
+        output_tokens: int,
+        args: Sequence[str],
+        env: Mapping[str, str],
+    ) -> Call:
+        """A streamed request of exact length, to a server started with `args` and `env`."""
+
+    def new_log_reader(self) -> LogReader: ...
+
+    def read_load(self, page: str) -> LoadReading: ...
+
+    def testimonies(
+        self, evidence: Evidence, log: Iterable[str], documents: Mapping[str, str]
+    ) -> tuple[dict[str, Testimony], dict[str, str]]:
+        """What each witness says, most trusted first, and why any other is silent."""

@@ -1,0 +1,51 @@
+"""Reads vLLM's Prometheus page."""
+
+from collections.abc import Iterator
+
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
+
+from profiler.core.evidence import LoadReading, Testimony
+
+_USAGE = ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc")
+_RUNNING = ("vllm:num_requests_running",)
+_PREEMPTIONS = ("vllm:num_preemptions_total",)
+_CACHE_CONFIG = ("vllm:cache_config_info",)
+_FIGURE_LABELS = {
+    "kv_cache_blocks": "num_gpu_blocks",
+    "kv_cache_tokens": "kv_cache_size_tokens",
+    "max_concurrency": "kv_cache_max_concurrency",
+}
+
+
+def _samples(page: str, names: tuple[str, ...]) -> Iterator[Sample]:
+    # The page is polled under load, so only the few wanted lines go to the parser.
+    wanted = "\n".join(line for line in page.splitlines() if line.startswith(names))
+    for family in text_string_to_metric_families(wanted):
+        yield from (sample for sample in family.samples if sample.name in names)
+
+
+def read_load(page: str) -> LoadReading:
+    """Raises ValueError for a page that is not in Prometheus' format."""
+    samples = list(_samples(page, _USAGE + _RUNNING + _PREEMPTIONS))
+    usage, running, preemptions = (
+        [sample.value for sample in samples if sample.name in names]
+        for names in (_USAGE, _RUNNING, _PREEMPTIONS)
+    )
+    return LoadReading(
+        kv_usage=max(usage, default=None),
+        running=round(sum(running)) if running else None,
+        preemptions=round(sum(preemptions)) if preemptions else None,
+    )
+
+
+def read_cache_config(page: str) -> Testimony:
+    """Raises ValueError if the page does not describe the cache."""
+    sample = next(_samples(page, _CACHE_CONFIG), None)
+    if sample is None:
+        raise ValueError(f"the page has no {_CACHE_CONFIG[0]}")
+    labels = {name: text for name, text in sample.labels.items() if text != "None"}
+    return Testimony(
+        shared={name: float(labels[key]) for name, key in _FIGURE_LABELS.items() if key in labels},
+        settings={"block_size": int(labels["block_size"])} if "block_size" in labels else {},
+    )

@@ -1,0 +1,1 @@
+"""The GPUs that we know by name."""

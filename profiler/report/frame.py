@@ -1,0 +1,112 @@
+"""Records as pandas frames."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from profiler.core.figures import FIGURE_NAMES, Figures
+from profiler.core.record import Record, WorkloadResult
+from profiler.core.settings import Settings
+from profiler.report.graph_overhead import graph_overheads
+from profiler.report.text import show_value
+
+_INTEGER_SUFFIXES = ("_bytes", "_blocks", "_tokens", "_per_token")
+
+
+def relative_error(observed: float | None, predicted: float | None) -> float | None:
+    """Positive where the prediction is too high."""
+    if observed is None or predicted is None:
+        return None
+    if observed == 0:
+        return 0.0 if predicted == 0 else None
+    return (predicted - observed) / abs(observed)
+
+
+def run_frame(records: Sequence[Record]) -> pd.DataFrame:
+    """One row per run: its settings, then observed, predicted and error for every figure."""
+    used = {name for record in records for name in record.settings}
+    settings = [name for name in Settings.model_fields if name in used]
+    settings += sorted(used - set(settings))
+    rows = [
+        _identity(record)
+        | {name: _cell(record.settings.get(name)) for name in settings}
+        | _figures(record)
+        | {
+            "graph_engine_bytes": overhead.engine_bytes,
+            "graph_sampled_bytes": overhead.sampled_bytes,
+            "graph_difference_bytes": overhead.difference_bytes,
+        }
+        | _circumstances(record)
+        for record, overhead in zip(records, graph_overheads(records), strict=True)
+    ]
+    frame = pd.DataFrame(rows, dtype=object)
+    return pd.DataFrame({name: _typed(name, frame[name]) for name in frame.columns})
+
+
+def figure_frame(records: Sequence[Record]) -> pd.DataFrame:
+    """One row per run and figure. `run` is the record's position."""
+    rows = [
+        (run, record.id, name, observed, predicted, relative_error(observed, predicted), source)
+        for run, record in enumerate(records)
+        for name in FIGURE_NAMES
+        for observed, predicted, source in [_sides(record, name)]
+    ]
+    columns = ["run", "id", "figure", "observed", "predicted", "error", "source"]
+    numbers = dict.fromkeys(("observed", "predicted", "error"), "float64")
+    return pd.DataFrame(rows, columns=columns).astype(numbers)
+
+
+def _sides(record: Record, name: str) -> tuple[float | None, float | None, str | None]:
+    predicted = getattr(record.predicted or Figures(), name)
+    return getattr(record.observed, name), predicted, record.sources.get(name)
+
+
+def _identity(record: Record) -> dict[str, Any]:
+    return {
+        "id": record.id,
+        "model": record.model,
+        "engine": record.engine,
+        "engine_version": record.engine_version,
+        "gpu": record.gpu,
+        "outcome": record.outcome.value,
+        "repeat": record.repeat,
+    }
+
+
+def _cell(value: object) -> object:
+    return show_value(value, in_full=True) if isinstance(value, list | dict) else value
+
+
+def _figures(record: Record) -> dict[str, Any]:
+    cells: dict[str, Any] = {}
+    for name in FIGURE_NAMES:
+        observed, predicted, _ = _sides(record, name)
+        cells[f"observed_{name}"] = observed
+        cells[f"predicted_{name}"] = predicted
+        cells[f"error_{name}"] = relative_error(observed, predicted)
+    return cells | {"unexplained_bytes": record.unexplained_bytes}
+
+
+def _circumstances(record: Record) -> dict[str, Any]:
+    load = dict(record.workload_result or dict.fromkeys(WorkloadResult.model_fields))
+    return load | {
+        "compile_cache": record.compile_cache,
+        "sampler": record.sampling.kind if record.sampling else None,
+        "driver_version": record.machine.driver_version if record.machine else None,
+        "started_at": record.started_at,
+        "duration_s": record.duration_s,
+        "reason": record.reason,
+        "warnings": " ".join(record.warnings) or None,
+    }
+
+
+def _typed(name: str, column: "pd.Series[Any]") -> "pd.Series[Any]":
+    """Nullable types keep byte counts exact, and the same in every report."""
+    if name.startswith("error_") or name.endswith(("_s", "max_concurrency", "_usage")):
+        return column.astype("Float64")
+    if name.endswith(_INTEGER_SUFFIXES):
+        return column.astype("Int64")
+    if name == "started_at":
+        return pd.to_datetime(column, utc=True)
+    return column.convert_dtypes()

@@ -1,0 +1,81 @@
+"""A report as titled tables, and its rendering for a terminal or as Markdown."""
+
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from profiler.report.text import markdown_safe, printable
+
+_GAP = "  "
+_NARROWEST_WRAPPED_COLUMN = 12
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    header: Sequence[str] = ()
+    rows: Sequence[Sequence[str]] = ()
+    lines: Sequence[str] = ()
+    """Sentences under the table."""
+    text_columns: frozenset[int] = frozenset()
+    """Aligned left, and wrapped where room is short; the others hold numbers."""
+
+
+def to_markdown(sections: Sequence[Section]) -> str:
+    blocks = []
+    for section in sections:
+        blocks.append(f"### {markdown_safe(section.title)}")
+        if section.rows:
+            rule = [
+                ":--" if i in section.text_columns else "--:" for i in range(len(section.header))
+            ]
+            rows = [list(map(markdown_safe, row)) for row in (section.header, *section.rows)]
+            blocks.append("\n".join(f"| {' | '.join(row)} |" for row in (rows[0], rule, *rows[1:])))
+        if section.lines:
+            blocks.append("\n".join(f"- {markdown_safe(line)}" for line in section.lines))
+    return "\n\n".join(blocks) + "\n"
+
+
+def to_text(sections: Sequence[Section], width: int = 80) -> str:
+    blocks = []
+    for section in sections:
+        lines = _wrap(section.title, width, "")
+        if section.rows:
+            lines += _table(section, width)
+        for line in section.lines:
+            lines += _wrap(line, width, "  ")
+        blocks.append("\n".join(lines))
+    return "\n\n".join(blocks) + "\n"
+
+
+def _wrap(text: str, width: int, hanging: str) -> list[str]:
+    return textwrap.wrap(printable(text), width, subsequent_indent=hanging, break_on_hyphens=False)
+
+
+def _table(section: Section, width: int) -> list[str]:
+    rows = [[printable(cell) for cell in row] for row in (section.header, *section.rows)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for _ in range(sum(widths) + len(_GAP) * (len(widths) - 1) - width):
+        widest = max(section.text_columns, key=widths.__getitem__, default=None)
+        if widest is None or widths[widest] <= _NARROWEST_WRAPPED_COLUMN:
+            break
+        widths[widest] -= 1
+    header, *body = (_row(row, widths, section.text_columns) for row in rows)
+    rule = _GAP.join("-" * column_width for column_width in widths)
+    return [*header, rule, *(line for row in body for line in row)]
+
+
+def _row(cells: Sequence[str], widths: Sequence[int], text_columns: frozenset[int]) -> list[str]:
+    wrapped = [
+        [cell] if len(cell) <= width else _wrap(cell, width, "")
+        for cell, width in zip(cells, widths, strict=True)
+    ]
+    lines = []
+    for line in range(max(map(len, wrapped))):
+        parts = (each[line] if line < len(each) else "" for each in wrapped)
+        aligned = (
+            part.ljust(widths[i]) if i in text_columns else part.rjust(widths[i])
+            for i, part in enumerate(parts)
+        )
+        lines.append(_GAP.join(aligned).rstrip())
+    return lines

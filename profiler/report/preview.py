@@ -1,0 +1,63 @@
+"""What `run --dry-run` shows: the runs, their commands and their predictions."""
+
+import shlex
+from typing import Any
+
+from profiler.core.figures import Figures
+from profiler.report.axes import runs_section
+from profiler.report.layout import Section
+from profiler.report.text import LABELS, UNKNOWN, numbered_remarks, show_figure
+from profiler.runner.plan import Plan, PlannedRun
+
+_SHOWN_FIGURES = ("weights_bytes", "kv_cache_bytes", "kv_cache_tokens", "max_concurrency")
+
+
+def describe_run(run: PlannedRun) -> dict[str, Any]:
+    spec = run.shown_spec.model_dump(mode="json", exclude={"engine", "timeouts"})
+    prediction, no_prediction = run.predict()
+    return {
+        "id": run.id,
+        "engine": run.spec.engine.name,
+        "engine_version": run.choice.version,
+        "gpu": run.machine.devices[0].name if run.machine.devices else None,
+        **spec,
+        "command": run.shown_command,
+        "predicted_outcome": prediction and prediction.outcome,
+        "predicted": prediction and prediction.predicted.model_dump(),
+        "notes": [
+            *filter(None, (run.obstacle, no_prediction, prediction and prediction.reason)),
+            *(prediction.warnings if prediction else ()),
+        ],
+    }
+
+
+def preview_sections(plan: Plan) -> tuple[list[Section], list[str]]:
+    """The tables, and each run's command on one line, so that it can be pasted."""
+    runs = [describe_run(run) for run in plan.runs]
+    facts = [
+        {
+            "model": run["model"],
+            "engine": f"{run['engine']}-{run['engine_version'] or 'unknown'}",
+            "device": run["gpu"] or "CPU",
+            **run["settings"],
+            **({} if run["compile_cache"] == "shared" else {"compile_cache": run["compile_cache"]}),
+        }
+        for run in runs
+    ]
+    predictions = Section(
+        "Predicted",
+        header=["#", *(LABELS[name] for name in _SHOWN_FIGURES), "outcome"],
+        rows=[_predicted_row(number, run) for number, run in enumerate(runs, start=1)],
+        lines=numbered_remarks(
+            (number, note) for number, run in enumerate(runs, start=1) for note in run["notes"]
+        ),
+        text_columns=frozenset({len(_SHOWN_FIGURES) + 1}),
+    )
+    listing = runs_section("Runs", facts, {"id": [run["id"] for run in runs]})
+    return [listing, predictions], [shlex.join(run["command"]) for run in runs]
+
+
+def _predicted_row(number: int, run: dict[str, Any]) -> list[str]:
+    figures = Figures.model_validate(run["predicted"] or {})
+    shown = (show_figure(name, getattr(figures, name)) for name in _SHOWN_FIGURES)
+    return [str(number), *shown, run["predicted_outcome"] or UNKNOWN]

@@ -1,0 +1,175 @@
+"""The sections of the report on a set of records."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import pandas as pd
+
+from profiler.core.figures import COMPONENTS, FIGURE_NAMES, Outcome
+from profiler.core.record import Record
+from profiler.core.units import GIB, MIB, format_bytes
+from profiler.report.axes import runs_section
+from profiler.report.frame import figure_frame, relative_error
+from profiler.report.graph_overhead import graph_overheads
+from profiler.report.layout import Section
+from profiler.report.text import (
+    LABELS,
+    UNKNOWN,
+    numbered_remarks,
+    show_error,
+    show_figure,
+    show_ranges,
+)
+
+Numbered = Sequence[tuple[int, Record]]
+
+
+def report_sections(records: Sequence[Record]) -> list[Section]:
+    numbered = list(enumerate(records, start=1))
+    sections = [
+        _runs(records),
+        _split(numbered),
+        _against_prediction(records),
+        _pool_witnesses(numbered),
+        _workload(numbered),
+        _graphs(records),
+        _remarks("Failed runs", ((n, r.reason) for n, r in numbered if r.reason)),
+        _remarks("Warnings", ((n, text) for n, r in numbered for text in r.warnings)),
+        _remarks("Notes", ((n, text) for n, r in numbered for text in _notes(r))),
+    ]
+    return [each for each in sections if (each.rows if each.header else each.lines)]
+
+
+def _size(value: float | None) -> str:
+    return UNKNOWN if value is None else format_bytes(value)
+
+
+def _number(value: float | None, pattern: str = ",") -> str:
+    return UNKNOWN if value is None else format(value, pattern)
+
+
+def _runs(records: Sequence[Record]) -> Section:
+    facts = [
+        {
+            "model": record.model,
+            "engine": f"{record.engine}-{record.engine_version or 'unknown'}",
+            "device": record.gpu or "CPU",
+            **record.settings,
+            **record.env,
+            **({"extra_args": " ".join(record.extra_args)} if record.extra_args else {}),
+            **({"compile_cache": record.compile_cache} if record.compile_cache else {}),
+        }
+        for record in records
+    ]
+    trailing = {
+        "outcome": [record.outcome.value for record in records],
+        "id": [record.id for record in records],
+    }
+    return runs_section("Runs", facts, trailing)
+
+
+def _split(numbered: Numbered) -> Section:
+    sizes = {
+        number: [
+            *(getattr(record.observed, name) for name in COMPONENTS),
+            record.unexplained_bytes,
+            record.observed.device_peak_bytes,
+        ]
+        for number, record in numbered
+        if any(getattr(record.observed, name) is not None for name in COMPONENTS)
+    }
+    largest = max((size or 0 for row in sizes.values() for size in row), default=0)
+    unit, scale, pattern = ("GiB", GIB, ",.2f") if largest >= 8 * GIB else ("MiB", MIB, ",.1f")
+    on_host = [n for n, r in numbered if n in sizes and r.sampling and r.sampling.kind == "host"]
+    lines = ["other: the sampled peak less the parts. A dash is unknown, not zero."]
+    if on_host:
+        lines.append(f"Runs {show_ranges(on_host)}: the peak is host memory, not GPU memory.")
+    return Section(
+        f"Where the memory went ({unit} per device)",
+        header=["#", *(LABELS[name] for name in COMPONENTS), "other", "peak"],
+        rows=[
+            [str(number), *(_number(size and size / scale, pattern) for size in row)]
+            for number, row in sizes.items()
+        ],
+        lines=lines,
+    )
+
+
+def _against_prediction(records: Sequence[Record]) -> Section:
+    frame = figure_frame(records).dropna(subset=["observed", "predicted"])
+    frame["order"] = frame["figure"].map(FIGURE_NAMES.index)
+    runs_by_row = defaultdict(list)
+    for row in frame.sort_values(["order", "run"]).to_dict("records"):
+        name = row["figure"]
+        error = None if pd.isna(row["error"]) else row["error"]
+        shown = show_figure(name, row["observed"]), show_figure(name, row["predicted"])
+        runs_by_row[LABELS[name], *shown, show_error(error), row["source"]].append(row["run"] + 1)
+    return Section(
+        "Observed against predicted",
+        header=["figure", "runs", "observed", "predicted", "error", "witness"],
+        rows=[[label, show_ranges(runs), *rest] for (label, *rest), runs in runs_by_row.items()],
+        text_columns=frozenset({0, 1, 5}),
+    )
+
+
+def _pool_witnesses(numbered: Numbered) -> Section:
+    rows = []
+    for number, record in numbered:
+        said = {name: figures.get("kv_cache_bytes") for name, figures in record.witnesses.items()}
+        sampled = said.get("nvml", said.get("host"))
+        if record.outcome is Outcome.OK and record.observed.kv_cache_bytes is not None:
+            gap = relative_error(record.observed.kv_cache_bytes, sampled)
+            sizes = said.get("probe"), said.get("log"), sampled
+            rows.append([str(number), *map(_size, sizes), show_error(gap)])
+    return Section(
+        "The KV pool, by witness", ["#", "probe", "log", "sampled step", "step off by"], rows
+    )
+
+
+def _workload(numbered: Numbered) -> Section:
+    return Section(
+        "Under the workload",
+        header=[
+            "#",
+            "KV reserved",
+            "KV used",
+            "running",
+            "preempted",
+            "median latency",
+            "tokens/s",
+        ],
+        rows=[
+            [
+                str(number),
+                _size(record.observed.kv_cache_bytes),
+                _size(record.observed.kv_cache_used_peak_bytes),
+                _number(load.peak_running),
+                _number(load.preemptions),
+                UNKNOWN if load.median_latency_s is None else f"{load.median_latency_s:.2f} s",
+                _number(load.output_tokens_per_s, ",.1f"),
+            ]
+            for number, record in numbered
+            if (load := record.workload_result)
+        ],
+    )
+
+
+def _graphs(records: Sequence[Record]) -> Section:
+    sizes = [
+        (each.engine_bytes, each.sampled_bytes, each.difference_bytes)
+        for each in graph_overheads(records)
+    ]
+    return Section(
+        "CUDA-graph overhead",
+        header=["#", "engine's figure", "NVML step", "against graphs off"],
+        rows=[[str(n), *map(_size, row)] for n, row in enumerate(sizes, start=1) if any(row)],
+        lines=["against graphs off: needs the same run with cudagraph_mode NONE."],
+    )
+
+
+def _notes(record: Record) -> tuple[str, ...]:
+    return (*record.notes, *(record.prediction.warnings if record.prediction else ()))
+
+
+def _remarks(title: str, remarks: Iterable[tuple[int, str]]) -> Section:
+    return Section(title, lines=numbered_remarks(remarks))

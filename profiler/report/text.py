@@ -1,0 +1,91 @@
+"""Values as text, and text that stays text wherever it is shown."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+from profiler.core.units import format_bytes
+
+UNKNOWN = "-"
+LABELS = {
+    "weights_bytes": "weights",
+    "activation_bytes": "activation",
+    "non_torch_bytes": "non-torch",
+    "cuda_graph_bytes": "graphs",
+    "cuda_graph_estimate_bytes": "graph estimate",
+    "kv_cache_bytes": "KV pool",
+    "kv_cache_blocks": "KV blocks",
+    "kv_cache_tokens": "KV tokens",
+    "max_concurrency": "concurrency",
+    "kv_cache_used_peak_bytes": "KV used",
+    "device_peak_bytes": "peak",
+    "budget_bytes": "budget",
+    "kv_bytes_per_token": "KV per token",
+}
+
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_MARKDOWN = re.compile(r"[\\`*\[\]<>|&]|(?<![^\W_])_|_(?![^\W_])")
+_LONGEST_LIST_SHOWN = 4
+
+
+def printable(text: str) -> str:
+    """A log or a scenario must not be able to move the terminal's cursor."""
+    return _CONTROL.sub(" ", text)
+
+
+def markdown_safe(text: str) -> str:
+    return _MARKDOWN.sub(r"\\\g<0>", printable(text))
+
+
+def spreadsheet_safe(value: object) -> object:
+    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if is_formula else value
+
+
+def show_value(value: object, in_full: bool = False) -> str:
+    if value is None:
+        return "default"
+    if isinstance(value, list | tuple) and value:
+        if in_full or len(value) <= _LONGEST_LIST_SHOWN:
+            return ",".join(map(str, value))
+        return f"{value[0]}..{value[-1]} ({len(value)})"
+    return value if isinstance(value, str) else json.dumps(value, sort_keys=True)
+
+
+def show_figure(name: str, value: float | None) -> str:
+    if value is None:
+        return UNKNOWN
+    if name == "kv_bytes_per_token":
+        return f"{value:,.0f} B"
+    if name.endswith("_bytes"):
+        return format_bytes(value)
+    return f"{value:,.2f}" if name == "max_concurrency" else f"{value:,.0f}"
+
+
+def show_error(error: float | None) -> str:
+    if error is None:
+        return UNKNOWN
+    if error == 0:
+        return "exact"
+    return f"{error:+.2%}" if abs(error) >= 0.00005 else "<0.01%"
+
+
+def show_ranges(numbers: Iterable[int]) -> str:
+    """1, 2, 3 and 5 as `1-3,5`."""
+    spans: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if spans and spans[-1][1] == number - 1:
+            spans[-1][1] = number
+        else:
+            spans.append([number, number])
+    return ",".join(f"{first}-{last}" if last > first else str(first) for first, last in spans)
+
+
+def numbered_remarks(remarks: Iterable[tuple[int, str]]) -> list[str]:
+    """Each remark once, after the numbers of the runs that it is about."""
+    runs_by_text = defaultdict(list)
+    for number, text in remarks:
+        runs_by_text[text].append(number)
+    return [f"#{show_ranges(runs)}: {text}" for text, runs in runs_by_text.items()]

@@ -1,0 +1,65 @@
+"""The reasons to doubt a run's figures that its evidence shows."""
+
+from collections.abc import Iterator, Mapping
+
+from profiler.core.evidence import Evidence
+from profiler.core.machine import Sampling
+from profiler.core.record import WorkloadResult
+from profiler.core.units import format_bytes
+
+
+def about_sampling(sampling: Sampling) -> Iterator[str]:
+    for error in sampling.errors:
+        yield f"Sampling failed in part: {error}"
+    for device in sampling.devices:
+        if device.shared:
+            yield (
+                f"Someone else was using {device.id} ({format_bytes(device.baseline_bytes or 0)} "
+                "in use before the start). That changes both the engine's budget and the samples."
+            )
+        if device.released is False:
+            yield f"{device.id} did not return to its baseline, which may disturb the next run."
+        for error in device.errors:
+            yield f"Sampling of {device.id} has gaps, so its peak may be too low: {error}"
+
+
+def about_the_start(
+    evidence: Evidence,
+    version: str | None,
+    compile_cache: str | None,
+    effective: Mapping[str, object],
+) -> Iterator[str]:
+    spec = evidence.spec
+    if version and evidence.engine_version and version != evidence.engine_version:
+        yield f"Version {evidence.engine_version} was expected, but {version} ran."
+    if compile_cache and spec.compile_cache not in ("shared", compile_cache):
+        yield f"A {spec.compile_cache} compile cache was asked for, but it was {compile_cache}."
+    for name in ("cudagraph_mode", "block_size"):
+        asked = getattr(evidence.launched_settings, name)
+        if asked is not None and effective[name] != asked:
+            yield f"The engine changed {name} from {asked} to {effective[name]}."
+    if "log" in evidence.problems:
+        yield evidence.problems["log"]
+
+
+def about_the_workload(
+    evidence: Evidence, result: WorkloadResult, effective: Mapping[str, object]
+) -> Iterator[str]:
+    workload = evidence.spec.workload
+    if workload is None or evidence.load is None or result.failed:
+        return
+    for exchange, length in zip(evidence.load.exchanges, workload.prompt_lengths, strict=True):
+        counts = exchange.prompt_tokens, exchange.output_tokens
+        if counts != (length, workload.output_tokens):
+            yield (
+                f"A request of {length} + {workload.output_tokens} tokens was counted by the "
+                f"server as {counts[0]} + {counts[1]}."
+            )
+            break
+    batch = effective.get("max_num_seqs")
+    expected = min(workload.concurrency, batch) if isinstance(batch, int) else workload.concurrency
+    if result.peak_running is not None and result.peak_running < expected:
+        yield (
+            f"At most {result.peak_running} of {expected} requests were seen running together. "
+            "Either the pool was full, or output_tokens is too low for them to overlap."
+        )

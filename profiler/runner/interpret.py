@@ -1,0 +1,146 @@
+"""From a folder of evidence to a record. It needs no engine, GPU or network."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from profiler.architecture.config import load_config
+from profiler.core.evidence import Evidence, Failure, Testimony
+from profiler.core.figures import FIGURE_NAMES, Figures, Outcome, RankFigures
+from profiler.core.record import PhaseMemory, Record
+from profiler.core.samples import read_samples
+from profiler.engines import get_engine
+from profiler.runner import caveats
+from profiler.runner.predict import predict_run
+from profiler.runner.reconcile import disagreements, findings_for, limiting_rank
+from profiler.runner.timeline import sampled_figures, split_into_phases
+from profiler.runner.verdict import judge, summarize_load
+from profiler.store import RunFolder, read_evidence
+
+
+def interpret(folder: RunFolder) -> Record:
+    evidence = read_evidence(folder.evidence)
+    spec, launched, machine = evidence.spec, evidence.launched_settings, evidence.machine
+    engine = get_engine(spec.engine.name)
+    paths = {name: folder.path / name for name in engine.documents}
+    documents = {name: path.read_text("utf-8") for name, path in paths.items() if path.exists()}
+    testimonies, silent = engine.testimonies(evidence, _lines(folder.log), documents)
+    logged = testimonies["log"]
+    timelines = _timelines(evidence, folder.samples)
+    if evidence.sampling is not None:
+        testimonies[evidence.sampling.kind] = _sampled_testimony(evidence, timelines)
+
+    rank = limiting_rank(testimonies)
+    per_rank = [
+        findings_for(each, testimonies, launched.tensor_parallel_size or 1)
+        for each in range(max(launched.device_count, rank + 1))
+    ]
+    findings = per_rank[rank]
+    failure = judge(evidence, logged.failure)
+    effective: dict[str, Any] = launched.given()
+    versions = {"kvscope": evidence.kvscope_version}
+    for testimony in reversed(testimonies.values()):
+        effective |= testimony.settings
+        versions |= testimony.versions
+    version = versions.get(spec.engine.name, evidence.engine_version)
+    config = load_config(str(folder.model_config)) if folder.model_config.exists() else None
+    prediction, no_prediction = predict_run(
+        spec, launched, version, machine, evidence.env, config, logged.compile_cache
+    )
+    load = evidence.load and summarize_load(evidence.load)
+
+    return Record(
+        id=evidence.id,
+        engine=spec.engine.name,
+        engine_version=version,
+        model=spec.model,
+        gpu=machine.devices[0].name if machine.devices else None,
+        settings=spec.settings.given(),
+        outcome=failure.outcome if failure else Outcome.OK,
+        reason=failure.message if failure else None,
+        observed=Figures.model_validate(findings.observed),
+        predicted=prediction.predicted if prediction else None,
+        sources={name: findings.sources[name] for name in FIGURE_NAMES if name in findings.sources},
+        unknown={
+            name: logged.not_applicable.get(name) or _why_unknown(name, evidence, failure, silent)
+            for name in FIGURE_NAMES
+            if name not in findings.observed
+        },
+        witnesses=findings.witnesses,
+        unexplained_bytes=findings.unexplained_bytes if evidence.was_ready else None,
+        limiting_rank=rank,
+        ranks=tuple(
+            RankFigures.model_validate(each.observed | {"rank": index})
+            for index, each in enumerate(per_rank)
+        ),
+        phases=timelines.get(rank if machine.devices else 0, ()),
+        workload=spec.workload,
+        workload_result=load,
+        prediction=prediction,
+        effective_settings=effective,
+        env=spec.env,
+        extra_args=spec.extra_args,
+        repeat=spec.repeat,
+        compile_cache_requested=spec.compile_cache,
+        compile_cache=logged.compile_cache,
+        machine=machine,
+        sampling=evidence.sampling,
+        versions=versions,
+        started_at=evidence.started_at,
+        duration_s=evidence.duration_s,
+        notes=(*evidence.notes, *filter(None, [no_prediction])),
+        warnings=(
+            *(f"The {witness} gave nothing: {reason}." for witness, reason in silent.items()),
+            *disagreements(findings),
+            *caveats.about_the_start(evidence, version, logged.compile_cache, effective),
+            *(caveats.about_sampling(evidence.sampling) if evidence.sampling else ()),
+            *(caveats.about_the_workload(evidence, load, effective) if load else ()),
+        ),
+    )
+
+
+def _lines(log: Path) -> Iterator[str]:
+    if log.exists():
+        with log.open(encoding="utf-8", errors="replace") as file:
+            yield from file
+
+
+def _timelines(evidence: Evidence, samples: Path) -> dict[int, tuple[PhaseMemory, ...]]:
+    """By rank: rank n runs on the n-th device."""
+    if evidence.sampling is None or not samples.exists():
+        return {}
+    series = read_samples(samples)
+    return {
+        rank: split_into_phases(
+            series[device.id], device.baseline_bytes, evidence.marks, evidence.duration_s
+        )
+        for rank, device in enumerate(evidence.sampling.devices)
+        if device.id in series and device.baseline_bytes is not None
+    }
+
+
+def _sampled_testimony(
+    evidence: Evidence, timelines: dict[int, tuple[PhaseMemory, ...]]
+) -> Testimony:
+    is_sum_of_ranks = not evidence.machine.devices and evidence.launched_settings.device_count > 1
+    if is_sum_of_ranks:
+        return Testimony()
+    return Testimony(ranks=[sampled_figures(rank, phases) for rank, phases in timelines.items()])
+
+
+def _why_unknown(
+    name: str, evidence: Evidence, failure: Failure | None, silent: dict[str, str]
+) -> str:
+    if name == "device_peak_bytes" and evidence.sampling is not None:
+        if evidence.sampling.kind == "host" and evidence.launched_settings.device_count > 1:
+            return "host samples cover all ranks together; see `phases`"
+        return "no sample could be taken"
+    if failure is not None and not evidence.was_ready:
+        return f"the engine did not get far enough to report it ({failure.outcome})"
+    if name == "kv_cache_used_peak_bytes":
+        if evidence.spec.workload is None:
+            return "the scenario has no workload"
+        return "no reading of the metrics caught the workload in flight"
+    if silent:
+        return f"the {' and the '.join(silent)} gave nothing, and the log does not state it"
+    return "this release of the engine does not report it"

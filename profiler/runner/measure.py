@@ -1,0 +1,190 @@
+"""One start of an engine: captures the evidence and interprets none of it."""
+
+import json
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from profiler.capture.load import Load, distinct_prompts
+from profiler.capture.sampler import Sampler
+from profiler.capture.server import Server
+from profiler.core.evidence import Ending, Evidence, LoadTrace, Mark
+from profiler.core.figures import Phase
+from profiler.core.files import write_atomically
+from profiler.core.redaction import Redactor
+from profiler.core.spec import Workload
+from profiler.core.version import VERSION
+from profiler.runner.plan import PlannedRun
+from profiler.runner.progress import Progress
+from profiler.store import RunFolder
+
+_IDLE_S = 0.1
+"""Long enough for a few samples of the server at rest."""
+_PORT_TRIES = 3
+_DYING_S = 5
+"""How long a server that broke under load gets to print its reason and exit."""
+
+
+def measure(run: PlannedRun, folder: RunFolder, progress: Progress) -> None:
+    """Fill `folder` with the evidence of one start."""
+    for _ in range(_PORT_TRIES):
+        folder.empty()
+        start = _Start(run, folder, progress)
+        evidence = start.capture()
+        if not start.lost_its_port:
+            break
+    if run.config is not None:
+        write_atomically(folder.model_config, json.dumps(run.config, indent=2))
+    write_atomically(folder.evidence, evidence.model_dump_json(indent=2))
+
+
+class _Start:
+    def __init__(self, run: PlannedRun, folder: RunFolder, progress: Progress) -> None:
+        self._run = run
+        self._folder = folder
+        self._progress = progress
+        self._origin = time.monotonic()
+        self._marks: list[Mark] = []
+        self._env = run.environment()
+        self._redactor = Redactor(self._env, run.command(run.spec.model_source))
+        self._problems: dict[str, str] = {}
+        self.lost_its_port = False
+
+    def capture(self) -> Evidence:
+        run = self._run
+        known_beforehand = {
+            "id": run.id,
+            "kvscope_version": VERSION,
+            "started_at": datetime.now(UTC),
+            "spec": run.shown_spec,
+            "engine_version": run.choice.version,
+            "launched_settings": run.launch.settings,
+            "command": self._redactor.args(run.command(run.spec.model_source)),
+            "env": self._redactor.env(run.engine.memory_variables(self._env) | run.launch.env),
+            "machine": run.machine,
+            "notes": run.launch.notes,
+        }
+        if run.obstacle:
+            self._problems["start"] = run.obstacle
+            seen: dict[str, Any] = {"ending": Ending.NOT_STARTED}
+        else:
+            seen = self._observe()
+        return Evidence.model_validate(
+            known_beforehand
+            | seen
+            | {"duration_s": self._clock(), "marks": self._marks, "problems": self._problems}
+        )
+
+    def _clock(self) -> float:
+        return round(time.monotonic() - self._origin, 4)
+
+    def _mark(self, phase: Phase) -> None:
+        self._marks.append(Mark(time_s=self._clock(), phase=phase))
+
+    def _mark_from_log(self, phase: Phase) -> None:
+        # Only a health check makes a server idle, and the phases after that are ours to mark.
+        is_over = any(mark.phase in (Phase.IDLE, Phase.SHUTDOWN) for mark in self._marks)
+        if phase is not Phase.IDLE and not is_over:
+            self._mark(phase)
+
+    def _observe(self) -> dict[str, Any]:
+        run, timeouts = self._run, self._run.spec.timeouts
+        with (
+            self._scratch_files() as model,
+            Sampler(run.machine.devices, self._folder.samples, origin=self._origin) as sampler,
+        ):
+            self._mark(Phase.STARTUP)
+            with Server(
+                run.engine,
+                run.command(model),
+                self._env,
+                self._folder.log,
+                timeouts.shutdown,
+                self._mark_from_log,
+            ) as server:
+                sampler.watch(server.process.keeper_pid)
+                ending, load = self._exercise(server, sampler, model)
+                exit_status = server.process.poll()
+                self._mark(Phase.SHUTDOWN)
+                self._tick(sampler)
+            sampler.wait_for_release(timeouts.release)
+        if server.log.write_error:
+            raise server.log.write_error
+        if server.log.truncation:
+            self._problems["log"] = server.log.truncation
+        was_ready = any(mark.phase is Phase.IDLE for mark in self._marks)
+        self.lost_its_port = server.log.port_was_taken and not was_ready
+        return {
+            "command": self._redactor.args(server.command),
+            "ending": ending,
+            "exit_status": exit_status,
+            "sampling": sampler.summary(),
+            "load": load,
+        }
+
+    @contextmanager
+    def _scratch_files(self) -> Iterator[str]:
+        """Make what this start alone needs, and yield the model to hand to the engine."""
+        run, path = self._run, self._run.spec.model_path
+        with tempfile.TemporaryDirectory(prefix="kvscope-", ignore_cleanup_errors=True) as name:
+            if run.spec.compile_cache == "cold":
+                self._env |= run.engine.empty_cache_env(Path(name))
+            if path is None or path.is_dir() or run.config is None:
+                yield run.spec.model_source
+                return
+            model_folder = Path(name, path.stem)  # engines take a folder, not a config file
+            model_folder.mkdir()
+            (model_folder / "config.json").write_text(json.dumps(run.config))
+            yield str(model_folder)
+
+    def _tick(self, sampler: Sampler) -> None:
+        self._progress.run_advanced(self._marks[-1].phase, sampler.latest_bytes())
+
+    def _exercise(
+        self, server: Server, sampler: Sampler, model: str
+    ) -> tuple[Ending, LoadTrace | None]:
+        spec = self._run.spec
+        if ending := server.wait_until_ready(spec.timeouts.startup, lambda: self._tick(sampler)):
+            return ending, None
+        self._mark(Phase.IDLE)
+        self._tick(sampler)
+        time.sleep(_IDLE_S)
+        self._fetch_documents(server)
+        load = self._apply(spec.workload, server, sampler, model) if spec.workload else None
+        if load and load.timed_out:
+            return Ending.TIMED_OUT, load
+        if server.is_healthy(timeout_s=10):
+            return Ending.STOPPED, load
+        deadline = time.monotonic() + _DYING_S
+        while server.process.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return Ending.DIED, load
+
+    def _fetch_documents(self, server: Server) -> None:
+        for name, call in self._run.engine.documents.items():
+            try:
+                text = server.fetch(call)
+            except ConnectionError as error:
+                self._problems[name] = str(error)
+            else:
+                write_atomically(self._folder.path / name, self._redactor.text(text))
+
+    def _apply(self, workload: Workload, server: Server, sampler: Sampler, model: str) -> LoadTrace:
+        engine, config = self._run.engine, self._run.config or {}
+        calls = [
+            engine.completion(model, prompt, workload.output_tokens, server.command, self._env)
+            for prompt in distinct_prompts(workload.prompt_lengths, config.get("vocab_size"))
+        ]
+
+        def server_lives() -> bool:
+            self._tick(sampler)
+            return server.process.poll() is None
+
+        self._mark(Phase.WORKLOAD)
+        timeout_s = self._run.spec.timeouts.workload
+        trace = Load(server.url, engine, calls, timeout_s, self._clock, server_lives).run()
+        return LoadTrace.model_validate_json(self._redactor.text(trace.model_dump_json()))

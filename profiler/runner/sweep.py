@@ -1,0 +1,65 @@
+"""Measures the runs of a plan one after another, and skips those that are already done."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from profiler.capture.install import ensure_installable, ensure_installed
+from profiler.core.errors import InputError
+from profiler.core.files import write_atomically
+from profiler.core.record import Record
+from profiler.runner.interpret import interpret
+from profiler.runner.measure import measure
+from profiler.runner.plan import Plan, PlannedRun
+from profiler.runner.progress import Progress
+from profiler.scenario import Scenario
+from profiler.store import ResultsFolder, RunFolder, read_record
+
+
+def default_results_path(scenario: Scenario) -> Path:
+    return Path("kvscope-results", scenario.name)
+
+
+def run_sweep(
+    plan: Plan, results: ResultsFolder, progress: Progress, force: bool = False
+) -> Iterator[Record]:
+    """Yield each run's record. With `force`, measure again what is already there."""
+    for note in plan.notes:
+        progress.message(note)
+    wanted = [run for run in plan.runs if force or _finished_record(results, run) is None]
+    for choice in {run.choice for run in wanted if not run.obstacle}:
+        ensure_installable(choice)
+    results.create()
+    for position, run in enumerate(plan.runs, start=1):
+        with results.claim(run.id) as draft:
+            if draft is None:
+                progress.message(f"Run {run.id} is left to the other kvscope that is measuring it.")
+                continue
+            record = None if force else _finished_record(results, run)
+            was_measured_now = record is None
+            if record is None:
+                if not run.obstacle:
+                    ensure_installed(run.choice, progress.message)
+                progress.run_started(run, position, len(plan.runs))
+                record = _measure_in_wanted_cache_state(run, draft, progress)
+                write_atomically(draft.record, record.model_dump_json(indent=2) + "\n")
+                results.publish(draft)
+        progress.run_finished(record, was_measured_now)
+        yield record
+
+
+def _finished_record(results: ResultsFolder, run: PlannedRun) -> Record | None:
+    try:
+        record = read_record(results.finished(run.id).record)
+    except InputError:  # absent or damaged
+        return None
+    return record if record.outcome.is_result else None
+
+
+def _measure_in_wanted_cache_state(run: PlannedRun, draft: RunFolder, progress: Progress) -> Record:
+    measure(run, draft, progress)
+    record = interpret(draft)
+    if run.spec.compile_cache == "warm" and record.compile_cache == "cold":
+        progress.message("That start filled the compile cache; starting again, warm.")
+        measure(run, draft, progress)
+        record = interpret(draft)
+    return record

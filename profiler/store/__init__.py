@@ -1,0 +1,13 @@
+"""The results folder: one folder of evidence and one record per run."""
+
+from profiler.store.reading import read_evidence, read_record, read_records
+from profiler.store.results import ResultsFolder, RunFolder, is_stored_file
+
+__all__ = [
+    "ResultsFolder",
+    "RunFolder",
+    "is_stored_file",
+    "read_evidence",
+    "read_record",
+    "read_records",
+]

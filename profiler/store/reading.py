@@ -1,0 +1,85 @@
+"""Reads stored records and evidence."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import ValidationError
+
+from profiler.core.errors import InputError
+from profiler.core.evidence import SCHEMA_VERSION, Evidence
+from profiler.core.record import Record
+from profiler.store.results import RECORD_FILE
+
+_Stored = TypeVar("_Stored", Record, Evidence)
+
+
+def read_record(path: Path) -> Record:
+    return _read(path, Record)
+
+
+def read_evidence(path: Path) -> Evidence:
+    return _read(path, Evidence)
+
+
+def read_records(sources: Iterable[Path]) -> tuple[list[Record], list[str]]:
+    """The records under `sources` in the order measured, and a message for each damaged one."""
+    paths = {path.resolve(): path for source in sources for path in _record_files(source)}
+    records, problems = [], []
+    for path in paths.values():
+        try:
+            records.append(read_record(path))
+        except InputError as error:
+            problems.append(str(error))
+    if not records:
+        raise InputError("\n".join([*problems, "No record could be read."]))
+    records.sort(key=lambda record: record.started_at.timestamp() if record.started_at else 0)
+    return records, problems
+
+
+def _record_files(source: Path) -> list[Path]:
+    if source.is_file():
+        return [source]
+    if not source.is_dir():
+        raise InputError(f"{source} does not exist. Give the folder that `kvscope run` wrote.")
+    found = sorted(_walk(source))
+    if not found:
+        raise InputError(
+            f"{source} holds no finished run. Give the folder that `kvscope run` wrote."
+        )
+    return found
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        if RECORD_FILE in files:
+            yield Path(parent, RECORD_FILE)
+
+
+def _read(path: Path, kind: type[_Stored]) -> _Stored:
+    try:
+        data = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise _damaged(path, f"it is not valid JSON ({error})") from error
+    version = data.get("schema_version") if isinstance(data, dict) else None
+    if not isinstance(version, int):
+        raise _damaged(path, "it has no schema_version")
+    if version > SCHEMA_VERSION:
+        raise InputError(
+            f"{path} has format {version}, and this kvscope reads up to {SCHEMA_VERSION}. "
+            "Upgrade kvscope."
+        )
+    try:
+        return kind.model_validate(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise _damaged(path, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from error
+
+
+def _damaged(path: Path, cause: str) -> InputError:
+    return InputError(f"{path} is damaged: {cause}. Run its scenario again to replace it.")
