@@ -14,7 +14,9 @@ import httpx
 from profiler.core.evidence import Exchange, LoadReading, LoadTrace
 from profiler.engines.base import Call, Engine
 
-_POLL_INTERVAL_S = 0.05
+_POLL_INTERVAL_S = 0.25
+"""Serving the metrics page slows the server, so it is read often only where use peaks."""
+_LAST_TOKENS = 8
 _SPECIAL_TOKENS = 10
 """Vocabularies begin with their special tokens."""
 _SMALLEST_VOCABULARY = 256
@@ -35,6 +37,7 @@ class Load:
     url: str
     engine: Engine
     calls: Sequence[Call]
+    output_tokens: int
     timeout_s: float
     clock: Callable[[], float]
     keep_going: Callable[[], bool]
@@ -65,10 +68,10 @@ class Load:
             timeout=None,
             limits=httpx.Limits(max_connections=None),
         ) as client:
-            progress = asyncio.Event()
-            requests = [self._request(client, call, progress) for call in self.calls]
+            near_peak = asyncio.Event()
+            requests = [self._request(client, call, near_peak) for call in self.calls]
             sending = asyncio.create_task(_all_of(requests))
-            watching = asyncio.create_task(self._watch(client, progress))
+            watching = asyncio.create_task(self._watch(client, near_peak))
             while self.clock() < deadline and not self._abandoned and self.keep_going():
                 if (await asyncio.wait([sending], timeout=0.1))[0]:
                     break
@@ -81,13 +84,13 @@ class Load:
                 await self._read_gauges(client)  # the last preemptions
         return timed_out
 
-    async def _watch(self, client: httpx.AsyncClient, progress: asyncio.Event) -> None:
+    async def _watch(self, client: httpx.AsyncClient, near_peak: asyncio.Event) -> None:
         while True:
-            progress.clear()
+            near_peak.clear()
             await self._read_gauges(client)
             with suppress(TimeoutError):
                 async with asyncio.timeout(_POLL_INTERVAL_S):
-                    await progress.wait()
+                    await near_peak.wait()
 
     async def _read_gauges(self, client: httpx.AsyncClient) -> None:
         with suppress(httpx.HTTPError, ValueError):  # a reading that is lost leaves the others
@@ -97,10 +100,11 @@ class Load:
                 self._readings.append((round(self.clock(), 4), reading))
 
     async def _request(
-        self, client: httpx.AsyncClient, call: Call, progress: asyncio.Event
+        self, client: httpx.AsyncClient, call: Call, near_peak: asyncio.Event
     ) -> None:
         exchange: dict[str, Any] = {"sent_s": self.clock(), "error": "it did not finish"}
         self._exchanges.append(exchange)
+        events = 0
         try:
             async with client.stream(
                 "POST", call.path, json=call.body, headers=call.headers
@@ -111,7 +115,9 @@ class Load:
                 async for line in response.aiter_lines():
                     if (payload := line.removeprefix("data:").strip()).startswith("{"):
                         self._note_event(json.loads(payload), exchange)
-                        progress.set()  # use peaks between two tokens, and may last one step
+                        events += 1
+                        if events == 1 or events > self.output_tokens - _LAST_TOKENS:
+                            near_peak.set()
         except (httpx.HTTPError, ValueError) as error:
             exchange["error"] = (str(error) or type(error).__name__)[:300]
         else:

@@ -60,6 +60,7 @@ class LogPump:
             self.port_was_taken |= "ddress already in use" in line
             if self._written < LOG_LIMIT_BYTES * (2 if is_informative else 1):
                 self._write(line)
+        self._output.close()
         with suppress(OSError):  # every line was flushed, so `_write` has seen any error
             self._file.close()
 

@@ -36,7 +36,7 @@ def render(records: Sequence[Record], form: Format, width: int = 80) -> bytes:
             return to_markdown(report_sections(records)).encode()
         case Format.CSV:
             frame = run_frame(records)
-            for name in frame.select_dtypes("string").columns:
+            for name in list(map(str, frame.select_dtypes("string"))):
                 frame[name] = frame[name].map(spreadsheet_safe, na_action="ignore")
             return frame.to_csv(index=False).encode()
         case Format.JSON:

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from profiler.core.evidence import Evidence
 from profiler.core.machine import Sampling
 from profiler.core.record import WorkloadResult
-from profiler.core.units import format_bytes
 
 
 def about_sampling(sampling: Sampling) -> Iterator[str]:
@@ -14,13 +13,19 @@ def about_sampling(sampling: Sampling) -> Iterator[str]:
     for device in sampling.devices:
         if device.shared:
             yield (
-                f"Someone else was using {device.id} ({format_bytes(device.baseline_bytes or 0)} "
-                "in use before the start). That changes both the engine's budget and the samples."
+                f"Someone else was using {device.id}, which changes the engine's budget and the "
+                f"samples. {device.sharing_note}"
             )
         if device.released is False:
             yield f"{device.id} did not return to its baseline, which may disturb the next run."
         for error in device.errors:
             yield f"Sampling of {device.id} has gaps, so its peak may be too low: {error}"
+
+
+def about_exclusivity(evidence: Evidence) -> list[str]:
+    """Not a warning: inside a container it holds for every run."""
+    devices = evidence.sampling.devices if evidence.sampling else ()
+    return sorted({each.sharing_note for each in devices if each.sharing_note and not each.shared})
 
 
 def about_the_start(

@@ -88,7 +88,11 @@ def interpret(folder: RunFolder) -> Record:
         versions=versions,
         started_at=evidence.started_at,
         duration_s=evidence.duration_s,
-        notes=(*evidence.notes, *filter(None, [no_prediction])),
+        notes=(
+            *evidence.notes,
+            *caveats.about_exclusivity(evidence),
+            *filter(None, [no_prediction]),
+        ),
         warnings=(
             *(f"The {witness} gave nothing: {reason}." for witness, reason in silent.items()),
             *disagreements(findings),
@@ -134,7 +138,7 @@ def _why_unknown(
     if name == "device_peak_bytes" and evidence.sampling is not None:
         if evidence.sampling.kind == "host" and evidence.launched_settings.device_count > 1:
             return "host samples cover all ranks together; see `phases`"
-        return "no sample could be taken"
+        return "part of the run has no samples"
     if failure is not None and not evidence.was_ready:
         return f"the engine did not get far enough to report it ({failure.outcome})"
     if name == "kv_cache_used_peak_bytes":

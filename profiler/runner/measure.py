@@ -186,5 +186,7 @@ class _Start:
 
         self._mark(Phase.WORKLOAD)
         timeout_s = self._run.spec.timeouts.workload
-        trace = Load(server.url, engine, calls, timeout_s, self._clock, server_lives).run()
+        trace = Load(
+            server.url, engine, calls, workload.output_tokens, timeout_s, self._clock, server_lives
+        ).run()
         return LoadTrace.model_validate_json(self._redactor.text(trace.model_dump_json()))

@@ -21,6 +21,12 @@ def split_into_phases(
         above_baseline(_reading_at_border(series, time_s, left, entered))
         for time_s, left, entered in zip(times, phases, phases[1:], strict=False)
     ]
+
+    def peak(index: int) -> int | None:
+        inside = above_baseline(series.peak(times[index], times[index + 1]))
+        readings = (inside, borders[index], borders[index + 1])
+        return max((reading for reading in readings if reading is not None), default=None)
+
     return tuple(
         PhaseMemory(
             phase=mark.phase,
@@ -28,7 +34,7 @@ def split_into_phases(
             end_s=times[index + 1],
             start_bytes=borders[index],
             end_bytes=borders[index + 1],
-            peak_bytes=above_baseline(series.peak(times[index], times[index + 1])),
+            peak_bytes=peak(index),
         )
         for index, mark in enumerate(marks)
     )
@@ -57,6 +63,8 @@ def sampled_figures(rank: int, phases: Sequence[PhaseMemory]) -> RankFigures:
         return whole[-1].step_bytes if whole else None
 
     peaks = [phase.peak_bytes for phase in phases if phase.peak_bytes is not None]
+    if any(phase.peak_bytes is None for phase in phases if phase.phase is not Phase.SHUTDOWN):
+        peaks = []  # the highest of the other phases could be far too low
     return RankFigures(
         rank=rank,
         kv_cache_bytes=last_step(Phase.KV_ALLOCATION),

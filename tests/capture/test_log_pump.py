@@ -1,0 +1,53 @@
+import io
+import os
+
+from profiler.capture import log_pump
+from profiler.capture.load import distinct_prompts
+from profiler.capture.log_pump import LogPump
+from profiler.core.figures import Phase
+from profiler.core.redaction import Redactor
+from profiler.engines.vllm.log import VllmLogReader
+from tests.support.nvml.waiting import wait_until
+
+
+def pump(output, path, on_phase=lambda phase: None):
+    return LogPump(output, path, VllmLogReader(), Redactor({"MY_TOKEN": "open-sesame"}), on_phase)
+
+
+def test_bad_bytes_and_a_last_line_with_no_end_are_kept(tmp_path):
+    pump(io.BytesIO(b"a\xff\r\nopen-sesame\rlast"), tmp_path / "log").finish()
+    assert (tmp_path / "log").read_text() == "a\ufffd\n<redacted>\nlast\n"
+
+
+def test_a_progress_bar_marks_its_phase_before_any_line_break(tmp_path):
+    reading, writing = os.pipe()
+    phases = []
+    running = pump(os.fdopen(reading, "rb", buffering=0), tmp_path / "log", phases.append)
+    os.write(writing, b"Available KV cache memory: 1 GiB\n\rCapturing CUDA graphs: 0/3 [0, ?it/s]")
+    assert wait_until(lambda: Phase.GRAPH_CAPTURE in phases)
+    os.close(writing)
+    running.finish()
+
+
+def test_a_flood_is_cut_but_figures_still_get_through(tmp_path, monkeypatch):
+    monkeypatch.setattr(log_pump, "LOG_LIMIT_BYTES", 100)
+    flooded = pump(io.BytesIO(b"noise\n" * 1000 + b"KV cache size: 16 tokens\n"), tmp_path / "log")
+    flooded.finish()
+    lines = (tmp_path / "log").read_text().splitlines()
+    assert (len(lines), lines[-1]) == (18, "KV cache size: 16 tokens")
+    assert "only lines about memory" in flooded.truncation
+
+
+def test_a_full_disk_is_reported_and_the_pipe_still_drained(tmp_path):
+    (tmp_path / "log").symlink_to("/dev/full")
+    phases = []
+    failing = pump(io.BytesIO(b"a\nStarting to load model\n"), tmp_path / "log", phases.append)
+    failing.finish()
+    assert (failing.write_error.strerror, phases) == ("No space left on device", [Phase.LOAD])
+
+
+def test_prompts_have_exact_lengths_and_share_no_prefix():
+    prompts = distinct_prompts([5, 1, 300] * 20, vocab_size=100)
+    assert [len(prompt) for prompt in prompts] == [5, 1, 300] * 20
+    assert len({prompt[0] for prompt in prompts}) == 60
+    assert max(map(max, prompts)) < 100

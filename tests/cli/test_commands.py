@@ -1,0 +1,92 @@
+"""The commands' own behaviour: streams, exit codes and messages."""
+
+import json
+import sys
+
+import pytest
+
+from profiler.cli.main import main
+from tests.support.cli import json_lines
+from tests.support.records import make_record, store
+
+
+@pytest.fixture
+def kvscope(workspace, monkeypatch, capsys):
+    """The command in this process, which is several times quicker than a child."""
+    monkeypatch.chdir(workspace.path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+
+    def call(*args, status=0):
+        monkeypatch.setattr(sys, "argv", ["kvscope", *args])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        captured = capsys.readouterr()
+        assert ended.value.code == status, captured.err
+        return captured
+
+    return call
+
+
+def test_a_dry_run_lists_commands_and_predictions_and_writes_nothing(kvscope, workspace):
+    workspace.scenario(sweep={"max_model_len": [512, 1024]}, settings={"dtype": "float32"})
+    printed = kvscope("run", "scenario.yaml", "--dry-run", "--json", "--out", "out")
+    runs = [json.loads(line) for line in printed.out.splitlines()]
+    assert [run["settings"]["max_model_len"] for run in runs] == [512, 1024]
+    assert runs[0]["predicted"]["kv_bytes_per_token"] == 3 * 2 * 2 * 64 * 4
+    assert "bounded at 1.00 GiB" in printed.err
+    assert "--max-model-len 512" in kvscope("run", "scenario.yaml", "--dry-run").out
+    assert not workspace.out.exists()
+
+
+def test_a_typo_exits_2_with_its_line_before_anything_starts(kvscope, workspace):
+    (workspace.path / "s.yaml").write_text("model: a/b\nsettings:\n  max_modle_len: 4\n")
+    printed = kvscope("run", "s.yaml", status=2)
+    assert (printed.out, "s.yaml:3" in printed.err) == ("", True)
+
+
+def test_results_cannot_go_into_a_file(kvscope, workspace):
+    workspace.scenario()
+    assert (
+        "another folder" in kvscope("run", "scenario.yaml", "--out", "scenario.yaml", status=2).err
+    )
+
+
+def test_report_takes_its_format_from_the_file_name(kvscope, workspace):
+    store(workspace.out, make_record())
+    kvscope("report", "out", "--out", "report.md")
+    assert (workspace.path / "report.md").read_text().startswith("### Runs")
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["nowhere"], "does not exist"),
+        (["out", "--out", "no/folder/r.csv"], "Cannot write"),
+        (["out", "--out", f"out/{'a' * 12}/record.json"], "Cannot write"),
+        (["out", "--json", "--format", "csv"], "Give one"),
+    ],
+)
+def test_report_refuses_bad_input(kvscope, workspace, args, message):
+    store(workspace.out, make_record())
+    assert message in kvscope("report", *args, status=2).err
+
+
+def test_init_writes_an_example_and_never_overwrites_an_edit(kvscope, workspace):
+    assert "gpu-graphs" in kvscope("init", "--list").out.split()
+    kvscope("init")
+    path = workspace.path / "quickstart.yaml"
+    assert "SmolLM2" in path.read_text()
+    path.write_text("mine")
+    assert "exists" in kvscope("init", status=2).err
+    assert path.read_text() == "mine"
+    assert "Did you mean 'gpu-batch'" in kvscope("init", "gpu-bach", status=2).err
+
+
+def test_doctor_names_the_gpus(gpu_workspace, nvml):
+    checks = json_lines(gpu_workspace.kvscope("doctor", "--json"))
+    assert any(nvml.devices[0].name in check["detail"] for check in checks)
+
+
+def test_doctor_fits_a_terminal(kvscope):
+    assert 40 < max(map(len, kvscope("doctor").out.splitlines())) <= 80

@@ -1,0 +1,57 @@
+from pathlib import Path
+
+import pytest
+
+from profiler.core.redaction import Redactor
+
+
+def test_secrets_are_known_by_whole_words_of_their_names():
+    env = {
+        "HF_TOKEN": "x",
+        "AWS_SECRET_ACCESS_KEY": "y",
+        "TOKENIZERS_PARALLELISM": "no",
+        "VLLM_MAX_TOKENS_PER_EXPERT": "163840",
+        "VLLM_QUANT_PER_TOKEN": "1",
+    }
+    hidden = {name for name, value in Redactor(env).env(env).items() if value == "<redacted>"}
+    assert hidden == {"HF_TOKEN", "AWS_SECRET_ACCESS_KEY"}
+
+
+def test_arguments_lose_their_secrets_and_nothing_else():
+    args = [
+        "env",
+        "HF_TOKEN=abc",
+        "--api-key",
+        "one",
+        "two",
+        "--hf-token=t",
+        "model",
+        "--seed",
+        "7",
+    ]
+    assert " ".join(Redactor({}, args).args(args)) == (
+        "env HF_TOKEN=<redacted> --api-key <redacted> <redacted> --hf-token=<redacted> "
+        "model --seed 7"
+    )
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "token hf_" + "S3CRET" * 6,
+        "Authorization: Bearer S3CRET.x",
+        "proxy http://user:S3CRET@proxy.example",
+        "{'api_key': ['S3CRET', 'S3CRET2'], 'port': 1}",
+        "Namespace(api_key='S3CRET', port=1)",
+    ],
+)
+def test_a_secret_that_we_were_never_told_is_known_by_its_shape(line):
+    assert "S3CRET" not in Redactor({}).text(line)
+
+
+def test_a_short_secret_does_not_damage_figures():
+    assert Redactor({"API_KEY": "23"}).text("23,296 tokens") == "23,296 tokens"
+
+
+def test_the_home_folder_is_not_stored():
+    assert Redactor({}).text(f'File "{Path.home()}/a.py"') == 'File "~/a.py"'

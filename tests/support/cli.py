@@ -1,0 +1,62 @@
+"""Runs the real command in a child process, as a user does."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tests.support import vllm_stand_in
+from tests.support.models import LLAMA
+
+ROOT = Path(__file__).parents[2]
+KVSCOPE = [sys.executable, "-m", "profiler"]
+STAND_IN_COMMAND = [sys.executable, "-S", vllm_stand_in.__file__]
+
+
+def json_lines(done):
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+@dataclass
+class Workspace:
+    """A folder to run kvscope in. It has no GPU unless `env` brings stand-in ones."""
+
+    path: Path
+    env: dict = field(default_factory=lambda: {"CUDA_VISIBLE_DEVICES": ""})
+
+    @property
+    def out(self):
+        return self.path / "out"
+
+    def scenario(self, config=LLAMA, **keys):
+        """Write a scenario for the stand-in server and a tiny model."""
+        (self.path / "model").mkdir(exist_ok=True)
+        (self.path / "model" / "config.json").write_text(json.dumps(config))
+        content = {"model": "./model", "engine": {"command": STAND_IN_COMMAND}} | keys
+        (self.path / "scenario.yaml").write_text(json.dumps(content))
+
+    def start(self, *args, **options):
+        inherited = {k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"}
+        return subprocess.Popen(
+            [*KVSCOPE, *map(str, args)],
+            cwd=self.path,
+            env=inherited | {"PYTHONPATH": str(ROOT), "COLUMNS": "80"} | self.env,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            **options,
+        )
+
+    def kvscope(self, *args, status=0):
+        child = self.start(*args)
+        stdout, stderr = child.communicate()
+        assert child.returncode == status, stderr
+        assert "Traceback" not in stderr
+        return subprocess.CompletedProcess(args, status, stdout, stderr)
+
+    def run(self, *args, status=0):
+        """Run the scenario and return its records."""
+        done = self.kvscope("run", "scenario.yaml", "--out", "out", "--json", *args, status=status)
+        return json_lines(done)

@@ -1,0 +1,271 @@
+"""A stand-in for `vllm serve` on a GPU. Its figures are made up, and are never a measurement.
+
+It walks through vLLM's phases, takes memory on the stand-in NVML if there is one, and serves the
+routes that kvscope uses. Variables named STAND_IN_* change its behaviour:
+
+    VERSION    0.19.0 sizes the pool before graph capture; 0.35.0 (the default) after it
+    FAULT      one of the words that `fault(...)` is asked about below
+    START_S    how long a start takes
+    TOKEN_S    how long a token takes
+    PIDS       a file to which it adds the ids of its processes
+"""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from math import ceil
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[2]))
+from tests.support.nvml import StandInNvml
+
+MIB, GIB = 2**20, 2**30
+CONTEXT = 512 * MIB
+WEIGHTS = 2 * GIB + 12_345
+NON_TORCH = 256 * MIB
+ACTIVATION = 768 * MIB
+GRAPHS = 384 * MIB
+BUDGET = 8 * GIB
+BLOCK_SIZE = 16
+BLOCK_BYTES = 2 * MIB
+OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1.00 GiB."
+
+VERSION = os.environ.get("STAND_IN_VERSION", "0.35.0")
+IS_EXTENSIBLE = VERSION == "0.35.0"
+STEP_S = float(os.environ.get("STAND_IN_START_S", 0.35)) / 7
+
+
+def fault(name):
+    return name in os.environ.get("STAND_IN_FAULT", "").split(",")
+
+
+def gib(size):
+    return round(size / GIB, 2)
+
+
+def log(text, level="INFO"):
+    if level != "DEBUG" or os.environ.get("VLLM_LOGGING_LEVEL") == "DEBUG":
+        print(f"(EngineCore pid=1) {level} 01-01 00:00:00 [core.py:1] {text}", flush=True)
+
+
+def die(message):
+    log(message, "ERROR")
+    print("RuntimeError: Engine core initialization failed. See root cause above.", flush=True)
+    os._exit(1)
+
+
+class Engine:
+    def __init__(self, args):
+        self.args = args
+        mode = json.loads(args.compilation_config).get("cudagraph_mode", "FULL_AND_PIECEWISE")
+        self.mode = "NONE" if args.enforce_eager else mode
+        self.graphs = 0 if self.mode == "NONE" else GRAPHS
+        room = BUDGET - WEIGHTS - NON_TORCH - ACTIVATION - (self.graphs if IS_EXTENSIBLE else 0)
+        self.blocks = room // BLOCK_BYTES
+        self.held = {}
+        nvml = StandInNvml.from_env()
+        self.devices = nvml.visible_devices() if nvml else []
+
+    def step(self, name, size):
+        time.sleep(STEP_S / 2)
+        if fault(f"oom_{name}"):
+            die(OUT_OF_MEMORY)
+        for device in self.devices:
+            device.allocate(size)
+        time.sleep(STEP_S / 2)
+
+    def compile(self):
+        marker = Path(os.environ.get("VLLM_CACHE_ROOT", "/nonexistent"), "compiled")
+        if marker.exists():
+            log("Directly load the compiled graph(s) for compile range (1, 2048) from the cache")
+            return
+        log("Compiling a graph for compile range (1, 2048) takes 1.00 s")
+        if "VLLM_CACHE_ROOT" in os.environ:
+            marker.parent.mkdir(parents=True, exist_ok=True)
+            marker.touch()
+
+    def log_capacity(self):
+        length = self.args.max_model_len
+        concurrency = self.blocks / ceil(length / BLOCK_SIZE)
+        if concurrency < 1:
+            die("ValueError: 9 GiB is needed, which is larger than the available KV cache memory.")
+        log(f"GPU KV cache size: {self.blocks * BLOCK_SIZE:,} tokens")
+        log(f"Maximum concurrency for {length:,} tokens per request: {concurrency:.2f}x")
+
+    def start(self):
+        pool = self.blocks * BLOCK_BYTES
+        log(f"non-default args: {vars(self.args)}; token {os.environ.get('HF_TOKEN')}")
+        log(f"Initializing a V1 LLM engine (v{VERSION}) with config: device_config=cuda, ")
+        self.step("context", CONTEXT)
+        log("Starting to load model...")
+        self.step("load", WEIGHTS)
+        log(f"Model loading took {gib(WEIGHTS)} GiB memory and 1.0 seconds")
+        self.compile()
+        self.step("profile", NON_TORCH + ACTIVATION)
+        self.step("release", -ACTIVATION)
+        log(f"Available KV cache memory: {gib(pool + (GIB if IS_EXTENSIBLE else 0))} GiB")
+        if not IS_EXTENSIBLE:
+            self.log_capacity()
+            self.step("pool", pool)
+        if self.graphs:
+            print("\rCapturing CUDA graphs:   0%| | 0/3 [00:00<?, ?it/s]", end="", flush=True)
+            self.step("graph_capture", self.graphs)
+            log(f"Graph capturing finished in 1 secs, took {gib(self.graphs)} GiB")
+        self.log_breakdown()
+        self.step("warmup", 0)
+        if IS_EXTENSIBLE:
+            log(
+                "Memory after warmup: 9 GiB free, 0.0 GiB committed to the KV cache, "
+                f"{gib(ACTIVATION)} GiB kept for transient activations"
+            )
+            self.log_capacity()
+            self.step("pool", pool)
+            log(f"Extended KV cache to {self.blocks} blocks ({gib(pool)} GiB).")
+        log("init engine (profile, create kv cache, warmup model) took 1.00 s")
+
+    def log_breakdown(self):
+        parts = (
+            f"{gib(WEIGHTS + NON_TORCH)} GiB for consumed memory (weights + non-torch), "
+            f"{gib(ACTIVATION / 2)} GiB for peak activation"
+            if IS_EXTENSIBLE
+            else f"{gib(WEIGHTS)} GiB for weight, {gib(ACTIVATION)} GiB for peak activation, "
+            f"{gib(NON_TORCH)} GiB for non-torch memory"
+        )
+        log(
+            f"Desired GPU memory utilization is (0.1, {gib(BUDGET)} GiB). Actual usage is {parts}, "
+            f"and {gib(self.graphs)} GiB for CUDAGraph memory.",
+            "INFO" if IS_EXTENSIBLE else "DEBUG",
+        )
+
+    def probe(self, rank):
+        pool = self.blocks * BLOCK_BYTES
+        by_version = (
+            {
+                "kv_storage_bytes": pool + GIB,
+                "extensible_physical_bytes": pool,
+                "extensible_block_bytes": BLOCK_BYTES,
+                "extensible_transient_bytes": ACTIVATION,
+                "peak_activation_memory": ACTIVATION // 2,
+                "total_consumed": WEIGHTS + NON_TORCH,
+            }
+            if IS_EXTENSIBLE
+            else {
+                "kv_storage_bytes": pool,
+                "peak_activation_memory": ACTIVATION,
+                "non_torch_memory": NON_TORCH,
+            }
+        )
+        return by_version | {
+            "rank": rank,
+            "device": "cuda",
+            "model_memory_usage": WEIGHTS,
+            "kv_blocks": self.blocks,
+            "kv_bytes_per_token": BLOCK_BYTES // BLOCK_SIZE,
+            "requested_memory": BUDGET,
+            "cudagraph_mode": self.mode,
+        }
+
+    def metrics(self):
+        held = list(self.held.values())
+        usage = sum(ceil(tokens / BLOCK_SIZE) for tokens in held) / (self.blocks - 1)
+        labels = f'block_size="{BLOCK_SIZE}",num_gpu_blocks="{self.blocks}"'
+        return (
+            f"vllm:cache_config_info{{{labels}}} 1\n"
+            f'vllm:kv_cache_usage_perc{{engine="0"}} {usage}\n'
+            f'vllm:num_requests_running{{engine="0"}} {len(held)}\n'
+            'vllm:num_preemptions_total{engine="0"} 0\n'
+        )
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def answer(self, status, text=""):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def do_GET(self):
+        if self.path == "/metrics":
+            self.answer(200, "<html" if fault("metrics") else self.server.engine.metrics())
+        else:
+            self.answer(200, json.dumps({"version": VERSION}))
+
+    def do_POST(self):
+        engine = self.server.engine
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.path == "/collective_rpc":
+            ranks = [engine.probe(rank) for rank in range(engine.args.tensor_parallel_size)]
+            self.answer(500 if fault("probe") else 200, json.dumps({"results": ranks}))
+        elif (
+            engine.args.api_key
+            and self.headers["Authorization"] != f"Bearer {engine.args.api_key[0]}"
+        ):
+            self.answer(401)
+        elif len(body["prompt"]) + body["max_tokens"] > engine.args.max_model_len:
+            self.answer(400, "This model's maximum context length is exceeded")
+        else:
+            self.generate(engine, len(body["prompt"]), body["max_tokens"])
+
+    def generate(self, engine, prompt_tokens, output_tokens):
+        if fault("oom_serving"):
+            die(OUT_OF_MEMORY)
+        self.answer(200)
+        for produced in range(output_tokens):
+            engine.held[id(self)] = prompt_tokens + produced
+            self.wfile.write(b'data: {"choices": [{"text": "a"}]}\n\n')
+            time.sleep(
+                3600 if fault("hang_serving") else float(os.getenv("STAND_IN_TOKEN_S", 0.03))
+            )
+        del engine.held[id(self)]
+        usage = {"prompt_tokens": prompt_tokens, "completion_tokens": output_tokens}
+        self.wfile.write(f"data: {json.dumps({'usage': usage})}\n\ndata: [DONE]\n\n".encode())
+
+
+def parse_args():
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("model")
+    parser.add_argument("--host", choices=["127.0.0.1"], required=True)
+    parser.add_argument("--port", type=int, required=True)
+    parser.add_argument("--max-model-len", type=int, default=1024)
+    parser.add_argument("--tensor-parallel-size", type=int, default=1)
+    parser.add_argument("--compilation-config", default="{}")
+    parser.add_argument("--enforce-eager", action="store_true")
+    parser.add_argument("--api-key", nargs="+")
+    return parser.parse_known_args()[0]
+
+
+def main():
+    args = parse_args()
+    if pids := os.environ.get("STAND_IN_PIDS"):
+        worker = subprocess.Popen(["sleep", "600"], start_new_session=True)
+        with Path(pids).open("a") as file:
+            print(os.getpid(), worker.pid, file=file)
+        if fault("port_taken_once") and len(Path(pids).read_text().splitlines()) == 1:
+            sys.exit("OSError: [Errno 98] Address already in use")
+        if fault("hang_second") and len(Path(pids).read_text().splitlines()) == 2:
+            time.sleep(3600)
+    if fault("ignore_term"):
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if fault("crash"):
+        die("ImportError: No module named 'flash_attn'")
+    if fault("hang"):
+        time.sleep(3600)
+    engine = Engine(args)
+    engine.start()
+    ThreadingHTTPServer.request_queue_size = 128
+    server = ThreadingHTTPServer((args.host, args.port), Handler)
+    server.engine = engine
+    print("INFO:     Application startup complete.", flush=True)
+    threading.Thread(target=server.serve_forever).start()
+
+
+if __name__ == "__main__":
+    main()
