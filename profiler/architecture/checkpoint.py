@@ -1,0 +1,89 @@
+"""The exact size of a checkpoint, from its safetensors headers alone."""
+
+import json
+from collections.abc import Iterable
+from math import prod
+from pathlib import Path
+from typing import NamedTuple
+
+from profiler.architecture import hub
+
+_INDEX = "model.safetensors.index.json"
+_LARGEST_HEADER_BYTES = 100_000_000  # the format's own limit
+
+
+class Checkpoint(NamedTuple):
+    tensor_bytes: int
+    parameter_count: int
+    """Stored elements. A packed, quantized tensor has fewer of them than it has weights."""
+    files: int
+    source: str
+    """folder, cache or hub."""
+
+
+class _Stored(NamedTuple):
+    size: int
+    elements: int
+
+
+def checkpoint_bytes(model: str, revision: str | None = None, *, online: bool) -> Checkpoint | None:
+    """None unless every header is at hand. Weights are never downloaded."""
+    path = hub.local_path(model)
+    if path is not None:
+        folder = path.parent if path.name == "config.json" else path
+        return _from_folder(folder, "folder")
+    snapshot = hub.cached_snapshot(model, revision)
+    cached = snapshot and _from_folder(snapshot, "cache")
+    return cached or (_from_hub(model, revision) if online else None)
+
+
+def _total(tensors: Iterable[_Stored], files: int, source: str) -> Checkpoint | None:
+    listed = list(tensors)
+    size, elements = sum(t.size for t in listed), sum(t.elements for t in listed)
+    return Checkpoint(size, elements, files, source) if size > 0 else None
+
+
+def _from_folder(folder: Path, source: str) -> Checkpoint | None:
+    try:
+        files = _weight_files(folder)
+        return _total((t for file in files for t in _read_header(file)), len(files), source)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return None  # a partial download or a pointer file: the config alone has to do
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """A folder may hold the same weights in two layouts, so we never add up all of its files."""
+    if (folder / _INDEX).is_file():
+        names = json.loads((folder / _INDEX).read_bytes())["weight_map"].values()
+        return [folder / name for name in sorted(set(names))]
+    single = (folder / "model.safetensors", folder / "consolidated.safetensors")
+    return [file for file in single if file.is_file()][:1]
+
+
+def _read_header(path: Path) -> list[_Stored]:
+    if not path.is_file():
+        raise FileNotFoundError(path)
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        if length > _LARGEST_HEADER_BYTES:
+            raise ValueError("not a safetensors file")
+        header = json.loads(file.read(length))
+    header.pop("__metadata__", None)
+    return [_stored(entry["data_offsets"], entry["shape"]) for entry in header.values()]
+
+
+def _stored(offsets: Iterable[int], shape: Iterable[int]) -> _Stored:
+    start, end = map(int, offsets)
+    return _Stored(end - start, prod(map(int, shape)))
+
+
+def _from_hub(model: str, revision: str | None) -> Checkpoint | None:
+    from huggingface_hub import get_safetensors_metadata
+
+    try:
+        hub.check_reachable(model, revision)
+        files = get_safetensors_metadata(model, revision=revision).files_metadata.values()
+    except Exception:  # gated, offline or not in safetensors: all mean "not at hand"
+        return None
+    tensors = (_stored(t.data_offsets, t.shape) for file in files for t in file.tensors.values())
+    return _total(tensors, len(files), "hub")

@@ -1,0 +1,225 @@
+"""The decoders that we know, by `model_type`. A row says how one differs from Llama."""
+
+from typing import Any
+
+from profiler.architecture import dialects
+from profiler.architecture.family import Family, Switch
+
+
+def _like(base: Family, defaults: dict[str, Any] | None = None, **changes: Any) -> Family:
+    return base._replace(defaults={**base.defaults, **(defaults or {})}, **changes)
+
+
+def _biased(base: Family, bias: Switch) -> Family:
+    return base._replace(qkv_bias=bias, output_bias=bias, mlp_bias=bias)
+
+
+def _length(positions: int) -> dict[str, Any]:
+    return {"max_position_embeddings": positions}
+
+
+def _sizes(hidden: int, width: int, layers: int, heads: int, vocabulary: int) -> dict[str, Any]:
+    return {
+        "hidden_size": hidden,
+        "intermediate_size": width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "vocab_size": vocabulary,
+    }
+
+
+def _window(every: int, size: int = 4096) -> dict[str, Any]:
+    """One layer in `every` has full attention."""
+    return {"sliding_window": size, "sliding_window_pattern": every}
+
+
+_TIED: dict[str, Any] = {"tie_word_embeddings": True}
+_HEAD_128: dict[str, Any] = {"head_dim": 128}
+_HALF_ROPE: dict[str, Any] = {"partial_rotary_factor": 0.5}
+_QUARTER_ROPE: dict[str, Any] = {"partial_rotary_factor": 0.25}
+_MAMBA: dict[str, Any] = {"mamba_conv_bias": True, "mamba_expand": 2, "mamba_d_conv": 4}
+
+GENERIC = Family()
+_LLAMA = Family(_length(2048), _sizes(4096, 11008, 32, 32, 32000))
+_MISTRAL = Family(
+    _length(131072) | {"num_key_value_heads": 8, "sliding_window": 4096},
+    _sizes(4096, 14336, 32, 32, 32000),
+)
+_QWEN2 = Family(
+    _length(32768) | {"max_window_layers": 28, "sliding_window": 4096},
+    _sizes(4096, 22016, 32, 32, 151936),
+    dialects.qwen,
+    qkv_bias=True,
+    output_bias=False,
+)
+_QWEN3 = _like(_QWEN2, qkv_bias="attention_bias", output_bias="attention_bias", qk_norm=True)
+_QWEN3_NEXT = Family(
+    _length(32768) | _QUARTER_ROPE | {"head_dim": 256, "attn_output_gate": True},
+    derive=dialects.qwen3_next,
+    qk_norm=True,
+    output_gate="attn_output_gate",
+    state_kind="gated_delta",
+    shared_expert_gate=True,
+)
+_GEMMA = Family(_TIED | _length(8192) | {"head_dim": 256})
+_GEMMA2 = _like(_GEMMA, _window(2) | {"num_key_value_heads": 4}, norms=4)
+_GEMMA3 = _like(
+    _GEMMA2,
+    _window(6) | _length(131072),
+    nested_defaults=_sizes(2304, 9216, 26, 8, 262208),
+    qk_norm=True,
+    rope_per_layer_type=True,
+)
+_DEEPSEEK = Family(_length(2048), derive=dialects.deepseek, routing_bias="has_routing_bias")
+_DEEPSEEK_V3 = _like(_DEEPSEEK, _length(4096) | {"topk_method": "noaux_tc"})
+_GLM = Family(
+    _length(131072) | _HEAD_128 | _HALF_ROPE | {"attention_bias": True}, output_bias=False
+)
+_GLM_MOE = Family(output_bias=False, float32_router=True, routing_bias=True)
+_OLMO2 = _like(_LLAMA, qk_norm=True, qk_norm_span="layer")
+_COHERE = Family(_TIED | _length(8192), norms=1, qk_norm="use_qk_norm", qk_norm_span="rank")
+_CLASSIC = _biased(Family(gated_mlp=False, mlp_ratio=4, vectors_per_norm=2), True)
+_GPT2 = _like(_CLASSIC, _TIED | {"n_positions": 1024}, positions="learned")
+_LFM2 = Family(_TIED | _length(128000), derive=dialects.lfm2, qk_norm=True, state_kind="short_conv")
+_MAMBA1 = Family(
+    _MAMBA | _TIED, derive=dialects.mamba, state_kind="mamba1", single_part_layers=True, norms=1
+)
+
+FAMILIES: dict[str, Family] = {
+    "llama": _LLAMA,
+    "llama4_text": Family(
+        _length(131072) | _HEAD_128 | {"attention_chunk_size": 8192},
+        derive=dialects.llama4,
+    ),
+    "mistral": _MISTRAL,
+    "ministral": _MISTRAL,
+    "ministral3": _like(_MISTRAL, _length(262144) | _HEAD_128 | {"sliding_window": None}),
+    "mixtral": _like(_MISTRAL, {"sliding_window": None}),
+    "qwen": Family(derive=dialects.qwen1, qkv_bias=True, output_bias=False),
+    "qwen2": _QWEN2,
+    "qwen2_moe": _like(_QWEN2, shared_expert_gate=True),
+    "qwen2_vl_text": _QWEN2,
+    "qwen2_5_vl_text": _QWEN2,
+    "qwen3": _like(_QWEN3, _HEAD_128),
+    "qwen3_moe": _QWEN3,
+    "qwen3_vl_text": _like(_QWEN3, _HEAD_128 | _length(128000)),
+    "qwen3_vl_moe_text": _like(_QWEN3, _length(128000)),
+    "qwen3_next": _QWEN3_NEXT,
+    "qwen3_5_text": _QWEN3_NEXT,
+    "qwen3_5_moe_text": _QWEN3_NEXT,
+    "gemma": _GEMMA,
+    "gemma2": _GEMMA2,
+    "gemma3_text": _GEMMA3,
+    "gemma4_text": _like(
+        _GEMMA3,
+        _window(6, 512) | {"global_head_dim": 512, "hidden_size_per_layer_input": 256},
+        nested_defaults=_sizes(2304, 9216, 30, 8, 262144),
+        derive=dialects.gemma4,
+        norms="norms_per_layer",
+    ),
+    "deepseek": _DEEPSEEK,
+    "deepseek_v2": _DEEPSEEK,
+    "deepseek_v3": _DEEPSEEK_V3,
+    "deepseek_v32": _DEEPSEEK_V3,
+    "kimi_k2": _DEEPSEEK_V3,
+    "gpt_oss": _like(
+        _biased(GENERIC, True),
+        _window(2, 128) | {"head_dim": 64},
+        attention_sinks=True,
+        float32_rope=True,
+    ),
+    "phi": _like(_CLASSIC, _length(2048) | _HALF_ROPE, norms=1, head_bias=True),
+    "phi3": Family(_length(4096)),
+    "phimoe": Family(
+        _length(131072),
+        qkv_bias=True,
+        output_bias=True,
+        vectors_per_norm=2,
+        head_bias=True,
+    ),
+    "granite": _LLAMA,
+    "granitemoe": _LLAMA,
+    "granitemoeshared": _LLAMA,
+    "granitemoehybrid": _like(
+        _LLAMA, _MAMBA | {"position_embedding_type": "nope"}, state_kind="mamba2"
+    ),
+    "chatglm": Family(
+        _HALF_ROPE, derive=dialects.chatglm, qkv_bias="add_qkv_bias", output_bias="add_bias_linear"
+    ),
+    "glm": _GLM,
+    "glm4": _like(_GLM, norms=4),
+    "glm4_moe": _like(_GLM_MOE, _length(131072) | _HALF_ROPE, qk_norm="use_qk_norm"),
+    "glm4_moe_lite": _like(_GLM_MOE, {"first_k_dense_replace": 1}),
+    "minimax_m2": Family(
+        _length(196608) | _HEAD_128,
+        qk_norm=True,
+        qk_norm_span="rank",
+        float32_router=True,
+        routing_bias="use_routing_bias",
+    ),
+    "olmo": _like(_LLAMA, vectors_per_norm=0),
+    "olmo2": _OLMO2,
+    "olmo3": _like(_OLMO2, _window(4), rope_per_layer_type=True),
+    "olmoe": _like(_OLMO2, _length(4096)),
+    "cohere": _COHERE,
+    "cohere2": _like(_COHERE, _window(4)),
+    "smollm3": Family(_TIED | _length(32768), derive=dialects.qwen),
+    "internlm2": Family(qkv_bias=False, output_bias=False),
+    "internlm3": Family(qkv_bias="qkv_bias", output_bias="bias", mlp_bias="bias"),
+    "baichuan": Family(derive=dialects.baichuan),
+    "exaone": GENERIC,
+    "exaone4": _like(_LLAMA, _window(4), qk_norm=True),
+    "ernie4_5": _biased(Family(_TIED | _length(131072) | _HEAD_128), "use_bias"),
+    "hunyuan_v1_dense": _like(_LLAMA, qk_norm=True),
+    "seed_oss": Family(
+        _length(524288) | _HEAD_128 | {"attention_bias": True}, output_bias="attention_out_bias"
+    ),
+    "arcee": Family(_length(4096), gated_mlp=False),
+    "nemotron": Family(_length(4096) | _HALF_ROPE, gated_mlp=False, vectors_per_norm=2),
+    "stablelm": Family(
+        _length(4096) | _QUARTER_ROPE,
+        qkv_bias="use_qkv_bias",
+        output_bias=False,
+        vectors_per_norm=2,
+    ),
+    "starcoder2": _like(_biased(_CLASSIC, "use_bias"), _TIED | _length(4096) | {"use_bias": True}),
+    "gpt2": _GPT2,
+    "gpt_bigcode": _like(_GPT2, {"multi_query": True}, derive=dialects.multi_query),
+    "gpt_neox": _like(_CLASSIC, _length(2048) | _QUARTER_ROPE),
+    "gptj": _like(
+        _CLASSIC, {"n_positions": 2048}, qkv_bias=False, output_bias=False, norms=1, head_bias=True
+    ),
+    "opt": _like(
+        _CLASSIC,
+        _TIED | _length(2048) | {"do_layer_norm_before": True},
+        derive=dialects.opt,
+        positions="learned",
+        outer_norms="final_norms",
+    ),
+    "bloom": _like(_CLASSIC, _TIED, positions="none", outer_norms=2),
+    "mpt": Family(_TIED, derive=dialects.mpt, gated_mlp=False, positions="none"),
+    "falcon": _like(
+        _biased(_CLASSIC, "bias"),
+        _TIED | _length(2048) | {"multi_query": True, "parallel_attn": True},
+        derive=dialects.falcon,
+        norms="norms_per_layer",
+    ),
+    "nemotron_h": Family(
+        _MAMBA | _HEAD_128 | {"mamba_ssm_dtype": "float32"},
+        derive=dialects.nemotron_h,
+        positions="none",
+        state_kind="mamba2",
+        gated_mlp=False,
+        float32_router=True,
+        routing_bias=True,
+        norms=1,
+        single_part_layers=True,
+    ),
+    "bamba": Family(_MAMBA | _HALF_ROPE, derive=dialects.bamba, state_kind="mamba2"),
+    "jamba": Family(_MAMBA, derive=dialects.jamba, positions="none", state_kind="mamba1"),
+    "mamba": _MAMBA1,
+    "falcon_mamba": _MAMBA1,
+    "mamba2": _like(_MAMBA1, {"tie_word_embeddings": False}, state_kind="mamba2"),
+    "lfm2": _like(_LFM2, {"block_auto_adjust_ff_dim": True}),
+    "lfm2_moe": _like(_LFM2, {"use_expert_bias": True}, routing_bias="use_expert_bias"),
+}

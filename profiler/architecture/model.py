@@ -1,0 +1,163 @@
+"""A model's structure, whatever engine serves it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from profiler.architecture.tensors import Dim, Tensors
+
+
+@dataclass(frozen=True)
+class Attention:
+    heads: int
+    kv_heads: int
+    head_size: int
+    value_head_size: int
+    window: int | None = None
+    """Of sliding-window attention. It can exceed the longest context."""
+    chunk: int | None = None
+    """Of chunked local attention."""
+    shares_kv: bool = False
+    """It reads an earlier layer's cache, and owns none."""
+
+
+@dataclass(frozen=True)
+class LatentAttention:
+    heads: int
+    kv_lora_rank: int
+    rope_head_size: int
+    nope_head_size: int
+    value_head_size: int
+    indexer_head_size: int | None = None
+    """Of sparse attention."""
+
+
+@dataclass(frozen=True)
+class StateSpace:
+    kind: str
+    """mamba1, mamba2, gated_delta or short_conv."""
+    heads: int
+    """What tensor parallelism has to divide."""
+    conv_channels: Dim
+    conv_kernel: int
+    state_size: int
+    """Elements per head."""
+    state_dtype: str | None = None
+    """What the config or vLLM forces for the state; None follows the cache's dtype."""
+
+    def conv_elements(self, tp: int) -> int:
+        """Per sequence and rank."""
+        return self.conv_channels.on_rank(tp) * (self.conv_kernel - 1)
+
+    def state_elements(self, tp: int) -> int:
+        """Per sequence and rank."""
+        return self.heads // tp * self.state_size
+
+
+@dataclass(frozen=True)
+class DenseMlp:
+    width: int
+    gated: bool
+
+
+@dataclass(frozen=True)
+class Moe:
+    experts: int
+    top_k: int
+    width: int
+    """Of one expert."""
+    shared_width: int
+    """Of the MLP that every token passes through as well; 0 if there is none."""
+    gated: bool = True
+
+
+class Rope(NamedTuple):
+    """A table of rotary embeddings. Layers with equal ones share it."""
+
+    positions: int
+    width: int
+    layer_type: str = ""
+    """Tells tables of one size apart where local and global layers have their own."""
+    multimodal: bool = False
+    float32: bool = False
+
+
+class Context(NamedTuple):
+    """What a config says about its length. Engines differ in what they make of it."""
+
+    stated: int | None
+    scaled: int | None
+    """With the RoPE scaling factor applied."""
+    rope_type: str
+    original: int | None
+    """Before the model's context was extended."""
+
+
+Mixer = Attention | LatentAttention | StateSpace
+Mlp = DenseMlp | Moe
+
+
+@dataclass(frozen=True)
+class Layer:
+    mixer: Mixer | None
+    mlp: Mlp | None
+    tensors: Tensors = ()
+    """In the order in which they are made."""
+    rope: Rope | None = None
+
+
+@dataclass(frozen=True)
+class VisionTower:
+    hidden_size: int
+    mlp_width: int
+    layers: int
+    heads: int
+    patches_per_item: int | None
+    tokens_per_item: int | None
+    """Of the largest image, as the model's usual preprocessor bounds it."""
+    layer_tensors: Tensors = ()
+    other_tensors: Tensors = ()
+    """The patch embedding and the projector."""
+    unused_layers: int = 0
+    """Published above the layer that the features are taken from, and never loaded."""
+
+
+@dataclass(frozen=True)
+class Quantization:
+    method: str
+    """vLLM's name for it."""
+    weight_bits: int
+    kv_cache_dtype: str | None = None
+    """What the checkpoint makes `auto` resolve to."""
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    model_type: str
+    dtype: str
+    hidden_size: int
+    vocab_size: int
+    max_model_len: int
+    layers: tuple[Layer, ...]
+    vision: VisionTower | None
+    quantization: Quantization | None
+    parameter_count: int
+    """As published: no padding, tied embeddings once, no layers for speculative decoding."""
+    is_exact: bool
+    warnings: tuple[str, ...]
+    text_model_type: str
+    """The language model's own type, inside a multimodal model."""
+    context: Context
+    tied_embeddings: bool
+    input_tensors: Tensors
+    output_tensors: Tensors
+    """The final norm, and the output head unless it is tied."""
+
+    def __hash__(self) -> int:
+        # Equal models agree on these, and a cache look-up need not walk every tensor.
+        return hash((self.name, self.parameter_count, self.max_model_len, self.quantization))
+
+    @cached_property
+    def distinct_layers(self) -> tuple[Layer, ...]:
+        return tuple({id(layer): layer for layer in self.layers}.values())

@@ -1,0 +1,199 @@
+"""Reads a checkpoint's `quantization_config`, and marks the matrices that it covers."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from profiler.architecture.keys import Keys
+from profiler.architecture.model import Layer, Quantization
+from profiler.architecture.selection import Selection
+from profiler.architecture.tensors import Scheme, Tensor
+from profiler.core.errors import InputError
+
+FP8_PER_TENSOR = Scheme("fp8", 8, block_rows=None, scale_bytes=4, weight_only=False)
+FP8_PER_CHANNEL = FP8_PER_TENSOR._replace(block_rows=1)
+FP8_PER_BLOCK = FP8_PER_TENSOR._replace(block_rows=128, group_size=128)
+MXFP8 = FP8_PER_CHANNEL._replace(group_size=32, scale_bytes=1)
+INT8 = Scheme("int", 8, scale_bytes=4, weight_only=False)
+MXFP4 = Scheme("mxfp4", 4, 32, scale_bytes=1)
+NVFP4 = Scheme("nvfp4", 4, 16, scale_bytes=1)
+NF4 = Scheme("nf4", 4, 64, scale_bytes=4)
+
+_IGNORE_KEYS = (
+    "ignore",
+    "ignored_layers",
+    "modules_to_not_convert",
+    "exclude_modules",
+    "llm_int8_skip_modules",
+)
+_MODELOPT = {
+    "FP8": ("modelopt", FP8_PER_TENSOR),
+    "FP8_PER_CHANNEL_PER_TOKEN": ("modelopt", FP8_PER_CHANNEL),
+    "FP8_PB_WO": ("modelopt", FP8_PER_BLOCK),
+    "MXFP8": ("modelopt_mxfp8", MXFP8),
+    "NVFP4": ("modelopt_fp4", NVFP4),
+    "W4A16_NVFP4": ("modelopt_fp4", NVFP4),
+}
+
+
+class Rule(NamedTuple):
+    scheme: Scheme | None
+    targets: Selection | None = None
+    """None for every linear layer."""
+
+
+class Recipe(NamedTuple):
+    method: str
+    rules: tuple[Rule, ...]
+    """The first that selects a module decides."""
+    kv_cache_dtype: str | None = None
+
+
+def _not_modelled(what: str) -> InputError:
+    return InputError(
+        f"The model's 'quantization_config' asks for {what}, whose memory is not modelled. "
+        "Measure it with `kvscope run`, or estimate the unquantized model."
+    )
+
+
+def _group_size(keys: Keys, default: int | None = None) -> int | None:
+    return None if keys.raw("group_size") == -1 else keys.count("group_size") or default
+
+
+def _blocks(keys: Keys, key: str) -> Scheme:
+    shape = keys.numbers(key)
+    if len(shape) != 2 or min(shape) < 1:
+        raise keys.fault(key, "two positive numbers")
+    return FP8_PER_BLOCK._replace(block_rows=shape[0], group_size=shape[1])
+
+
+def _fp8(keys: Keys) -> Recipe:
+    has_blocks = keys.has("weight_block_size")
+    scheme = _blocks(keys, "weight_block_size") if has_blocks else FP8_PER_TENSOR
+    return Recipe("fp8", (Rule(scheme),))
+
+
+def _awq(keys: Keys) -> Recipe:
+    bits = keys.size("bits", keys.count("w_bit") or 4, 8)
+    group_size = _group_size(keys, keys.count("q_group_size") or 128)
+    return Recipe("awq", (Rule(Scheme("int", bits, group_size, zero_points=True)),))
+
+
+def _gptq(keys: Keys) -> Recipe:
+    scheme = Scheme("int", keys.size("bits", most=8), _group_size(keys), zero_points=True)
+    skipped = [f"re:{name[2:]}" for name in keys.section("dynamic").values if name[:2] == "-:"]
+    rules = (
+        Rule(None, Selection(skipped, f"{keys.path}dynamic")),
+        Rule(scheme._replace(reordered=keys.flag("desc_act"))),
+    )
+    return Recipe("gptq", rules)
+
+
+def _bitsandbytes(keys: Keys) -> Recipe:
+    # Double quantization stores the scales in a byte each.
+    four_bit = NF4._replace(scale_bytes=1) if keys.flag("bnb_4bit_use_double_quant") else NF4
+    return Recipe("bitsandbytes", (Rule(INT8 if keys.flag("load_in_8bit") else four_bit),))
+
+
+def _compressed_scheme(group: Keys) -> Scheme:
+    weights = group.section("weights").with_defaults({"symmetric": True})
+    bits, strategy = weights.size("num_bits", most=8), weights.text("strategy")
+    weight_only = not group.has("input_activations")
+    if weights.text("type") != "float":
+        return Scheme(
+            "int",
+            bits,
+            _group_size(weights),
+            scale_bytes=None if weight_only else 4,
+            zero_points=not weights.flag("symmetric"),
+            reordered=weights.raw("actorder") in (True, "group"),
+            weight_only=weight_only or bits < 8,
+        )
+    if bits == 4:
+        return MXFP4 if _group_size(weights) == 32 else NVFP4
+    if strategy == "block":
+        return _blocks(weights, "block_structure")._replace(weight_only=weight_only)
+    scheme = {"tensor": FP8_PER_TENSOR, "group": MXFP8}.get(strategy, FP8_PER_CHANNEL)
+    return scheme._replace(weight_only=weight_only)
+
+
+def _compressed_tensors(keys: Keys) -> Recipe:
+    if keys.section("sparsity_config").text("format") not in ("", "dense"):
+        raise _not_modelled("sparse weights")
+    groups, named, general = keys.section("config_groups"), [], []
+    for group in map(groups.section, groups.values):
+        scheme = _compressed_scheme(group) if group.has("weights") else None
+        if "Linear" in (targets := group.texts("targets")):
+            general.append(Rule(scheme))
+        else:
+            named.append(Rule(scheme, Selection(targets, f"{group.path}targets")))
+    kv_cache_dtype = "fp8" if keys.has("kv_cache_scheme") else None
+    return Recipe("compressed-tensors", (*named, *general), kv_cache_dtype)
+
+
+def _modelopt(keys: Keys) -> Recipe:
+    algorithm = keys.text("quant_algo").upper()
+    kv = keys.raw("kv_cache_scheme") or keys.raw("kv_cache_quant_algo")
+    is_fp8_kv = kv.get("num_bits") == 8 if isinstance(kv, dict) else kv in ("FP8", "fp8")
+    kv_cache_dtype = "fp8_e4m3" if is_fp8_kv else None
+    if algorithm in _MODELOPT:
+        method, scheme = _MODELOPT[algorithm]
+        return Recipe(method, (Rule(scheme),), kv_cache_dtype)
+    layers = keys.section("quantized_layers")
+    by_algorithm: dict[str, list[str]] = {}
+    for name in layers.values:
+        by_algorithm.setdefault(layers.section(name).text("quant_algo").upper(), []).append(name)
+    if not by_algorithm or set(by_algorithm) - set(_MODELOPT):
+        raise _not_modelled(f"ModelOpt's {algorithm[:40]!r}")
+    rules = (Rule(_MODELOPT[a][1], Selection(n, layers.path)) for a, n in by_algorithm.items())
+    return Recipe("modelopt_mixed", tuple(rules), kv_cache_dtype)
+
+
+_READERS: dict[str, Callable[[Keys], Recipe]] = {
+    "fp8": _fp8,
+    "fbgemm_fp8": lambda _: Recipe("fbgemm_fp8", (Rule(FP8_PER_CHANNEL),)),
+    "awq": _awq,
+    "gptq": _gptq,
+    "auto-round": lambda keys: _gptq(keys)._replace(method="auto-round"),
+    "bitsandbytes": _bitsandbytes,
+    "compressed-tensors": _compressed_tensors,
+    "modelopt": _modelopt,
+    "mxfp4": lambda _: Recipe("mxfp4", (Rule(MXFP4, Selection(["experts"], "")),)),
+}
+
+
+def quantize(keys: Keys, layers: tuple[Layer, ...]) -> tuple[Quantization, tuple[Layer, ...]]:
+    method = keys.text("quant_method").lower()
+    if keys.has("quantization"):  # ModelOpt's own layout
+        keys = keys.section("quantization")
+    if keys.has("quant_algo"):
+        method = "modelopt"
+    if method not in _READERS:
+        raise _not_modelled(f"the method {method[:40]!r}")
+    recipe = _READERS[method](keys)
+    ignored = (Rule(None, Selection(keys.texts(key), keys.path + key)) for key in _IGNORE_KEYS)
+    bits = min((rule.scheme.bits for rule in recipe.rules if rule.scheme), default=16)
+    summary = Quantization(recipe.method, bits, recipe.kv_cache_dtype)
+    return summary, _apply((*ignored, *recipe.rules), layers)
+
+
+def _apply(rules: tuple[Rule, ...], layers: tuple[Layer, ...]) -> tuple[Layer, ...]:
+    def scheme_of(index: int, tensor: Tensor) -> Scheme | None:
+        for scheme, targets in rules if tensor.modules else ():
+            if targets is None or targets.selects(index, tensor.modules):
+                return scheme
+        return None
+
+    varies = any(rule.targets and rule.targets.varies_by_layer for rule in rules)
+    schemes: dict[int, tuple[Scheme | None, ...]] = {}
+    marked: dict[tuple[int, tuple[Scheme | None, ...]], Layer] = {}
+    result = []
+    for index, layer in enumerate(layers):
+        if varies or id(layer) not in schemes:
+            schemes[id(layer)] = tuple(scheme_of(index, tensor) for tensor in layer.tensors)
+        key = id(layer), schemes[id(layer)]
+        if key not in marked:
+            pairs = zip(layer.tensors, key[1], strict=True)
+            marked[key] = replace(layer, tensors=tuple(t._replace(scheme=s) for t, s in pairs))
+        result.append(marked[key])
+    return tuple(result)

@@ -1,0 +1,78 @@
+"""Which layers and tensors each pipeline stage holds."""
+
+from itertools import accumulate, pairwise
+
+from profiler.architecture.model import Architecture, Attention, Layer, Rope
+from profiler.architecture.tensors import Dim, Tensors
+from profiler.architecture.vision import unsplit
+from profiler.engines.vllm.weights.loading import Loading
+from profiler.engines.vllm.weights.rules import Rules
+
+_VIDEO_POSITIONS_FACTOR = 4
+
+
+def partition(layers: int, stages: int, rules: Rules) -> list[range]:
+    """Spare layers go to the stages before the last, which has the output head to hold."""
+    each, spare = divmod(layers, stages)
+    sizes = [each] * stages
+    if rules.spreads_spare_layers:
+        sizes[stages - 1 - spare : stages - 1] = [each + 1] * spare
+    else:
+        sizes[-1] += spare
+    return [range(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+
+
+def runs_on_transformers(architecture: Architecture, rules: Rules) -> bool:
+    return architecture.text_model_type in rules.transformers_backend
+
+
+def end_tensors(
+    architecture: Architecture, rules: Rules, *, is_first: bool, is_last: bool
+) -> tuple[Tensors, Tensors]:
+    """What the stage makes before its layers, and what after them."""
+    inputs, outputs = architecture.input_tensors, architecture.output_tensors
+    on_transformers = runs_on_transformers(architecture, rules)
+    if on_transformers and architecture.text_model_type == "gptj":
+        outputs = outputs[:-1]  # that backend drops the bias of GPT-J's head
+    if not (on_transformers or architecture.text_model_type in rules.lean_stages):
+        return inputs, outputs
+    if not is_first:
+        inputs = inputs[:1] if is_last and architecture.tied_embeddings else ()
+    return inputs, outputs if is_last else ()
+
+
+def layer_tensors(layer: Layer, rules: Rules) -> Tensors:
+    mixer = layer.mixer
+    if not (isinstance(mixer, Attention) and mixer.shares_kv and rules.drops_shared_kv_projections):
+        return layer.tensors
+    qkv, output, query_norm, _key_norm, *rest = layer.tensors
+    return (qkv._replace(rows=Dim(qkv.rows.split)), output, query_norm, *rest)
+
+
+def tower_tensors(architecture: Architecture, rules: Rules) -> tuple[Tensors, Tensors]:
+    """Those of one layer of the vision tower, and the others. Every stage has them."""
+    if (vision := architecture.vision) is None:
+        return (), ()
+    if takes_mistral_format(architecture, rules):
+        return unsplit(vision.layer_tensors), unsplit(vision.other_tensors)
+    return vision.layer_tensors, vision.other_tensors
+
+
+def takes_mistral_format(architecture: Architecture, rules: Rules) -> bool:
+    """Mistral publishes its own format beside transformers', and its tower is then not split.
+
+    The config does not tell. But Mistral's releases are unquantized or plain FP8, and other
+    people's quantizations come in transformers' format alone.
+    """
+    method = architecture.quantization.method if architecture.quantization else "fp8"
+    is_mistrals_own = architecture.model_type == "mistral3" and method == "fp8"
+    return is_mistrals_own and rules.prefers_mistral_format
+
+
+def rope_shape(
+    rope: Rope, architecture: Architecture, loading: Loading, rules: Rules
+) -> tuple[int, int, int]:
+    """Positions, width and bytes per element."""
+    is_long = rope.multimodal and architecture.model_type not in rules.short_mrope_table
+    positions = rope.positions * (_VIDEO_POSITIONS_FACTOR if is_long else 1)
+    return positions, rope.width, 4 if rope.float32 else loading.element_bytes

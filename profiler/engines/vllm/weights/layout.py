@@ -1,0 +1,123 @@
+"""The combinations of model, parallelism and precision that vLLM refuses."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+
+from profiler.architecture.model import Architecture, Attention, Layer, Moe, StateSpace
+from profiler.architecture.tensors import Scheme, Tensor, round_up
+from profiler.engines.vllm.weights.contents import takes_mistral_format
+from profiler.engines.vllm.weights.loading import Loading
+from profiler.engines.vllm.weights.rules import Rules, rules_of
+from profiler.engines.vllm.weights.storage import VOCABULARY_PADDING, scheme_of
+
+_BFLOAT16_CAPABILITY = 8.0
+_USUAL_TP_SIZES = range(1, 17)
+_FLAGS_BY_METHOD = {
+    "awq": {"awq_marlin", "auto_awq", "moe_wna16", "marlin", "humming"},
+    "gptq": {"gptq_marlin", "auto_gptq", "moe_wna16", "marlin", "humming"},
+    "auto-round": {"inc", "gptq", "gptq_marlin", "awq", "awq_marlin"},
+    "mxfp4": {"gpt_oss_mxfp4"},
+    "modelopt_fp4": {"modelopt"},
+    "modelopt_mxfp8": {"modelopt"},
+    "modelopt_mixed": {"modelopt", "modelopt_fp4"},
+    "modelopt": {"modelopt_fp4"},
+}
+"""The other `--quantization` values that go with a checkpoint's method."""
+_NEEDS_CHECKPOINT = {"compressed-tensors", "awq", "awq_marlin", "gptq", "gptq_marlin"}
+_LEAST_CAPABILITY = {"awq": 7.5, "mxfp4": 8.0, "bitsandbytes": 7.0}
+
+
+@lru_cache(maxsize=1024)
+def layout_problem(architecture: Architecture, loading: Loading) -> str | None:
+    """Why vLLM would not start, with the next step; None if it would."""
+    rules = rules_of(loading.version)
+    if architecture.model_type in rules.removed:
+        return f"vLLM {loading.version} no longer runs {architecture.name}. Use an older release."
+    if loading.pp > len(architecture.layers):
+        return (
+            f"{loading.pp} pipeline stages are more than the model's {len(architecture.layers)} "
+            "layers. Lower pipeline_parallel_size."
+        )
+    if problem := next(_precision_problems(architecture, loading, rules), None):
+        return problem
+    if problem := _split_problem(architecture, loading, rules):
+        sizes = (replace(loading, tp=tp) for tp in _USUAL_TP_SIZES)
+        valid = [str(size.tp) for size in sizes if not _split_problem(architecture, size, rules)]
+        return (
+            f"tensor_parallel_size {loading.tp} {problem}. "
+            f"Choose from {', '.join(valid)}, or use pipeline_parallel_size."
+        )
+    return None
+
+
+def _precision_problems(
+    architecture: Architecture, loading: Loading, rules: Rules
+) -> Iterator[str]:
+    capability = None if loading.on_cpu else loading.compute_capability
+    checkpoint, flag = architecture.quantization, loading.quantization
+    method = checkpoint.method if checkpoint else flag
+    if loading.dtype == "float16" and architecture.model_type in rules.no_float16:
+        yield f"vLLM refuses float16 for {architecture.model_type}. Use bfloat16 or float32."
+    if loading.dtype == "bfloat16" and capability and capability < _BFLOAT16_CAPABILITY:
+        yield f"bfloat16 needs compute capability 8.0, and this GPU has {capability}. Use float16."
+    if checkpoint and flag and flag not in (method, *_FLAGS_BY_METHOD.get(checkpoint.method, ())):
+        yield f"The checkpoint is quantized with {method}, not {flag}. Leave quantization unset."
+    if not checkpoint and flag in _NEEDS_CHECKPOINT:
+        yield f"{flag} needs a checkpoint that was quantized with it. Give one, or use fp8."
+    if method in ("awq", "gptq", "mxfp4") and loading.dtype == "float32":
+        yield f"{method} does not run in float32. Leave dtype unset."
+    least = rules.marlin_capability if method == "fp8" else _LEAST_CAPABILITY.get(method or "", 0)
+    if capability and capability < least:
+        yield (
+            f"{method} needs compute capability {least}, and this GPU has {capability}. "
+            "Use another checkpoint or GPU."
+        )
+
+
+def _split_problem(architecture: Architecture, loading: Loading, rules: Rules) -> str | None:
+    if loading.tp == 1:
+        return None
+    return next(_split_problems(architecture, loading, rules), None)
+
+
+def _split_problems(architecture: Architecture, loading: Loading, rules: Rules) -> Iterator[str]:
+    tp, vision = loading.tp, architecture.vision
+    for layer in architecture.distinct_layers:
+        yield from _layer_problems(layer, tp)
+    if (vocabulary := round_up(architecture.vocab_size, VOCABULARY_PADDING)) % tp:
+        yield f"does not divide the padded vocabulary of {vocabulary:,}"
+    if vision and vision.layer_tensors[0].rows.split and vision.heads % tp:  # noqa: SIM102
+        if not takes_mistral_format(architecture, rules):
+            yield f"does not divide the vision tower's {vision.heads} heads"
+    for layer in architecture.distinct_layers:
+        for tensor in layer.tensors:
+            if scheme := scheme_of(tensor, architecture, loading):
+                yield from _scale_problems(tensor, scheme, tp)
+
+
+def _layer_problems(layer: Layer, tp: int) -> Iterator[str]:
+    mixer, mlp = layer.mixer, layer.mlp
+    if mixer and mixer.heads % tp:
+        kind = "state" if isinstance(mixer, StateSpace) else "attention"
+        yield f"does not divide the {mixer.heads} {kind} heads"
+    if isinstance(mixer, Attention) and mixer.kv_heads % tp and tp % mixer.kv_heads:
+        yield f"is neither a divisor nor a multiple of the {mixer.kv_heads} KV heads"
+    if isinstance(mixer, StateSpace) and (groups := mixer.conv_channels.groups) > 1 and groups % tp:
+        yield f"does not divide the {groups} groups of the state layers"
+    if mlp and mlp.width % tp:
+        yield f"does not divide the MLP width of {mlp.width:,}"
+    if isinstance(mlp, Moe) and mlp.shared_width % tp:
+        yield f"does not divide the shared experts' width of {mlp.shared_width:,}"
+
+
+def _scale_problems(tensor: Tensor, scheme: Scheme, tp: int) -> Iterator[str]:
+    """A rank's share of a matrix has to hold whole groups and blocks."""
+    if scheme.format in ("nf4", "mxfp4") or (scheme.format == "int" and tensor.experts):
+        return  # these are padded, or their kernels fall back on smaller groups
+    inputs = tensor.columns.split // tp
+    if scheme.group_size and inputs % scheme.group_size:
+        yield (
+            f"leaves each rank {inputs:,} inputs of a quantized matrix, "
+            f"which is no multiple of its groups of {scheme.group_size}"
+        )

@@ -1,0 +1,103 @@
+"""What differs between vLLM releases in loading a model, as read from their source.
+
+Where a change came between two releases that we read, its row names the later one.
+"""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+from packaging.version import Version
+
+from profiler.engines.vllm.releases import release_of
+
+
+class Rules(NamedTuple):
+    """The defaults describe the oldest release. In `_CHANGES`, a set adds to the set so far."""
+
+    transformers_backend: frozenset[str] = frozenset()
+    """The model types that run on transformers' own code, which keeps no RoPE table."""
+    lean_stages: frozenset[str] = frozenset(
+        {"llama", "llama4_text", "mistral", "ministral", "ministral3", "phi3", "granite"}
+        | {"qwen2", "qwen3", "qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"}
+        | {"deepseek_v2", "deepseek_v3", "deepseek_v32", "kimi_k2", "glm", "glm4", "glm4_moe"}
+        | {"glm4_moe_lite", "internlm3", "exaone", "exaone4", "ernie4_5", "nemotron", "arcee"}
+        | {"hunyuan_v1_dense", "seed_oss", "minimax_m2", "smollm3"}
+    )
+    """The types with the embedding only on the first pipeline stage and the head on the last."""
+    removed: frozenset[str] = frozenset()
+    no_float16: frozenset[str] = frozenset()
+    short_mrope_table: frozenset[str] = frozenset()
+    """Other multimodal RoPE tables are four times the context, for video."""
+    spreads_spare_layers: bool = False
+    defaults_to_short_rope: bool = False
+    scales_yarn_length: bool = True
+    prefers_mistral_format: bool = False
+    drops_shared_kv_projections: bool = False
+    imported_mla_workspaces: tuple[int, int] = (0, 0)
+    """How many are made by importing the MLA backends: on SM 10.x, and on other GPUs."""
+    marlin_capability: float = 8.0
+    unpacks_nested_scales: bool = False
+    has_bitsandbytes: bool = True
+    mxfp4_triton_capabilities: tuple[float, float] = (0.0, 0.0)
+    swizzles_hopper_mxfp4: bool = False
+    keeps_unswizzled_scales: bool = True
+    trtllm_expert_alignment: int = 256
+    splits_large_blocks: bool = True
+    """False once loading runs with the allocator's `max_split_size_mb` at 20."""
+
+
+_CHANGES: dict[str, dict[str, Any]] = {
+    "0.8.0": {"spreads_spare_layers": True},
+    "0.9.2": {"no_float16": {"gemma2", "gemma3", "glm4"}},
+    "0.10.0": {"unpacks_nested_scales": True},
+    "0.11.0": {"no_float16": {"gemma3_text"}, "mxfp4_triton_capabilities": (9.0, 99.0)},
+    "0.11.1": {
+        "imported_mla_workspaces": (2, 1),
+        "swizzles_hopper_mxfp4": True,
+        "defaults_to_short_rope": True,
+    },
+    "0.12.0": {"prefers_mistral_format": True, "mxfp4_triton_capabilities": (9.0, 11.0)},
+    "0.17.0": {"marlin_capability": 7.5},
+    "0.21.0": {"splits_large_blocks": False},
+    "0.24.0": {"removed": {"baichuan", "bamba", "qwen"}},
+    "0.25.0": {
+        "transformers_backend": {"gpt_bigcode", "starcoder2"},
+        "imported_mla_workspaces": (1, 0),
+        "keeps_unswizzled_scales": False,
+    },
+    "0.27.0": {"transformers_backend": {"olmo", "olmo2"}},
+    "0.29.0": {
+        "transformers_backend": {"olmo3", "hunyuan_v1_dense"},
+        "removed": {"mpt"},
+        "has_bitsandbytes": False,
+        "trtllm_expert_alignment": 128,
+    },
+    "0.32.0": {
+        "transformers_backend": {"arcee", "glm", "gpt_neox", "phi", "seed_oss"},
+        "scales_yarn_length": False,
+        "short_mrope_table": {"qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"},
+        "drops_shared_kv_projections": True,
+    },
+    "0.34.0": {"transformers_backend": {"gemma", "olmoe", "stablelm"}},
+    "0.35.0": {
+        "transformers_backend": {"llama", "qwen2", "qwen2_moe", "phi3", "gptj"}
+        | {"ernie4_5", "exaone", "internlm3"},
+        "lean_stages": {"gemma3_text", "qwen3_moe", "qwen3_next", "gpt_oss", "nemotron_h"}
+        | {"granitemoehybrid"},
+        "removed": {"jamba", "mamba", "falcon_mamba"},
+    },
+}
+
+
+@cache
+def rules_of(version: str) -> Rules:
+    release, rules = release_of(version), Rules(transformers_backend=frozenset({"smollm3"}))
+    for since, changes in _CHANGES.items():
+        if release < Version(since):
+            break
+        merged: dict[str, Any] = {
+            name: getattr(rules, name) | value if isinstance(value, set) else value
+            for name, value in changes.items()
+        }
+        rules = rules._replace(**merged)
+    return rules

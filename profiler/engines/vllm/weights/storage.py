@@ -1,0 +1,120 @@
+"""The bytes that one rank keeps for one tensor, in the layout of the kernel that vLLM picks."""
+
+from typing import NamedTuple
+
+from profiler.architecture import quantization as schemes
+from profiler.architecture.model import Architecture
+from profiler.architecture.tensors import EMBEDDING, OUTPUT_HEAD, Scheme, Tensor, round_up
+from profiler.engines.vllm.weights.loading import Loading
+from profiler.engines.vllm.weights.rules import Rules
+
+VOCABULARY_PADDING = 64
+_NATIVE_FP8_CAPABILITY = 8.9
+
+ON_LINE_SCHEMES = {
+    "fp8": schemes.FP8_PER_TENSOR,
+    "fp8_per_tensor": schemes.FP8_PER_TENSOR,
+    "fp8_per_channel": schemes.FP8_PER_CHANNEL,
+    "fp8_per_block": schemes.FP8_PER_BLOCK,
+    "mxfp8": schemes.MXFP8,
+    "bitsandbytes": schemes.NF4._replace(scale_bytes=1),
+    "experts_int8": schemes.INT8,
+}
+"""The `--quantization` methods that quantize an ordinary checkpoint as it loads."""
+
+
+class Stored(NamedTuple):
+    part: str
+    shape: tuple[int, ...]
+    bits: int
+    weight_bytes: int
+    scale_bytes: int = 0
+    """With zero points and indices."""
+    is_repacked: bool = False
+    """Copied into the kernel's layout after loading."""
+
+
+def scheme_of(tensor: Tensor, architecture: Architecture, loading: Loading) -> Scheme | None:
+    if architecture.quantization or not loading.quantization or not tensor.modules:
+        return tensor.scheme
+    if loading.quantization == "experts_int8" and not tensor.experts:
+        return None
+    return ON_LINE_SCHEMES.get(loading.quantization)
+
+
+def store(tensor: Tensor, architecture: Architecture, loading: Loading, rules: Rules) -> Stored:
+    rows, columns = tensor.rows.on_rank(loading.tp), tensor.columns.on_rank(loading.tp)
+    if tensor.part in (EMBEDDING, OUTPUT_HEAD):
+        rows = round_up(tensor.rows.split, VOCABULARY_PADDING) // loading.tp
+    scheme = scheme_of(tensor, architecture, loading)
+    if scheme is None:
+        bits = 32 if tensor.float32 else 8 * loading.element_bytes
+        return _matrices(tensor, rows, columns, bits)
+    if scheme.format == "mxfp4" and tensor.experts:
+        return _mxfp4_experts(tensor, rows, columns, loading, rules)
+    method = architecture.quantization.method if architecture.quantization else ""
+    scheme = _as_loaded(scheme, method, tensor, loading, rules)
+    groups = -(-columns // (scheme.group_size or columns or 1))
+    if scheme.reordered:  # any input may be in any group, so each rank keeps all the scales
+        groups = -(-tensor.columns.on_rank(1) // (scheme.group_size or tensor.columns.on_rank(1)))
+    scales = groups * -(-rows // (scheme.block_rows or rows or 1))
+    extra = scales * (scheme.scale_bytes or loading.element_bytes)
+    extra += scales * scheme.bits // 8 * scheme.zero_points + 8 * columns * scheme.reordered
+    is_repacked = scheme.weight_only and scheme.format != "nf4"
+    return _matrices(tensor, rows, columns, scheme.bits, extra, is_repacked)
+
+
+def _matrices(
+    tensor: Tensor, rows: int, columns: int, bits: int, extra: int = 0, is_repacked: bool = False
+) -> Stored:
+    count = tensor.experts or 1
+    shape = (count, rows, columns) if tensor.experts else (rows, columns)
+    size = count * rows * columns * bits // 8
+    return Stored(tensor.part, shape, bits, size, count * extra, is_repacked)
+
+
+def _as_loaded(
+    scheme: Scheme, method: str, tensor: Tensor, loading: Loading, rules: Rules
+) -> Scheme:
+    if scheme.format == "nf4" and rules.unpacks_nested_scales:
+        return scheme._replace(scale_bytes=4)
+    if loading.on_cpu:
+        return scheme
+    if scheme.format == "fp8" and (
+        scheme.weight_only or loading.capability < _NATIVE_FP8_CAPABILITY
+    ):
+        # Marlin wants a scale for every output, in the model's dtype.
+        return scheme._replace(block_rows=1, scale_bytes=None, weight_only=True)
+    # Marlin drops GPTQ's constant zero points. Hopper's Machete and the expert kernels keep them.
+    has_marlin = loading.capability >= rules.marlin_capability and loading.quantization != "gptq"
+    if method == "gptq" and has_marlin and loading.capability != 9.0 and not tensor.experts:
+        return scheme._replace(zero_points=False)
+    return scheme
+
+
+def _mxfp4_experts(
+    tensor: Tensor, rows: int, columns: int, loading: Loading, rules: Rules
+) -> Stored:
+    """Each backend pads the experts in its own way."""
+    least, beyond = rules.mxfp4_triton_capabilities
+    is_triton = False
+    if loading.on_cpu:
+        hidden_step, width_step = 32, 32
+    elif int(loading.capability) == 10:  # FlashInfer's TensorRT-LLM kernels
+        hidden_step, width_step = 256, rules.trtllm_expert_alignment
+    elif is_triton := least <= loading.capability < beyond:
+        hidden_step, width_step = 1, 64
+    else:  # Marlin
+        hidden_step, width_step = 256, 128
+    if tensor.rows.split:  # the gate and up projections
+        rows, columns = 2 * round_up(rows // 2, width_step), round_up(columns, hidden_step)
+    else:
+        rows, columns = round_up(rows, hidden_step), round_up(columns, width_step)
+    scales = rows * columns // 32
+    if is_triton:
+        unswizzled = scales * rules.keeps_unswizzled_scales
+        if rules.swizzles_hopper_mxfp4:  # in tiles of 256 scale rows, and of 64 bytes of weights
+            scales = round_up(rows, 256) * columns // 32
+            rows, columns = round_up(rows, 64), round_up(columns, 128)
+        scales += unswizzled
+    return _matrices(tensor, rows, columns, 4, scales, is_repacked=True)
