@@ -19,6 +19,11 @@ def _attention_among(keys: Keys, attention_layers: list[int]) -> Derived:
     return {"layer_types": ["attention" if i in chosen else "mamba" for i in _layers(keys)]}
 
 
+def unknown(keys: Keys) -> Derived:
+    """These activations are hardly ever gated, and the others nearly always."""
+    return {"has_gated_mlp": keys.raw("hidden_act") not in ("relu", "relu2", "xielu")}
+
+
 def qwen(keys: Keys) -> Derived:
     if not keys.flag("use_sliding_window"):
         return {"sliding_window": None}

@@ -18,16 +18,6 @@ def _length(positions: int) -> dict[str, Any]:
     return {"max_position_embeddings": positions}
 
 
-def _sizes(hidden: int, width: int, layers: int, heads: int, vocabulary: int) -> dict[str, Any]:
-    return {
-        "hidden_size": hidden,
-        "intermediate_size": width,
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads,
-        "vocab_size": vocabulary,
-    }
-
-
 def _window(every: int, size: int = 4096) -> dict[str, Any]:
     """One layer in `every` has full attention."""
     return {"sliding_window": size, "sliding_window_pattern": every}
@@ -39,15 +29,13 @@ _HALF_ROPE: dict[str, Any] = {"partial_rotary_factor": 0.5}
 _QUARTER_ROPE: dict[str, Any] = {"partial_rotary_factor": 0.25}
 _MAMBA: dict[str, Any] = {"mamba_conv_bias": True, "mamba_expand": 2, "mamba_d_conv": 4}
 
-GENERIC = Family()
-_LLAMA = Family(_length(2048), _sizes(4096, 11008, 32, 32, 32000))
+GENERIC = Family(derive=dialects.unknown, gated_mlp="has_gated_mlp")
+_LLAMA = Family(_length(2048))
 _MISTRAL = Family(
-    _length(131072) | {"num_key_value_heads": 8, "sliding_window": 4096},
-    _sizes(4096, 14336, 32, 32, 32000),
+    _length(131072) | {"sliding_window": 4096},
 )
 _QWEN2 = Family(
     _length(32768) | {"max_window_layers": 28, "sliding_window": 4096},
-    _sizes(4096, 22016, 32, 32, 151936),
     dialects.qwen,
     qkv_bias=True,
     output_bias=False,
@@ -62,11 +50,10 @@ _QWEN3_NEXT = Family(
     shared_expert_gate=True,
 )
 _GEMMA = Family(_TIED | _length(8192) | {"head_dim": 256})
-_GEMMA2 = _like(_GEMMA, _window(2) | {"num_key_value_heads": 4}, norms=4)
+_GEMMA2 = _like(_GEMMA, _window(2), norms=4)
 _GEMMA3 = _like(
     _GEMMA2,
     _window(6) | _length(131072),
-    nested_defaults=_sizes(2304, 9216, 26, 8, 262208),
     qk_norm=True,
     rope_per_layer_type=True,
 )
@@ -113,18 +100,17 @@ FAMILIES: dict[str, Family] = {
     "gemma4_text": _like(
         _GEMMA3,
         _window(6, 512) | {"global_head_dim": 512, "hidden_size_per_layer_input": 256},
-        nested_defaults=_sizes(2304, 9216, 30, 8, 262144),
         derive=dialects.gemma4,
         norms="norms_per_layer",
     ),
     "deepseek": _DEEPSEEK,
     "deepseek_v2": _DEEPSEEK,
     "deepseek_v3": _DEEPSEEK_V3,
-    "deepseek_v32": _DEEPSEEK_V3,
+    "deepseek_v32": _like(_DEEPSEEK_V3, _length(163840) | {"index_topk": 2048}),
     "kimi_k2": _DEEPSEEK_V3,
     "gpt_oss": _like(
-        _biased(GENERIC, True),
-        _window(2, 128) | {"head_dim": 64},
+        _biased(_LLAMA, True),
+        _window(2, 128) | _length(131072) | {"head_dim": 64},
         attention_sinks=True,
         float32_rope=True,
     ),
@@ -141,7 +127,9 @@ FAMILIES: dict[str, Family] = {
     "granitemoe": _LLAMA,
     "granitemoeshared": _LLAMA,
     "granitemoehybrid": _like(
-        _LLAMA, _MAMBA | {"position_embedding_type": "nope"}, state_kind="mamba2"
+        _LLAMA,
+        _MAMBA | {"position_embedding_type": "nope", "shared_expert_intermediate_size": 1024},
+        state_kind="mamba2",
     ),
     "chatglm": Family(
         _HALF_ROPE, derive=dialects.chatglm, qkv_bias="add_qkv_bias", output_bias="add_bias_linear"
@@ -149,7 +137,7 @@ FAMILIES: dict[str, Family] = {
     "glm": _GLM,
     "glm4": _like(_GLM, norms=4),
     "glm4_moe": _like(_GLM_MOE, _length(131072) | _HALF_ROPE, qk_norm="use_qk_norm"),
-    "glm4_moe_lite": _like(_GLM_MOE, {"first_k_dense_replace": 1}),
+    "glm4_moe_lite": _like(_GLM_MOE, _length(202752)),
     "minimax_m2": Family(
         _length(196608) | _HEAD_128,
         qk_norm=True,
@@ -167,7 +155,7 @@ FAMILIES: dict[str, Family] = {
     "internlm2": Family(qkv_bias=False, output_bias=False),
     "internlm3": Family(qkv_bias="qkv_bias", output_bias="bias", mlp_bias="bias"),
     "baichuan": Family(derive=dialects.baichuan),
-    "exaone": GENERIC,
+    "exaone": Family(_length(4096)),
     "exaone4": _like(_LLAMA, _window(4), qk_norm=True),
     "ernie4_5": _biased(Family(_TIED | _length(131072) | _HEAD_128), "use_bias"),
     "hunyuan_v1_dense": _like(_LLAMA, qk_norm=True),
@@ -205,7 +193,7 @@ FAMILIES: dict[str, Family] = {
         norms="norms_per_layer",
     ),
     "nemotron_h": Family(
-        _MAMBA | _HEAD_128 | {"mamba_ssm_dtype": "float32"},
+        _MAMBA | _HEAD_128 | _length(4096) | {"mamba_ssm_dtype": "float32"},
         derive=dialects.nemotron_h,
         positions="none",
         state_kind="mamba2",
@@ -215,11 +203,19 @@ FAMILIES: dict[str, Family] = {
         norms=1,
         single_part_layers=True,
     ),
-    "bamba": Family(_MAMBA | _HALF_ROPE, derive=dialects.bamba, state_kind="mamba2"),
-    "jamba": Family(_MAMBA, derive=dialects.jamba, positions="none", state_kind="mamba1"),
+    "bamba": Family(
+        _MAMBA | _HALF_ROPE | _length(262144), derive=dialects.bamba, state_kind="mamba2"
+    ),
+    "jamba": Family(
+        _MAMBA | _length(262144), derive=dialects.jamba, positions="none", state_kind="mamba1"
+    ),
     "mamba": _MAMBA1,
     "falcon_mamba": _MAMBA1,
-    "mamba2": _like(_MAMBA1, {"tie_word_embeddings": False}, state_kind="mamba2"),
+    "mamba2": _like(
+        _MAMBA1,
+        {"tie_word_embeddings": False, "head_dim": 64, "mamba_d_state": 128},
+        state_kind="mamba2",
+    ),
     "lfm2": _like(_LFM2, {"block_auto_adjust_ff_dim": True}),
     "lfm2_moe": _like(_LFM2, {"use_expert_bias": True}, routing_bias="use_expert_bias"),
 }

@@ -11,9 +11,7 @@ Switch = bool | str
 
 class Family(NamedTuple):
     defaults: Mapping[str, Any] = {}
-    """What the family's config class assumes for an absent key."""
-    nested_defaults: Mapping[str, Any] = {}
-    """Its dimensions, which transformers leaves out of a `text_config` that agrees with them."""
+    """What the family's config class assumes for an absent key, beside `default_dimensions`."""
     derive: Callable[[Keys], Mapping[str, Any]] | None = None
     """Restates what the family says in its own way under the usual keys."""
 
@@ -35,7 +33,7 @@ class Family(NamedTuple):
     single_part_layers: bool = False
     """A layer is a mixer or an MLP, and never both."""
 
-    gated_mlp: bool = True
+    gated_mlp: Switch = True
     mlp_bias: Switch = "mlp_bias"
     mlp_ratio: int | None = None
     """Gives the MLP's width where the config does not."""

@@ -35,7 +35,7 @@ def _projections(
 ) -> Tensors:
     part, bias = EXPERTS if experts else MLP, keys.flag(family.mlp_bias)
     up, down = (tuple(f"{name}.{end}" for name in parents) for end in ("up_proj", "down_proj"))
-    rows = split(2 * width if family.gated_mlp else width)
+    rows = split(2 * width if keys.flag(family.gated_mlp) else width)
     return (
         *linear(part, rows, whole(hidden), up, bias=bias, experts=experts),
         *linear(part, whole(hidden), split(width), down, bias=bias, experts=experts),
@@ -49,7 +49,9 @@ def read_dense_mlp(keys: Keys, family: Family, widening: int) -> tuple[DenseMlp,
     else:
         width = keys.size("intermediate_size", family.mlp_ratio and family.mlp_ratio * hidden)
     width *= widening
-    return DenseMlp(width, family.gated_mlp), _projections(keys, family, hidden, width, _DENSE)
+    return DenseMlp(width, keys.flag(family.gated_mlp)), _projections(
+        keys, family, hidden, width, _DENSE
+    )
 
 
 def read_moe(keys: Keys, family: Family) -> tuple[Moe, Tensors]:
@@ -66,7 +68,7 @@ def read_moe(keys: Keys, family: Family) -> tuple[Moe, Tensors]:
         tensors += linear(MLP, whole(hidden), whole(latent), ("mixer.fc2_latent_proj",))
     tensors += _projections(keys, family, latent or hidden, width, _ROUTED, experts)
     top_k = keys.size("num_experts_per_tok", most=experts)
-    return Moe(experts, top_k, width, shared, family.gated_mlp), tensors
+    return Moe(experts, top_k, width, shared, keys.flag(family.gated_mlp)), tensors
 
 
 def _router(keys: Keys, family: Family, hidden: int, experts: int) -> Tensors:

@@ -7,6 +7,7 @@ from typing import Any
 
 from profiler.architecture.config import Config
 from profiler.architecture.decoder import read_input_tensors, read_layers, read_output_tensors
+from profiler.architecture.defaults import default_dimensions
 from profiler.architecture.families import FAMILIES, GENERIC
 from profiler.architecture.family import Family
 from profiler.architecture.keys import Keys
@@ -36,7 +37,8 @@ def read_architecture(config: Config, overrides: Mapping[str, Any] | None = None
     text, text_type = _language_model(top, model_type)
     _refuse_other_kinds(top, text, name, is_known=text_type in FAMILIES)
     family = FAMILIES.get(text_type, GENERIC)
-    keys = _completed(text, family, is_nested=text is not top)
+    keys = text.with_defaults(default_dimensions(text_type, is_nested=text is not top))
+    keys = _completed(keys, family)
 
     layers, hidden = read_layers(keys, family), keys.size("hidden_size")
     quantization = None
@@ -117,8 +119,8 @@ def _refuse_other_kinds(top: Keys, text: Keys, name: str, *, is_known: bool) -> 
             )
 
 
-def _completed(text: Keys, family: Family, *, is_nested: bool) -> Keys:
-    keys = text.with_defaults({**family.defaults, **(family.nested_defaults if is_nested else {})})
+def _completed(keys: Keys, family: Family) -> Keys:
+    keys = keys.with_defaults(family.defaults)
     return keys.with_derived(family.derive(keys)) if family.derive else keys
 
 

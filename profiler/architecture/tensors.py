@@ -103,5 +103,13 @@ def norms(size: int, vectors: int = 1, part: str = NORMS) -> Tensors:
     return (Tensor(part, whole(size)),) * vectors
 
 
+def unsplit(tensors: Tensors) -> Tensors:
+    """The same tensors, in full on every rank."""
+    return tuple(
+        t._replace(rows=whole(t.rows.on_rank(1)), columns=whole(t.columns.on_rank(1)))
+        for t in tensors
+    )
+
+
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple

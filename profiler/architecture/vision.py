@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from profiler.architecture.keys import LARGEST_COUNT, Keys
 from profiler.architecture.model import VisionTower
-from profiler.architecture.tensors import VISION, Dim, Tensors, linear, norms, split, whole
+from profiler.architecture.tensors import VISION, Dim, Tensors, linear, norms, split, unsplit, whole
 
 # These two bounds are in the preprocessor's config, and the same in every release of the family.
 _QWEN_IMAGE_TOKENS = 16384
@@ -56,14 +56,6 @@ def _sizes(vision: Keys) -> tuple[int, int, int, int]:
         vision.size("intermediate_size"),
         vision.size("num_hidden_layers", most=LARGEST_COUNT),
         vision.size("num_attention_heads", most=LARGEST_COUNT),
-    )
-
-
-def unsplit(tensors: Tensors) -> Tensors:
-    """The same tensors, in full on every rank."""
-    return tuple(
-        t._replace(rows=whole(t.rows.on_rank(1)), columns=whole(t.columns.on_rank(1)))
-        for t in tensors
     )
 
 

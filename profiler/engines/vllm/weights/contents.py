@@ -3,8 +3,7 @@
 from itertools import accumulate, pairwise
 
 from profiler.architecture.model import Architecture, Attention, Layer, Rope
-from profiler.architecture.tensors import Dim, Tensors
-from profiler.architecture.vision import unsplit
+from profiler.architecture.tensors import MLP, ONE, OUTPUT_HEAD, Dim, Tensors, unsplit
 from profiler.engines.vllm.weights.loading import Loading
 from profiler.engines.vllm.weights.rules import Rules
 
@@ -32,8 +31,8 @@ def end_tensors(
     """What the stage makes before its layers, and what after them."""
     inputs, outputs = architecture.input_tensors, architecture.output_tensors
     on_transformers = runs_on_transformers(architecture, rules)
-    if on_transformers and architecture.text_model_type == "gptj":
-        outputs = outputs[:-1]  # that backend drops the bias of GPT-J's head
+    if on_transformers:  # that backend makes the head without its bias
+        outputs = tuple(t for t in outputs if (t.part, t.columns) != (OUTPUT_HEAD, ONE))
     if not (on_transformers or architecture.text_model_type in rules.lean_stages):
         return inputs, outputs
     if not is_first:
@@ -41,7 +40,10 @@ def end_tensors(
     return inputs, outputs if is_last else ()
 
 
-def layer_tensors(layer: Layer, rules: Rules) -> Tensors:
+def layer_tensors(layer: Layer, architecture: Architecture, rules: Rules) -> Tensors:
+    if architecture.text_model_type == "gpt_bigcode" and runs_on_transformers(architecture, rules):
+        # transformers has no plan for splitting its MLP.
+        return tuple(unsplit((t,))[0] if t.part == MLP else t for t in layer.tensors)
     mixer = layer.mixer
     if not (isinstance(mixer, Attention) and mixer.shares_kv and rules.drops_shared_kv_projections):
         return layer.tensors

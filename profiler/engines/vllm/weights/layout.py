@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from profiler.architecture.model import Architecture, Attention, Layer, Moe, StateSpace
 from profiler.architecture.tensors import Scheme, Tensor, round_up
-from profiler.engines.vllm.weights.contents import takes_mistral_format
+from profiler.engines.vllm.weights.contents import tower_tensors
 from profiler.engines.vllm.weights.loading import Loading
 from profiler.engines.vllm.weights.rules import Rules, rules_of
 from profiler.engines.vllm.weights.storage import VOCABULARY_PADDING, scheme_of
@@ -87,9 +87,9 @@ def _split_problems(architecture: Architecture, loading: Loading, rules: Rules) 
         yield from _layer_problems(layer, tp)
     if (vocabulary := round_up(architecture.vocab_size, VOCABULARY_PADDING)) % tp:
         yield f"does not divide the padded vocabulary of {vocabulary:,}"
-    if vision and vision.layer_tensors[0].rows.split and vision.heads % tp:  # noqa: SIM102
-        if not takes_mistral_format(architecture, rules):
-            yield f"does not divide the vision tower's {vision.heads} heads"
+    is_tower_split = any(tensor.rows.split for tensor in tower_tensors(architecture, rules)[0])
+    if vision and is_tower_split and vision.heads % tp:
+        yield f"does not divide the vision tower's {vision.heads} heads"
     for layer in architecture.distinct_layers:
         for tensor in layer.tensors:
             if scheme := scheme_of(tensor, architecture, loading):

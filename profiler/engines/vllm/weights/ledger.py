@@ -26,7 +26,8 @@ class Ledger:
     def place(self, group: Group) -> None:
         if allocator := self._allocator:
             for stored in group:
-                for size in (stored.weight_bytes, stored.scale_bytes):
+                scale_bytes = 0 if stored.has_loose_scales else stored.scale_bytes
+                for size in (stored.weight_bytes, scale_bytes):
                     if size > SMALL_BYTES:
                         block = allocator.allocate(size)
                         if stored.is_repacked:

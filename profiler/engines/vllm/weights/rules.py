@@ -14,7 +14,7 @@ from profiler.engines.vllm.releases import release_of
 class Rules(NamedTuple):
     """The defaults describe the oldest release. In `_CHANGES`, a set adds to the set so far."""
 
-    transformers_backend: frozenset[str] = frozenset()
+    transformers_backend: frozenset[str] = frozenset({"smollm3"})
     """The model types that run on transformers' own code, which keeps no RoPE table."""
     lean_stages: frozenset[str] = frozenset(
         {"llama", "llama4_text", "mistral", "ministral", "ministral3", "phi3", "granite"}
@@ -39,8 +39,8 @@ class Rules(NamedTuple):
     unpacks_nested_scales: bool = False
     has_bitsandbytes: bool = True
     mxfp4_triton_capabilities: tuple[float, float] = (0.0, 0.0)
-    swizzles_hopper_mxfp4: bool = False
-    keeps_unswizzled_scales: bool = True
+    tiles_mxfp4_weights: bool = False
+    keeps_untiled_scales: bool = True
     trtllm_expert_alignment: int = 256
     splits_large_blocks: bool = True
     """False once loading runs with the allocator's `max_split_size_mb` at 20."""
@@ -53,7 +53,7 @@ _CHANGES: dict[str, dict[str, Any]] = {
     "0.11.0": {"no_float16": {"gemma3_text"}, "mxfp4_triton_capabilities": (9.0, 99.0)},
     "0.11.1": {
         "imported_mla_workspaces": (2, 1),
-        "swizzles_hopper_mxfp4": True,
+        "tiles_mxfp4_weights": True,
         "defaults_to_short_rope": True,
     },
     "0.12.0": {"prefers_mistral_format": True, "mxfp4_triton_capabilities": (9.0, 11.0)},
@@ -63,7 +63,7 @@ _CHANGES: dict[str, dict[str, Any]] = {
     "0.25.0": {
         "transformers_backend": {"gpt_bigcode", "starcoder2"},
         "imported_mla_workspaces": (1, 0),
-        "keeps_unswizzled_scales": False,
+        "keeps_untiled_scales": False,
     },
     "0.27.0": {"transformers_backend": {"olmo", "olmo2"}},
     "0.29.0": {
@@ -91,7 +91,7 @@ _CHANGES: dict[str, dict[str, Any]] = {
 
 @cache
 def rules_of(version: str) -> Rules:
-    release, rules = release_of(version), Rules(transformers_backend=frozenset({"smollm3"}))
+    release, rules = release_of(version), Rules()
     for since, changes in _CHANGES.items():
         if release < Version(since):
             break

@@ -53,7 +53,7 @@ class _Loader:
 
     def _halved(self, layer: Layer) -> tuple[Group, Group]:
         """The RoPE table is made between a layer's attention and the rest of it."""
-        group = self._stored(contents.layer_tensors(layer, self.rules))
+        group = self._stored(contents.layer_tensors(layer, self.architecture, self.rules))
         attention = tuple(stored for stored in group if stored.part == ATTENTION)
         return attention, tuple(stored for stored in group if stored.part != ATTENTION)
 

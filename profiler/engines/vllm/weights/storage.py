@@ -5,6 +5,7 @@ from typing import NamedTuple
 from profiler.architecture import quantization as schemes
 from profiler.architecture.model import Architecture
 from profiler.architecture.tensors import EMBEDDING, OUTPUT_HEAD, Scheme, Tensor, round_up
+from profiler.engines.vllm.weights import mxfp4
 from profiler.engines.vllm.weights.loading import Loading
 from profiler.engines.vllm.weights.rules import Rules
 
@@ -32,6 +33,8 @@ class Stored(NamedTuple):
     """With zero points and indices."""
     is_repacked: bool = False
     """Copied into the kernel's layout after loading."""
+    has_loose_scales: bool = False
+    """They are made later, in many small pieces, and not beside the weights."""
 
 
 def scheme_of(tensor: Tensor, architecture: Architecture, loading: Loading) -> Scheme | None:
@@ -47,12 +50,17 @@ def store(tensor: Tensor, architecture: Architecture, loading: Loading, rules: R
     if tensor.part in (EMBEDDING, OUTPUT_HEAD):
         rows = round_up(tensor.rows.split, VOCABULARY_PADDING) // loading.tp
     scheme = scheme_of(tensor, architecture, loading)
+    method = architecture.quantization.method if architecture.quantization else ""
     if scheme is None:
-        bits = 32 if tensor.float32 else 8 * loading.element_bytes
+        is_mxfp4_bias = method == "mxfp4" and tensor.experts and not tensor.modules
+        is_wide = tensor.float32 or (is_mxfp4_bias and mxfp4.has_float32_biases(loading, rules))
+        bits = 32 if is_wide else 8 * loading.element_bytes
         return _matrices(tensor, rows, columns, bits)
     if scheme.format == "mxfp4" and tensor.experts:
-        return _mxfp4_experts(tensor, rows, columns, loading, rules)
-    method = architecture.quantization.method if architecture.quantization else ""
+        rows, columns, scales = mxfp4.padded_expert(
+            rows, columns, loading, rules, is_gate_and_up=tensor.rows.split > 0
+        )
+        return _matrices(tensor, rows, columns, scheme.bits, scales, is_repacked=True)
     scheme = _as_loaded(scheme, method, tensor, loading, rules)
     groups = -(-columns // (scheme.group_size or columns or 1))
     if scheme.reordered:  # any input may be in any group, so each rank keeps all the scales
@@ -60,8 +68,9 @@ def store(tensor: Tensor, architecture: Architecture, loading: Loading, rules: R
     scales = groups * -(-rows // (scheme.block_rows or rows or 1))
     extra = scales * (scheme.scale_bytes or loading.element_bytes)
     extra += scales * scheme.bits // 8 * scheme.zero_points + 8 * columns * scheme.reordered
-    is_repacked = scheme.weight_only and scheme.format != "nf4"
-    return _matrices(tensor, rows, columns, scheme.bits, extra, is_repacked)
+    if scheme.format == "nf4":
+        return _matrices(tensor, rows, columns, scheme.bits, extra)._replace(has_loose_scales=True)
+    return _matrices(tensor, rows, columns, scheme.bits, extra, is_repacked=scheme.weight_only)
 
 
 def _matrices(
@@ -90,31 +99,3 @@ def _as_loaded(
     if method == "gptq" and has_marlin and loading.capability != 9.0 and not tensor.experts:
         return scheme._replace(zero_points=False)
     return scheme
-
-
-def _mxfp4_experts(
-    tensor: Tensor, rows: int, columns: int, loading: Loading, rules: Rules
-) -> Stored:
-    """Each backend pads the experts in its own way."""
-    least, beyond = rules.mxfp4_triton_capabilities
-    is_triton = False
-    if loading.on_cpu:
-        hidden_step, width_step = 32, 32
-    elif int(loading.capability) == 10:  # FlashInfer's TensorRT-LLM kernels
-        hidden_step, width_step = 256, rules.trtllm_expert_alignment
-    elif is_triton := least <= loading.capability < beyond:
-        hidden_step, width_step = 1, 64
-    else:  # Marlin
-        hidden_step, width_step = 256, 128
-    if tensor.rows.split:  # the gate and up projections
-        rows, columns = 2 * round_up(rows // 2, width_step), round_up(columns, hidden_step)
-    else:
-        rows, columns = round_up(rows, hidden_step), round_up(columns, width_step)
-    scales = rows * columns // 32
-    if is_triton:
-        unswizzled = scales * rules.keeps_unswizzled_scales
-        if rules.swizzles_hopper_mxfp4:  # in tiles of 256 scale rows, and of 64 bytes of weights
-            scales = round_up(rows, 256) * columns // 32
-            rows, columns = round_up(rows, 64), round_up(columns, 128)
-        scales += unswizzled
-    return _matrices(tensor, rows, columns, 4, scales, is_repacked=True)
