@@ -16,11 +16,19 @@ _LARGEST_CONFIG_BYTES = 20 * 2**20
 def load_config(model: str, revision: str | None = None) -> Config:
     """`model` is a Hub id, a model folder, or a config file of any name."""
     if path := hub.local_path(model):
-        return _read(path / "config.json" if path.is_dir() else path)
+        return _read_model(path / "config.json" if path.is_dir() else path)
     if not hub.is_hub_id(model):
         raise hub.not_a_model(model)
     shipped = shipped_config(model) if revision is None else None
-    return shipped or _read(hub.fetch_config(model, revision))
+    return shipped or _read_model(hub.fetch_config(model, revision))
+
+
+def _read_model(path: Path) -> Config:
+    """Older ModelOpt checkpoints describe their quantization only in a file beside the config."""
+    config, beside = _read(path), path.with_name(hub.MODELOPT_CONFIG)
+    if path.name == "config.json" and not config.get("quantization_config") and beside.is_file():
+        config["quantization_config"] = _read(beside)
+    return config
 
 
 def _read(path: Path) -> Config:

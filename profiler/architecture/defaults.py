@@ -5,7 +5,10 @@ They matter because transformers saves a `text_config` without the keys that agr
 
 from typing import Any
 
-_OF_NESTED_MODELS = (
+_Table = tuple[tuple[str, ...], dict[str, tuple[int | None, ...]]]
+"""The keys, and their values by type."""
+
+_OF_NESTED_MODELS: _Table = (
     ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size"),
     {
         "llama": (4096, 11008, 32, 32, 32000),
@@ -17,7 +20,7 @@ _OF_NESTED_MODELS = (
         "gemma3_text": (2304, 9216, 26, 8, 262208),
     },
 )
-_EXPERTS = (
+_EXPERTS: _Table = (
     (
         "num_experts",
         "num_experts_per_tok",
@@ -49,7 +52,7 @@ _EXPERTS = (
         "qwen3_vl_moe_text": (60, 4, 1408, 0, 0),
     },
 )
-_LATENT_ATTENTION = (
+_LATENT_ATTENTION: _Table = (
     ("kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"),
     {
         "deepseek_v2": (512, 1536, 64, 128, 128),
@@ -70,6 +73,7 @@ _KV_HEADS = {name: heads for heads, names in _TYPES_BY_KV_HEADS.items() for name
 def default_dimensions(model_type: str, *, is_nested: bool) -> dict[str, Any]:
     """A config at the top level that lacks its main dimensions is broken, and gets none."""
     defaults: dict[str, Any] = {"num_key_value_heads": _KV_HEADS.get(model_type)}
-    for names, rows in (_EXPERTS, _LATENT_ATTENTION, *[_OF_NESTED_MODELS] * is_nested):
+    tables = [_EXPERTS, _LATENT_ATTENTION]
+    for names, rows in [*tables, _OF_NESTED_MODELS] if is_nested else tables:
         defaults.update(zip(names, rows.get(model_type, ()), strict=False))
     return defaults

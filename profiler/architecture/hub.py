@@ -2,10 +2,13 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from profiler.architecture.shipped import hint_for
 from profiler.core.errors import InputError, KvscopeError, MachineError
+
+MODELOPT_CONFIG = "hf_quant_config.json"
 
 _TIMEOUT_SECONDS = 10
 _HUB_ID = re.compile(r"(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95}")
@@ -57,12 +60,15 @@ def fetch_config(model: str, revision: str | None) -> Path:
 
     try:
         check_reachable(model, revision)
-        return Path(hf_hub_download(model, "config.json", revision=revision))
+        path = Path(hf_hub_download(model, "config.json", revision=revision))
     except Exception as error:  # the Hub client's transport, and so its errors, vary by release
         snapshot = cached_snapshot(model, revision)
         if snapshot and (snapshot / "config.json").is_file():
             return snapshot / "config.json"
         raise _explained(error, model, revision) from error
+    with suppress(Exception):  # few models have it, and mirrors differ in how they say so
+        hf_hub_download(model, MODELOPT_CONFIG, revision=revision)
+    return path
 
 
 def _explained(error: Exception, model: str, revision: str | None) -> KvscopeError:

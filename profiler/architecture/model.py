@@ -1,6 +1,6 @@
 """A model's structure, whatever engine serves it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import NamedTuple
 
@@ -131,7 +131,7 @@ class Quantization:
     """What the checkpoint makes `auto` resolve to."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Architecture:
     name: str
     model_type: str
@@ -155,8 +155,17 @@ class Architecture:
     """The final norm, and the output head unless it is tied."""
 
     def __hash__(self) -> int:
-        # Equal models agree on these, and a cache look-up need not walk every tensor.
         return hash((self.name, self.parameter_count, self.max_model_len, self.quantization))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Architecture) and self._essence == other._essence
+
+    @cached_property
+    def _essence(self) -> tuple[object, ...]:
+        """Every field, with each kind of layer once, so that a cache look-up stays quick."""
+        numbers = {id(layer): number for number, layer in enumerate(self.distinct_layers)}
+        others = (getattr(self, field.name) for field in fields(self) if field.name != "layers")
+        return (*others, self.distinct_layers, [numbers[id(layer)] for layer in self.layers])
 
     @cached_property
     def distinct_layers(self) -> tuple[Layer, ...]:

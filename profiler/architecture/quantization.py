@@ -171,7 +171,8 @@ def quantize(keys: Keys, layers: tuple[Layer, ...]) -> tuple[Quantization, tuple
     if method not in _READERS:
         raise _not_modelled(f"the method {method[:40]!r}")
     recipe = _READERS[method](keys)
-    ignored = (Rule(None, Selection(keys.texts(key), keys.path + key)) for key in _IGNORE_KEYS)
+    lists = [key for key in _IGNORE_KEYS if keys.has(key)]
+    ignored = (Rule(None, Selection(keys.texts(key), keys.path + key)) for key in lists)
     bits = min((rule.scheme.bits for rule in recipe.rules if rule.scheme), default=16)
     summary = Quantization(recipe.method, bits, recipe.kv_cache_dtype)
     return summary, _apply((*ignored, *recipe.rules), layers)

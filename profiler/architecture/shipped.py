@@ -1,5 +1,6 @@
 """The dimensions of popular models, so that they need neither the network nor a token."""
 
+import re
 import tomllib
 from difflib import get_close_matches
 from functools import cache
@@ -7,21 +8,30 @@ from pathlib import Path
 from typing import Any
 
 _DIMENSIONS = Path(__file__).with_name("dimensions.toml")
+_HEADER = re.compile(r'^\["(.+)"\]$', re.MULTILINE)
+_ALSO = re.compile(r"^also = \[([^]]*)", re.MULTILINE)
 
 
 @cache
-def _entries() -> dict[str, dict[str, Any]]:
-    return tomllib.loads(_DIMENSIONS.read_text(encoding="utf-8"))
+def _sections() -> dict[str, str]:
+    """Each entry's text. Parsing them all would cost a cold command a twentieth of its time."""
+    _, *pieces = _HEADER.split(_DIMENSIONS.read_text(encoding="utf-8"))
+    return dict(zip(pieces[::2], pieces[1::2], strict=True))
+
+
+@cache
+def _entry(owner: str) -> dict[str, Any]:
+    return tomllib.loads(_sections()[owner])
 
 
 @cache
 def _owners() -> dict[str, str]:
     """Each shipped Hub id, and the entry that holds its dimensions."""
-    return {
-        model: owner
-        for owner, entry in _entries().items()
-        for model in (owner, *entry.get("also", ()))
-    }
+    owners = {}
+    for owner, text in _sections().items():
+        also = _ALSO.search(text)
+        owners.update(dict.fromkeys([owner, *(also[1].split('"')[1::2] if also else ())], owner))
+    return owners
 
 
 def shipped_models() -> list[str]:
@@ -35,7 +45,7 @@ def shipped_config(model: str) -> dict[str, Any] | None:
 
 
 def _resolved(owner: str) -> dict[str, Any]:
-    entry = _entries()[owner]
+    entry = _entry(owner)
     config = _resolved(entry["like"]) if "like" in entry else {}
     for key, value in _as_json(entry).items():
         is_update = key.endswith("_config") and key in config

@@ -3,7 +3,7 @@
 from itertools import accumulate, pairwise
 
 from profiler.architecture.model import Architecture, Attention, Layer, Rope
-from profiler.architecture.tensors import MLP, ONE, OUTPUT_HEAD, Dim, Tensors, unsplit
+from profiler.architecture.tensors import MLP, NORMS, ONE, OUTPUT_HEAD, Dim, Tensors, unsplit
 from profiler.engines.vllm.weights.loading import Loading
 from profiler.engines.vllm.weights.rules import Rules
 
@@ -33,11 +33,14 @@ def end_tensors(
     on_transformers = runs_on_transformers(architecture, rules)
     if on_transformers:  # that backend makes the head without its bias
         outputs = tuple(t for t in outputs if (t.part, t.columns) != (OUTPUT_HEAD, ONE))
-    if not (on_transformers or architecture.text_model_type in rules.lean_stages):
-        return inputs, outputs
-    if not is_first:
+    model_type = architecture.text_model_type
+    is_lean = on_transformers or model_type in rules.lean_stages
+    if is_lean and not is_first:
         inputs = inputs[:1] if is_last and architecture.tied_embeddings else ()
-    return inputs, outputs if is_last else ()
+    if not is_last:
+        absent = {OUTPUT_HEAD: rules.lean_heads, NORMS: rules.lean_final_norms}
+        outputs = tuple(t for t in outputs if not (is_lean or model_type in absent[t.part]))
+    return inputs, outputs
 
 
 def layer_tensors(layer: Layer, architecture: Architecture, rules: Rules) -> Tensors:
@@ -52,7 +55,7 @@ def layer_tensors(layer: Layer, architecture: Architecture, rules: Rules) -> Ten
 
 
 def tower_tensors(architecture: Architecture, rules: Rules) -> tuple[Tensors, Tensors]:
-    """Those of one layer of the vision tower, and the others. Every stage has them."""
+    """Those of one layer of the vision tower, and the others."""
     if (vision := architecture.vision) is None:
         return (), ()
     if takes_mistral_format(architecture, rules):

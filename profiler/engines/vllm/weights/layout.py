@@ -83,6 +83,11 @@ def _split_problem(architecture: Architecture, loading: Loading, rules: Rules) -
 
 def _split_problems(architecture: Architecture, loading: Loading, rules: Rules) -> Iterator[str]:
     tp, vision = loading.tp, architecture.vision
+    is_bitsandbytes = (
+        architecture.quantization and architecture.quantization.method == "bitsandbytes"
+    )
+    if is_bitsandbytes and rules.has_bitsandbytes:
+        yield "cannot split a checkpoint that bitsandbytes has already quantized"
     for layer in architecture.distinct_layers:
         yield from _layer_problems(layer, tp)
     if (vocabulary := round_up(architecture.vocab_size, VOCABULARY_PADDING)) % tp:

@@ -1,6 +1,6 @@
 """What decides how vLLM loads a model, and what comes of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
@@ -11,7 +11,8 @@ class Loading:
     """Resolved: float16, bfloat16 or float32."""
     tp: int
     pp: int
-    max_model_len: int
+    max_model_len: int = field(compare=False)
+    """No weight depends on it, so that a search over lengths finds its answers cached."""
     quantization: str | None
     """The `--quantization` flag."""
     compute_capability: float | None

@@ -10,6 +10,9 @@ from packaging.version import Version
 
 from profiler.engines.vllm.releases import release_of
 
+_QWEN3_5 = {"qwen3_5_text", "qwen3_5_moe_text"}
+_LFM2 = {"lfm2", "lfm2_moe"}
+
 
 class Rules(NamedTuple):
     """The defaults describe the oldest release. In `_CHANGES`, a set adds to the set so far."""
@@ -24,6 +27,10 @@ class Rules(NamedTuple):
         | {"hunyuan_v1_dense", "seed_oss", "minimax_m2", "smollm3"}
     )
     """The types with the embedding only on the first pipeline stage and the head on the last."""
+    lean_heads: frozenset[str] = frozenset(_QWEN3_5 | _LFM2)
+    """Those that leave only the head to the last stage, and have the embedding on all."""
+    lean_final_norms: frozenset[str] = frozenset(_QWEN3_5 | _LFM2 | {"qwen3_next"})
+    has_tower_on_every_stage: bool = True
     removed: frozenset[str] = frozenset()
     no_float16: frozenset[str] = frozenset()
     short_mrope_table: frozenset[str] = frozenset()
@@ -78,12 +85,13 @@ _CHANGES: dict[str, dict[str, Any]] = {
         "short_mrope_table": {"qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"},
         "drops_shared_kv_projections": True,
     },
+    "0.33.0": {"has_tower_on_every_stage": False},
     "0.34.0": {"transformers_backend": {"gemma", "olmoe", "stablelm"}},
     "0.35.0": {
         "transformers_backend": {"llama", "qwen2", "qwen2_moe", "phi3", "gptj"}
         | {"ernie4_5", "exaone", "internlm3"},
         "lean_stages": {"gemma3_text", "qwen3_moe", "qwen3_next", "gpt_oss", "nemotron_h"}
-        | {"granitemoehybrid"},
+        | {"granitemoehybrid", *_QWEN3_5},
         "removed": {"jamba", "mamba", "falcon_mamba"},
     },
 }

@@ -65,7 +65,7 @@ class _Loader:
         inputs, outputs = contents.end_tensors(
             architecture, rules, is_first=is_first, is_last=is_last
         )
-        if architecture.vision:
+        if architecture.vision and (is_first or rules.has_tower_on_every_stage):
             tower_layer, tower_rest = contents.tower_tensors(architecture, rules)
             self._add(ledger, tower_layer, architecture.vision.layers)
             self._add(ledger, tower_rest)
