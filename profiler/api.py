@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from profiler.core.request import Prediction, parse_request
+from profiler import estimate
+from profiler.core.constants import Calibration
+from profiler.core.request import Prediction
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -36,6 +38,7 @@ def run(
     *,
     gpus: str | None = None,
     force: bool = False,
+    calibration: str | Path | None = None,
     quiet: bool = False,
 ) -> "pd.DataFrame":
     """Measure a scenario, given as a file or a mapping, as `kvscope run` does."""
@@ -51,7 +54,7 @@ def run(
         loaded = scenario_from_dict(scenario, Path.cwd())
     else:
         loaded = load_scenario(Path(scenario).expanduser())
-    plan = plan_sweep(loaded, find_machine(gpus))
+    plan = plan_sweep(loaded, find_machine(gpus), _calibration(calibration))
     results = ResultsFolder(Path(out).expanduser() if out else default_results_path(loaded))
     with live_progress(quiet) as progress:
         return run_frame(list(run_sweep(plan, results, progress, force)))
@@ -66,11 +69,10 @@ def predict(
     compile_cache: str | None = None,
     env: Mapping[str, str] | None = None,
     workload: Mapping[str, Any] | None = None,
+    calibration: str | Path | None = None,
     **settings: Any,
 ) -> Prediction:
     """Predict one configuration. `gpu` may be `cpu`; settings have vLLM's argument names."""
-    from profiler import estimate
-
     request = {
         "model": str(model),
         "gpu": gpu,
@@ -81,4 +83,8 @@ def predict(
         "workload": workload,
         "settings": settings,
     }
-    return estimate.predict(parse_request(request))
+    return estimate.predict(estimate.read_request(request), calibration=_calibration(calibration))
+
+
+def _calibration(path: str | Path | None) -> Calibration:
+    return estimate.load_calibration(Path(path).expanduser() if path else None)

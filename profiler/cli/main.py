@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from profiler.cli import doctor, report, run, scenarios
+from profiler.cli import calibrate, doctor, estimate, report, run, scenarios
 from profiler.cli.output import say
 from profiler.core.errors import KvscopeError, MachineError
 from profiler.core.version import VERSION
@@ -22,8 +22,13 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run.run, report.report, doctor.doctor, scenarios.init, scenarios.schema):
-    app.command()(command)
+app.command()(run.run)
+app.command()(report.report)
+app.command(context_settings={"ignore_unknown_options": True})(estimate.estimate)
+app.command()(calibrate.calibrate)
+app.command()(doctor.doctor)
+app.command()(scenarios.init)
+app.command()(scenarios.schema)
 
 
 def _print_version(wanted: bool) -> None:

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,6 +11,9 @@ import typer
 from profiler.report.text import printable
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object per line.")]
+CalibrationOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Constants from `kvscope calibrate`.")
+]
 
 
 def say(text: str) -> None:

@@ -1,11 +1,20 @@
 """`kvscope run`."""
 
+import threading
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from profiler.cli.output import JsonOption, print_bytes, print_json, say, terminal_width
+from profiler.cli.output import (
+    CalibrationOption,
+    JsonOption,
+    print_bytes,
+    print_json,
+    say,
+    terminal_width,
+)
 from profiler.core.errors import MachineError
 
 if TYPE_CHECKING:
@@ -30,17 +39,19 @@ def run(
     force: Annotated[
         bool, typer.Option("--force", help="Measure finished runs again, and replace them.")
     ] = False,
+    calibration: CalibrationOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Measure every run of a scenario. A second call resumes."""
     from profiler.capture.devices import find_machine
+    from profiler.estimate import load_calibration
     from profiler.runner.plan import Shard, plan_sweep
     from profiler.runner.sweep import default_results_path
     from profiler.scenario import load_scenario
 
     part = Shard.parse(shard or "0/1")
     loaded = load_scenario(scenario)
-    plan = plan_sweep(loaded, find_machine(gpus)).only(part)
+    plan = plan_sweep(loaded, find_machine(gpus), load_calibration(calibration)).only(part)
     if not plan.runs:
         say(f"Shard {shard} has no runs: the scenario has fewer than {part.index + 1}.")
     elif dry_run:
@@ -75,6 +86,8 @@ def _measure(plan: "Plan", out: Path, force: bool, as_json: bool) -> None:
     from profiler.runner.sweep import run_sweep
     from profiler.store import ResultsFolder
 
+    if not as_json:  # pandas loads while the first engine starts, not after the last has stopped
+        threading.Thread(target=import_module, args=["profiler.report.sections"]).start()
     records = []
     try:
         with live_progress() as progress:

@@ -83,3 +83,5 @@ class RankFigures(Figures):
     parameter_bytes: int | None = None
     """The part of the weights that is parameters; the rest is buffers such as the RoPE cache."""
     kv_block_bytes: int | None = None
+    context_bytes: int | None = None
+    """In use on the device before the engine began to count: the CUDA context and NCCL's set-up."""

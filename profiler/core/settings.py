@@ -155,3 +155,16 @@ class Settings(BaseModel):
     @property
     def device_count(self) -> int:
         return (self.tensor_parallel_size or 1) * (self.pipeline_parallel_size or 1)
+
+
+SWITCHES = frozenset(
+    {
+        "enforce_eager",
+        "enable_prefix_caching",
+        "enable_chunked_prefill",
+        "enable_extensible_kv_cache",
+        "trust_remote_code",
+        "skip_tokenizer_init",
+    }
+)
+"""The settings whose flags take no value."""

@@ -1,10 +1,7 @@
-"""From a request to a prediction."""
+"""From a request to a prediction, with intervals; and the rules of thumb."""
 
-from profiler.architecture.config import Config, load_config
-from profiler.core.request import Prediction, Request
-from profiler.engines.vllm import sizing
+from profiler.estimate.calibration_file import load_calibration
+from profiler.estimate.prediction import predict
+from profiler.estimate.requests import read_request
 
-
-def predict(request: Request, config: Config | None = None) -> Prediction:
-    """Raises InputError for what is not modelled."""
-    return sizing.predict(request, config or load_config(request.model, request.settings.revision))
+__all__ = ["load_calibration", "predict", "read_request"]

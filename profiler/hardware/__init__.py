@@ -1,1 +1,5 @@
 """The GPUs that we know by name."""
+
+from profiler.hardware.gpus import Gpu, catalogue, find_gpu
+
+__all__ = ["Gpu", "catalogue", "find_gpu"]

@@ -7,6 +7,7 @@ import pandas as pd
 
 from profiler.core.figures import FIGURE_NAMES, Figures
 from profiler.core.record import Record, WorkloadResult
+from profiler.core.request import Baselines
 from profiler.core.settings import Settings
 from profiler.report.graph_overhead import graph_overheads
 from profiler.report.text import show_value
@@ -21,6 +22,33 @@ def relative_error(observed: float | None, predicted: float | None) -> float | N
     if observed == 0:
         return 0.0 if predicted == 0 else None
     return (predicted - observed) / abs(observed)
+
+
+def observed_need_bytes(record: Record) -> int | None:
+    """On all ranks together, with a pool cut down to one request of full length."""
+    total = 0.0
+    for rank in record.ranks:
+        if not (rank.weights_bytes and rank.kv_cache_bytes and rank.max_concurrency):
+            return None
+        if record.gpu is not None and rank.activation_bytes is None:
+            return None
+        overheads = (
+            rank.activation_bytes,
+            rank.non_torch_bytes,
+            rank.cuda_graph_bytes,
+            rank.context_bytes,
+        )
+        total += rank.weights_bytes + sum(filter(None, overheads))
+        total += rank.kv_cache_bytes / rank.max_concurrency
+    return round(total) or None
+
+
+def baseline_errors(record: Record) -> dict[str, float | None]:
+    """How far our model and each rule of thumb are from `observed_need_bytes`."""
+    need = observed_need_bytes(record)
+    if need is None or record.prediction is None or record.prediction.baselines is None:
+        return {}
+    return {name: relative_error(need, size) for name, size in record.prediction.baselines}
 
 
 def run_frame(records: Sequence[Record]) -> pd.DataFrame:
@@ -85,7 +113,12 @@ def _figures(record: Record) -> dict[str, Any]:
         cells[f"observed_{name}"] = observed
         cells[f"predicted_{name}"] = predicted
         cells[f"error_{name}"] = relative_error(observed, predicted)
-    return cells | {"unexplained_bytes": record.unexplained_bytes}
+    errors = baseline_errors(record)
+    return cells | {
+        "unexplained_bytes": record.unexplained_bytes,
+        "observed_need_bytes": observed_need_bytes(record),
+        **{f"error_need_{name}": errors.get(name) for name in Baselines.model_fields},
+    }
 
 
 def _circumstances(record: Record) -> dict[str, Any]:

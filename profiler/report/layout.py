@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from profiler.report.text import markdown_safe, printable
 
 _GAP = "  "
-_NARROWEST_WRAPPED_COLUMN = 12
+_NARROWEST_COLUMN = 12
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,15 @@ def _wrap(text: str, width: int, hanging: str) -> list[str]:
 def _table(section: Section, width: int) -> list[str]:
     rows = [[printable(cell) for cell in row] for row in (section.header, *section.rows)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    words = [
+        max(len(word) for cell in column for word in f"{cell} -".split())
+        for column in zip(*rows, strict=True)
+    ]
     for _ in range(sum(widths) + len(_GAP) * (len(widths) - 1) - width):
-        widest = max(section.text_columns, key=widths.__getitem__, default=None)
-        if widest is None or widths[widest] <= _NARROWEST_WRAPPED_COLUMN:
+        # Break between words for as long as any column can, and only then within them.
+        roomy = [i for i in section.text_columns if widths[i] > max(words[i], _NARROWEST_COLUMN)]
+        widest = max(roomy or section.text_columns, key=widths.__getitem__, default=None)
+        if widest is None or widths[widest] <= _NARROWEST_COLUMN:
             break
         widths[widest] -= 1
     header, *body = (_row(row, widths, section.text_columns) for row in rows)

@@ -9,7 +9,7 @@ from profiler.core.figures import COMPONENTS, FIGURE_NAMES, Outcome
 from profiler.core.record import Record
 from profiler.core.units import GIB, MIB, format_bytes
 from profiler.report.axes import runs_section
-from profiler.report.frame import figure_frame, relative_error
+from profiler.report.frame import baseline_errors, figure_frame, observed_need_bytes, relative_error
 from profiler.report.graph_overhead import graph_overheads
 from profiler.report.layout import Section
 from profiler.report.text import (
@@ -33,6 +33,7 @@ def report_sections(records: Sequence[Record]) -> list[Section]:
         _pool_witnesses(numbered),
         _workload(numbered),
         _graphs(records),
+        _baselines(numbered),
         _remarks("Failed runs", ((n, r.reason) for n, r in numbered if r.reason)),
         _remarks("Warnings", ((n, text) for n, r in numbered for text in r.warnings)),
         _remarks("Notes", ((n, text) for n, r in numbered for text in _notes(r))),
@@ -164,6 +165,20 @@ def _graphs(records: Sequence[Record]) -> Section:
         header=["#", "engine's figure", "NVML step", "against graphs off"],
         rows=[[str(n), *map(_size, row)] for n, row in enumerate(sizes, start=1) if any(row)],
         lines=["against graphs off: needs the same run with cudagraph_mode NONE."],
+    )
+
+
+def _baselines(numbered: Numbered) -> Section:
+    runs_by_row = defaultdict(list)
+    for number, record in numbered:
+        if errors := baseline_errors(record):
+            need = _size(observed_need_bytes(record))
+            runs_by_row[need, *map(show_error, errors.values())].append(number)
+    return Section(
+        "Memory for one full-length request, against the rules of thumb",
+        header=["runs", "observed", "our model", "parameters × 1.2", "(weights + KV) × 1.05"],
+        rows=[[show_ranges(runs), *row] for row, runs in runs_by_row.items()],
+        text_columns=frozenset({0}),
     )
 
 

@@ -5,20 +5,21 @@ from pathlib import Path
 from typing import Any
 
 from profiler.architecture.config import load_config
+from profiler.core.constants import Calibration
 from profiler.core.evidence import Evidence, Failure, Testimony
 from profiler.core.figures import FIGURE_NAMES, Figures, Outcome, RankFigures
 from profiler.core.record import PhaseMemory, Record
 from profiler.core.samples import read_samples
 from profiler.engines import get_engine
+from profiler.estimate.run_request import predict_run, request_of_run
 from profiler.runner import caveats
-from profiler.runner.predict import predict_run
 from profiler.runner.reconcile import disagreements, findings_for, limiting_rank
 from profiler.runner.timeline import sampled_figures, split_into_phases
 from profiler.runner.verdict import judge, summarize_load
 from profiler.store import RunFolder, read_evidence
 
 
-def interpret(folder: RunFolder) -> Record:
+def interpret(folder: RunFolder, calibration: Calibration | None = None) -> Record:
     evidence = read_evidence(folder.evidence)
     spec, launched, machine = evidence.spec, evidence.launched_settings, evidence.machine
     engine = get_engine(spec.engine.name)
@@ -44,9 +45,8 @@ def interpret(folder: RunFolder) -> Record:
         versions |= testimony.versions
     version = versions.get(spec.engine.name, evidence.engine_version)
     config = load_config(str(folder.model_config)) if folder.model_config.exists() else None
-    prediction, no_prediction = predict_run(
-        spec, launched, version, machine, evidence.env, config, logged.compile_cache
-    )
+    request = request_of_run(spec, launched, version, machine, evidence.env, logged.compile_cache)
+    prediction, no_prediction = predict_run(request, config, calibration)
     load = evidence.load and summarize_load(evidence.load)
 
     return Record(

@@ -9,6 +9,7 @@ from functools import cache, cached_property
 from profiler.architecture.config import Config, load_config
 from profiler.capture.devices import visibility_env
 from profiler.capture.install import EngineChoice, choose_engine
+from profiler.core.constants import Calibration
 from profiler.core.errors import InputError, KvscopeError, MachineError
 from profiler.core.machine import Machine
 from profiler.core.redaction import Redactor
@@ -16,7 +17,7 @@ from profiler.core.request import Prediction
 from profiler.core.spec import RunSpec
 from profiler.engines import get_engine
 from profiler.engines.base import Engine, Launch
-from profiler.runner.predict import predict_run
+from profiler.estimate.run_request import predict_run, request_of_run
 from profiler.scenario import Scenario
 
 
@@ -30,6 +31,7 @@ class PlannedRun:
     config: Config | None
     obstacle: str | None
     """Why it cannot be started here."""
+    calibration: Calibration | None
 
     @property
     def engine(self) -> Engine:
@@ -78,9 +80,10 @@ class PlannedRun:
 
     def predict(self) -> tuple[Prediction | None, str | None]:
         env = self.engine.memory_variables(self.environment())
-        return predict_run(
-            self.spec, self.launch.settings, self.choice.version, self.machine, env, self.config
+        request = request_of_run(
+            self.spec, self.launch.settings, self.choice.version, self.machine, env
         )
+        return predict_run(request, self.config, self.calibration)
 
 
 @dataclass(frozen=True)
@@ -109,7 +112,9 @@ class Plan:
         return replace(self, runs=self.runs[shard.index :: shard.count])
 
 
-def plan_sweep(scenario: Scenario, machine: Machine) -> Plan:
+def plan_sweep(
+    scenario: Scenario, machine: Machine, calibration: Calibration | None = None
+) -> Plan:
     """Raises InputError for any run that is wrong, so that no sweep stops half way for a typo."""
     notes = dict.fromkeys(scenario.notes)
     choose = cache(choose_engine)
@@ -138,6 +143,7 @@ def plan_sweep(scenario: Scenario, machine: Machine) -> Plan:
             launch=engine.launch(spec, choice.version, machine),
             config=find_config(spec.model_source, spec.settings.revision),
             obstacle=_too_few_devices(needed, machine),
+            calibration=calibration,
         )
         runs.setdefault(run.id, run)
         notes |= dict.fromkeys(filter(None, (collapse_note, *choice.notes, *run.launch.notes)))

@@ -57,9 +57,9 @@ def _finished_record(results: ResultsFolder, run: PlannedRun) -> Record | None:
 
 def _measure_in_wanted_cache_state(run: PlannedRun, draft: RunFolder, progress: Progress) -> Record:
     measure(run, draft, progress)
-    record = interpret(draft)
+    record = interpret(draft, run.calibration)
     if run.spec.compile_cache == "warm" and record.compile_cache == "cold":
         progress.message("That start filled the compile cache; starting again, warm.")
         measure(run, draft, progress)
-        record = interpret(draft)
+        record = interpret(draft, run.calibration)
     return record

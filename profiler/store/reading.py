@@ -26,7 +26,7 @@ def read_evidence(path: Path) -> Evidence:
 
 def read_records(sources: Iterable[Path]) -> tuple[list[Record], list[str]]:
     """The records under `sources` in the order measured, and a message for each damaged one."""
-    paths = {path.resolve(): path for source in sources for path in _record_files(source)}
+    paths = {path.resolve(): path for source in sources for path in record_files(source)}
     records, problems = [], []
     for path in paths.values():
         try:
@@ -39,7 +39,7 @@ def read_records(sources: Iterable[Path]) -> tuple[list[Record], list[str]]:
     return records, problems
 
 
-def _record_files(source: Path) -> list[Path]:
+def record_files(source: Path) -> list[Path]:
     if source.is_file():
         return [source]
     if not source.is_dir():

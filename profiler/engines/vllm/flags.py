@@ -30,7 +30,7 @@ def serve_flags(
                 "Remove the setting, or leave that version out with `exclude`."
             )
 
-    compilation, other_args = _split_compilation_config(extra_args)
+    compilation, other_args = split_compilation_config(extra_args)
     if clash := next((name for name in GRAPH_SETTINGS if name in compilation), None):
         raise InputError(f"Move {clash} from --compilation-config in extra_args to `settings`.")
     mode_options = _graph_mode_options(settings.cudagraph_mode, traits, version)
@@ -98,7 +98,7 @@ def _capture_size_options(settings: Settings, traits: Traits) -> dict[str, Any]:
     return {"cudagraph_capture_sizes": kept}
 
 
-def _split_compilation_config(args: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+def split_compilation_config(args: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     """Take the user's compilation config out of `args`: vLLM would keep only one of two."""
     config: dict[str, Any] = {}
     others: list[str] = []

@@ -133,6 +133,7 @@ class VllmLogReader:
             cuda_graph_estimate_bytes=sizes.get("cuda_graph_estimate"),
             kv_cache_bytes=sizes.get("kv_cache"),
             budget_bytes=sizes.get("budget"),
+            context_bytes=sizes["total"] - sizes["free"] if "free" in sizes else None,
         )
 
     def _activation(self, sizes: dict[str, int]) -> int | None:

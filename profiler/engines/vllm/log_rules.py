@@ -72,6 +72,11 @@ RULES = (
     # Engine V1
     _rule("torch peak memory increase: ", "<<activation_gib>>GiB"),
     _rule("non-torch forward increase memory: ", "<<non_torch_gib>>GiB"),
+    _rule("Free memory on device (", r"<<free_gib>>/<<total_gib>> GiB\) on startup\."),
+    _rule(
+        "worker init memory snapshot: ",
+        r"torch_peak=[\d.]{1,20}GiB, free_memory=<<free_gib>>GiB, total_memory=<<total_gib>>GiB",
+    ),
     _rule("worker requested memory: ", "<<budget_gib>>GiB"),
     _rule("Estimated CUDA graph memory: ", "<<cuda_graph_estimate_gib>> GiB"),
     _rule("GiB (actual), ", r"<<cuda_graph_estimate_gib>> GiB \(estimated\)"),

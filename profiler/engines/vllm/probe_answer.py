@@ -58,6 +58,7 @@ def _rank_figures(worker: dict[str, Any], traits: Traits) -> RankFigures:
     block_bytes = worker.get("extensible_block_bytes")
     if block_bytes is None and pool and worker.get("kv_blocks"):
         block_bytes = pool // worker["kv_blocks"]
+    free = worker.get("free_memory_at_start")
     was_profiled = "peak_activation_memory" in worker
     return RankFigures(
         rank=worker["rank"],
@@ -70,6 +71,7 @@ def _rank_figures(worker: dict[str, Any], traits: Traits) -> RankFigures:
         kv_block_bytes=block_bytes,
         kv_bytes_per_token=worker.get("kv_bytes_per_token"),
         budget_bytes=worker.get("requested_memory") if was_profiled else None,
+        context_bytes=worker["total_memory"] - free if free else None,
     )
 
 

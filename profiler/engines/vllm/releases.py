@@ -1,6 +1,7 @@
 """What differs between vLLM releases, as read from their source."""
 
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from functools import cache
 from typing import Any
 
@@ -12,29 +13,85 @@ NEWEST_RELEASE = "0.35.0"
 GraphModeOptions = tuple[tuple[str, dict[str, Any] | None], ...]
 
 
+class BudgetRule(StrEnum):
+    """What is taken from the budget to leave the KV pool."""
+
+    V0_DEVICE = "v0_device"
+    """The fall in free memory, with all that torch has cached."""
+    V0 = "v0"
+    """Weights, torch's peak and the growth of other memory."""
+    DEVICE = "device"
+    """Torch's peak and everything else on the device, the CUDA context included."""
+    SNAPSHOT = "snapshot"
+    """Weights, torch's peak and the growth of other memory since a snapshot."""
+    CONSUMED = "consumed"
+    """The fall in free memory since the snapshot, and the part of torch's peak that is freed."""
+
+
 @dataclass(frozen=True)
 class Traits:
     """The defaults describe the oldest release; `_CHANGES` leads from there."""
 
-    graph_mode_options: GraphModeOptions = (
-        ("NONE", None),
-        ("FULL_DECODE_ONLY", {}),
-    )
+    # Flags
+    graph_mode_options: GraphModeOptions = (("NONE", None), ("FULL_DECODE_ONLY", {}))
     """The compilation config that selects each mode; None for `--enforce-eager`."""
     has_graph_mode_key: bool = False
     has_capture_sizes_key: bool = False
     has_max_capture_size_key: bool = False
     has_fixed_kv_size: bool = False
     has_extensible_kv_cache: bool = False
-    has_probe_route: bool = False
     negates_chunked_prefill: bool = False
     """Takes `--no-enable-chunked-prefill` and not `--enable-chunked-prefill=False`."""
+
+    # What it reports
+    has_probe_route: bool = False
     breakdown_log_level: str = "INFO"
     usage_leaves_out_null_block: bool = False
     activation_includes_graph_estimate: bool = False
-    block_size: int = 16
     logs_tokens_from_concurrency: bool = False
+
+    # Defaults
+    utilization: float = 0.9
+    block_size: int = 16
+    latent_block_size: int | None = 64
+    """Of the MLA kernels from Hopper on; None where they take the usual size."""
+    small_gpu_batch: tuple[int, int] = (2048, 256)
+    """max_num_batched_tokens and max_num_seqs."""
+    large_gpu_batch: tuple[int, int] = (2048, 256)
+    largest_gpu_batch: tuple[int, int] | None = None
+    counted_as_small: tuple[str, ...] = ()
+    caps_batched_tokens: bool = False
+    graph_mode: str = "FULL_DECODE_ONLY"
+    caps_capture_at_twice_the_batch: bool = False
+    has_coarse_capture_grid: bool = False
+    blackwell_capture_cap: int = 512
+    caches_state_prefixes: bool = False
+
+    # The budget
+    budget_rule: BudgetRule = BudgetRule.V0_DEVICE
+    can_fall_back_to_v0: bool = True
+    sets_up_nccl_before_counting: bool = False
+    estimates_graphs: bool = False
+    subtracts_graph_estimate: bool = False
+    runner_v2_estimates_graphs: bool = False
+    runner_v2_models: str = "none"
+    """`none`, `qwen3`, `llama`, `dense` or `all`: each takes in those before it."""
+    can_choose_runner: bool = True
+
+    # The profile run
+    sampler: str = "sort"
+    runner_v2_samples_in_full: bool = False
+    compile_copies_embedding: bool = False
+    keeps_expert_workspace: bool = False
+
+    # The KV layout
+    groups_layers: bool = False
+    groups_chunked_layers: bool = False
+    largest_group_ratio: float = 0
+    """A group is as large as the largest bucket while that is under this times the smallest."""
+    counts_batches_in_flight: bool = False
     fit_leaves_out_null_block: bool = False
+    needs_a_state_block_per_request: bool = False
 
 
 _PIECEWISE_ONLY: GraphModeOptions = (("PIECEWISE", {}),)
@@ -45,28 +102,82 @@ _BY_SWITCHES: GraphModeOptions = (
 )
 
 _CHANGES: dict[str, dict[str, Any]] = {
+    "0.6.4": {"budget_rule": BudgetRule.V0},
     "0.6.6": {"has_capture_sizes_key": True},
-    "0.8.0": {"graph_mode_options": _PIECEWISE_ONLY},
-    "0.8.5": {"negates_chunked_prefill": True},
-    "0.9.1": {"breakdown_log_level": "DEBUG"},
+    "0.8.0": {
+        "budget_rule": BudgetRule.DEVICE,
+        "graph_mode_options": _PIECEWISE_ONLY,
+        "graph_mode": "PIECEWISE",
+        "small_gpu_batch": (2048, 1024),
+        "large_gpu_batch": (8192, 1024),
+        "counted_as_small": ("a100",),
+    },
+    "0.8.5": {
+        "negates_chunked_prefill": True,
+        "small_gpu_batch": (2048, 256),
+        "counted_as_small": (),
+    },
+    "0.9.0": {"counted_as_small": ("a100",)},
+    "0.9.1": {
+        "budget_rule": BudgetRule.SNAPSHOT,
+        "breakdown_log_level": "DEBUG",
+        "groups_layers": True,
+    },
     "0.9.2": {"graph_mode_options": _BY_SWITCHES},
+    "0.10.0": {"caps_capture_at_twice_the_batch": True},
     "0.10.1": {"has_graph_mode_key": True},
     "0.10.2": {
         "has_fixed_kv_size": True,
         "has_probe_route": True,
         "usage_leaves_out_null_block": True,
     },
-    "0.11.1": {"has_max_capture_size_key": True},
-    "0.18.0": {"activation_includes_graph_estimate": True},
+    "0.11.0": {
+        "graph_mode": "FULL_AND_PIECEWISE",
+        "can_fall_back_to_v0": False,
+        "sets_up_nccl_before_counting": True,
+    },
+    "0.11.1": {
+        "has_max_capture_size_key": True,
+        "has_coarse_capture_grid": True,
+        "caps_batched_tokens": True,
+        "latent_block_size": None,
+    },
+    "0.12.0": {"largest_group_ratio": 1.25},
+    "0.13.0": {"compile_copies_embedding": True, "keeps_expert_workspace": True},
+    "0.17.0": {"sampler": "triton", "groups_chunked_layers": True},
+    "0.18.0": {
+        "estimates_graphs": True,
+        "activation_includes_graph_estimate": True,
+        "largest_group_ratio": 1.5,
+    },
     "0.19.0": {"activation_includes_graph_estimate": False},
-    "0.21.0": {"logs_tokens_from_concurrency": True},
-    "0.26.0": {"breakdown_log_level": "INFO"},
-    "0.27.0": {"activation_includes_graph_estimate": True},
-    "0.29.0": {"fit_leaves_out_null_block": True},
-    "0.34.0": {"has_extensible_kv_cache": True, "block_size": 64},
+    "0.20.0": {
+        "utilization": 0.92,
+        "subtracts_graph_estimate": True,
+        "needs_a_state_block_per_request": True,
+    },
+    "0.21.0": {"logs_tokens_from_concurrency": True, "sampler": "flashinfer"},
+    "0.22.0": {"runner_v2_models": "qwen3"},
+    "0.23.0": {"runner_v2_models": "llama"},
+    "0.25.0": {"runner_v2_models": "dense"},
+    "0.26.0": {"breakdown_log_level": "INFO", "counts_batches_in_flight": True},
+    "0.27.0": {"budget_rule": BudgetRule.CONSUMED, "activation_includes_graph_estimate": True},
+    "0.28.0": {
+        "largest_gpu_batch": (16384, 1024),
+        "blackwell_capture_cap": 1024,
+        "caches_state_prefixes": True,
+    },
+    "0.29.0": {
+        "runner_v2_models": "all",
+        "runner_v2_estimates_graphs": True,
+        "fit_leaves_out_null_block": True,
+    },
+    "0.33.0": {"counted_as_small": ("a100", "gb10"), "runner_v2_samples_in_full": True},
+    "0.34.0": {"has_extensible_kv_cache": True, "block_size": 64, "can_choose_runner": False},
 }
 
 
+@cache
 def release_of(version: str) -> Version:
     """A development build or release candidate counts as the release that it leads to."""
     return Version(Version(version).base_version)
@@ -75,11 +186,11 @@ def release_of(version: str) -> Version:
 @cache
 def traits_of(version: str | None) -> Traits:
     release = release_of(version or NEWEST_RELEASE)
-    traits = Traits()
-    for since, changes in _CHANGES.items():
-        if release >= Version(since):
-            traits = replace(traits, **changes)
-    return traits
+    changes: dict[str, Any] = {}
+    for since, changed in _CHANGES.items():
+        if release >= release_of(since):
+            changes |= changed
+    return replace(Traits(), **changes)
 
 
 def first_release_with(trait: str) -> str:

@@ -2,30 +2,28 @@
 
 from collections.abc import Mapping
 
-from profiler.architecture.config import Config
+from profiler.architecture import Config
+from profiler.core.constants import Calibration
 from profiler.core.errors import InputError
 from profiler.core.machine import Machine
 from profiler.core.request import CPU, Prediction, Request
 from profiler.core.settings import Settings
 from profiler.core.spec import RunSpec
-from profiler.estimate import predict
+from profiler.estimate.prediction import predict
 
 
-def predict_run(
+def request_of_run(
     spec: RunSpec,
     launched: Settings,
     version: str | None,
     machine: Machine,
     env: Mapping[str, str],
-    config: Config | None,
-    compile_cache: str | None = None,
-) -> tuple[Prediction | None, str | None]:
-    """A prediction from what was asked for, or the reason that there is none."""
-    if config is None:
-        return None, "No prediction: the model's config is not at hand."
+    seen_compile_cache: str | None = None,
+) -> Request:
+    """It holds what was asked for, and no figure that the run measured."""
     device = machine.devices[0] if machine.devices else None
     asked_cache = None if spec.compile_cache == "shared" else spec.compile_cache
-    request = Request(
+    return Request(
         model=spec.model,
         gpu=device.name if device else CPU,
         gpu_total_bytes=(device.cuda_total_bytes or None) if device else None,
@@ -34,10 +32,18 @@ def predict_run(
         settings=launched,
         env=dict(env),
         extra_args=spec.extra_args,
-        compile_cache=compile_cache or asked_cache,
+        compile_cache=seen_compile_cache or asked_cache,
         workload=spec.workload,
     )
+
+
+def predict_run(
+    request: Request, config: Config | None, calibration: Calibration | None = None
+) -> tuple[Prediction | None, str | None]:
+    """A prediction, or the reason that there is none."""
+    if config is None:
+        return None, "No prediction: the model's config is not at hand."
     try:
-        return predict(request, config), None
+        return predict(request, config, calibration), None
     except InputError as error:
         return None, f"No prediction: {error}"

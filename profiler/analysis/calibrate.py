@@ -1,0 +1,222 @@
+"""Fits constants, and measures by held-out error how far they can be trusted."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from math import ceil
+from statistics import median
+
+from profiler.analysis.fit import (
+    constant_from,
+    fit,
+    observed_room,
+    scoped,
+    unknown_of,
+    with_first_guesses,
+)
+from profiler.analysis.observation import Observation
+from profiler.core.constants import Calibration, Constant, Setup
+from profiler.core.figures import Outcome
+from profiler.core.units import MIB
+from profiler.engines.vllm.sizing.constants import CONSTANTS
+from profiler.engines.vllm.sizing.solution import Solution, solve
+from profiler.estimate.intervals import MARGIN_FIGURES
+from profiler.estimate.rules import kv_rule, need_of, parameter_rule
+
+SCORED_FIGURES = (
+    "kv_cache_tokens",
+    "weights_bytes",
+    "activation_bytes",
+    "non_torch_bytes",
+    "cuda_graph_bytes",
+)
+_SETUP_SCOPE = ("version", "budget_rule", "gpu", "compute_capability")
+_ANYWHERE = Setup("")
+_FEWEST_MODELS_FOR_A_MARGIN = 3
+_FEWEST_SETUPS_FOR_A_MARGIN = 3
+_SMALLEST_MARGIN_BYTES = 20 * MIB
+"""Logs round each of several figures to 0.01 GiB."""
+
+Solved = list[tuple[Observation, Solution]]
+
+
+@dataclass(frozen=True)
+class Error:
+    """Absolute relative error."""
+
+    runs: int
+    median: float
+    p90: float
+
+
+@dataclass(frozen=True)
+class Undetermined:
+    name: str
+    setups: tuple[str, ...]
+    needs: str
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    calibration: Calibration
+    errors: dict[str, dict[str, Error]]
+    """By figure, then `before`, `after` and `held_out`."""
+    undetermined: tuple[Undetermined, ...]
+    held_out: Solved
+
+
+def calibrate(observations: Sequence[Observation], base: Calibration) -> Calibrated:
+    fitted = fit(observations, base)
+    after = [(each, solve(each.problem, fitted.over(base))) for each in observations]
+    by_model = _held_out(observations, base, lambda each: each.shape)
+    stages = {
+        "before": [(each, solve(each.problem, base)) for each in observations if base.constants],
+        "after": after,
+        "held_out": by_model,
+    }
+    errors = {
+        figure: {
+            name: error for name, solved in stages.items() if (error := error_of(solved, figure))
+        }
+        for figure in SCORED_FIGURES
+    }
+    constants = [*fitted.constants, *_rule_factors(after), *_margins(by_model)]
+    # A few set-ups say less about strangers than the shipped margins do.
+    if not base.constants:
+        constants += _transfer_margins(_held_out(observations, base, _setup_of), by_model)
+    return Calibrated(
+        Calibration(constants),
+        {figure: found for figure, found in errors.items() if found},
+        _undetermined(observations, fitted),
+        by_model,
+    )
+
+
+def _setup_of(observation: Observation) -> Setup:
+    return scoped(observation.problem.setup, _SETUP_SCOPE)
+
+
+def _held_out(
+    observations: Sequence[Observation], base: Calibration, key: Callable[[Observation], Hashable]
+) -> Solved:
+    """Each observation, solved with constants that no observation of its `key` had a part in."""
+    keys = dict.fromkeys(map(key, observations))
+    if len(keys) < 2:
+        return []
+    solved: Solved = []
+    for left_out in keys:
+        others = [each for each in observations if key(each) != left_out]
+        calibration = fit(others, base).over(with_first_guesses(base))
+        solved += [
+            (each, solve(each.problem, calibration))
+            for each in observations
+            if key(each) == left_out
+        ]
+    return solved
+
+
+def _p90(values: Iterable[float]) -> float:
+    ordered = sorted(values)
+    return ordered[ceil(0.9 * len(ordered)) - 1]
+
+
+def _pairs(solved: Solved, figure: str) -> Iterator[tuple[Observation, float, float]]:
+    """Observed and predicted, wherever the figure was observed."""
+    for observation, solution in solved:
+        stage = solution.limiting_stage
+        if figure == "kv_cache_bytes":
+            seen = observed_room(observation, stage.problem.block_bytes)
+            if seen is not None and stage.budget_bytes is not None:
+                yield observation, seen, stage.available_bytes
+        elif (seen := getattr(observation.figures, figure)) and seen > 0:
+            if observation.stage is not None:
+                index = observation.problem.stages.index(observation.stage)
+                yield observation, seen, getattr(solution.stage_figures(index), figure) or 0
+            elif figure == "kv_cache_tokens":
+                yield observation, seen, solution.pool.logged_tokens if solution.pool else 0
+
+
+def error_of(solved: Solved, figure: str) -> Error | None:
+    errors = [abs(predicted / seen - 1) for _, seen, predicted in _pairs(solved, figure)]
+    return Error(len(errors), round(median(errors), 5), round(_p90(errors), 5)) if errors else None
+
+
+def _residuals(solved: Solved, figure: str) -> dict[Setup, list[tuple[Observation, float]]]:
+    by_setup = defaultdict(list)
+    for observation, seen, predicted in _pairs(solved, figure):
+        by_setup[_setup_of(observation)].append((observation, abs(predicted - seen)))
+    return by_setup
+
+
+def _margin(name: str, setup: Setup, residuals: Sequence[tuple[Observation, float]]) -> Constant:
+    size = max(_p90(residual for _, residual in residuals), _SMALLEST_MARGIN_BYTES)
+    return constant_from(name, size, setup, [observation for observation, _ in residuals])
+
+
+def _margins(by_model: Solved) -> Iterator[Constant]:
+    for figure in MARGIN_FIGURES:
+        for setup, residuals in _residuals(by_model, figure).items():
+            if len({each.shape for each, _ in residuals}) >= _FEWEST_MODELS_FOR_A_MARGIN:
+                yield _margin(f"margin.{figure}", setup, residuals)
+
+
+def _transfer_margins(by_setup: Solved, by_model: Solved) -> Iterator[Constant]:
+    rules = Counter(setup.budget_rule for setup in {_setup_of(each) for each, _ in by_setup})
+    # Every budget rule with data has a set-up to borrow from, so one that is alone says nothing.
+    by_setup = [pair for pair in by_setup if rules[pair[0].problem.setup.budget_rule] > 1]
+    for prefix, is_parallel in (("transfer_margin", False), ("parallel_transfer_margin", True)):
+        alike = [pair for pair in by_setup if bool(pair[0].problem.setup.layout) is is_parallel]
+        for figure in MARGIN_FIGURES:
+            # Every set-up has one vote, however many of its starts were published.
+            votes = [
+                (residuals[0][0], _p90(residual for _, residual in residuals))
+                for residuals in _residuals(alike, figure).values()
+            ]
+            if len(votes) >= _FEWEST_SETUPS_FOR_A_MARGIN:
+                yield _margin(f"{prefix}.{figure}", _ANYWHERE, votes)
+    if error := error_of(by_model, "activation_bytes"):
+        support = [observation for observation, _ in by_model]
+        yield constant_from("relative_margin.activation_bytes", error.p90, _ANYWHERE, support)
+
+
+def _rule_factors(solved: Solved) -> Iterator[Constant]:
+    """The overhead factors with which each rule would be right half the time."""
+    started = [pair for pair in solved if pair[0].outcome is Outcome.OK]
+    ratios: dict[str, dict[Hashable, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for observation, solution in started:
+        need = need_of(solution)
+        bare = {
+            "parameter_rule_factor": parameter_rule(need.parameters, need.bits, 1),
+            "kv_rule_factor": kv_rule(need.parameters, need.bits, need.linear_kv_bytes, 1),
+        }
+        for name, size in bare.items():
+            ratios[name][observation.shape].append(need.device_bytes / size)
+    for name, by_shape in ratios.items():
+        factor = median(map(median, by_shape.values()))
+        yield constant_from(name, factor, _ANYWHERE, [observation for observation, _ in started])
+
+
+def _undetermined(
+    observations: Sequence[Observation], fitted: Calibration
+) -> tuple[Undetermined, ...]:
+    determined = {
+        unknown_of(each.name, each.setup) for each in fitted.constants if not each.is_scaled
+    }
+    missing: dict[str, dict[str, None]] = defaultdict(dict)
+    for observation in observations:
+        setup = observation.problem.setup
+        formulas = (
+            formula
+            for stage in observation.problem.stages
+            for figure in stage.overheads.values()
+            for formula in figure
+        )
+        for name in {name for formula in formulas for name in formula.fitted}:
+            if unknown_of(name, setup) not in determined:
+                layout = f" with {setup.layout}" if "layout" in CONSTANTS[name].scope else ""
+                missing[name][f"{setup.version} on {setup.gpu}{layout}"] = None
+    return tuple(
+        Undetermined(name, tuple(missing[name]), spec.needs)
+        for name, spec in CONSTANTS.items()
+        if name in missing
+    )

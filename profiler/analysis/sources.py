@@ -1,0 +1,149 @@
+"""Observations from results folders and measurement files."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from profiler.analysis.observation import Observation
+from profiler.architecture import Config, load_config
+from profiler.core.errors import InputError, KvscopeError, did_you_mean
+from profiler.core.figures import Outcome, RankFigures
+from profiler.core.json_lines import read_json_lines
+from profiler.core.record import Record
+from profiler.core.request import Request
+from profiler.core.units import GIB
+from profiler.engines.vllm.serve_line import flags_with_effect
+from profiler.engines.vllm.sizing.problem import RefusedSettingsError
+from profiler.estimate import read_request
+from profiler.estimate.prediction import problem_of
+from profiler.estimate.run_request import request_of_run
+from profiler.store import RunFolder, read_evidence, read_record, record_files
+
+
+@dataclass
+class Sources:
+    observations: list[Observation] = field(default_factory=list)
+    left_out: Counter[str] = field(default_factory=Counter)
+
+
+def read_sources(paths: Iterable[Path]) -> Sources:
+    sources = Sources()
+    for path in dict.fromkeys(paths):
+        is_results = path.is_dir() or path.name == "record.json" or not path.exists()
+        if is_results:
+            found = [_from_record(RunFolder(file.parent)) for file in record_files(path)]
+        else:
+            found = list(_from_measurements(path))
+        for each in found:
+            if isinstance(each, str):
+                sources.left_out[each] += 1
+            else:
+                sources.observations.append(each)
+    if not sources.observations:
+        reasons = "".join(f" {count} left out: {why}" for why, count in sources.left_out.items())
+        raise InputError(
+            f"There is nothing to calibrate on.{reasons} Measure on a GPU with "
+            "`kvscope init gpu-calibrate` and `kvscope run`."
+        )
+    return sources
+
+
+def _observe(
+    name: str, request: Request, config: Config | None, outcome: Outcome, figures: dict[str, Any]
+) -> Observation | str:
+    if request.on_cpu:
+        return "a CPU has no fitted constants."
+    if request.engine_version is None:
+        return "the engine's version is not given."
+    if not figures.keys() - {"rank"}:
+        return "no figure was measured."
+    if flag := next(
+        (f for f, effect in flags_with_effect(request.extra_args) if effect != "none"), None
+    ):
+        return f"{flag} is not modelled."
+    try:
+        problem = problem_of(request, config)
+    except RefusedSettingsError:
+        return "the model takes the settings for invalid."
+    except KvscopeError as error:
+        return str(error)
+    if not problem.model.is_exact:
+        return f"the structure of {problem.model.name} is only guessed."
+    ranked = RankFigures.model_validate({"rank": 0} | figures)
+    if ranked.rank >= request.settings.device_count or ranked.rank < 0:
+        return "the figures are of a rank that the settings do not have."
+    return Observation(name, problem, outcome, ranked, "rank" in figures)
+
+
+def _from_record(folder: RunFolder) -> Observation | str:
+    record = read_record(folder.record)
+    if record.sampling and any(device.shared for device in record.sampling.devices):
+        return "someone else was using the GPU."
+    if not folder.evidence.exists():
+        return "its evidence.json is missing."
+    evidence = read_evidence(folder.evidence)
+    request = request_of_run(
+        evidence.spec,
+        evidence.launched_settings,
+        record.engine_version,
+        evidence.machine,
+        evidence.env,
+        record.compile_cache,
+    )
+    config = load_config(str(folder.model_config)) if folder.model_config.exists() else None
+    return _observe(record.id, request, config, record.outcome, _limiting_figures(record))
+
+
+def _limiting_figures(record: Record) -> dict[str, Any]:
+    limiting = next((each for each in record.ranks if each.rank == record.limiting_rank), None)
+    return (limiting or record.observed).known()
+
+
+def _from_measurements(path: Path) -> Iterator[Observation | str]:
+    for number, row in read_json_lines(path):
+        where = f"{path}:{number}"
+        if isinstance(row, InputError):
+            raise row
+        if (
+            not isinstance(row, dict)
+            or not isinstance(row.get("observed"), dict)
+            or "request" not in row
+        ):
+            raise InputError(f'{where}: a measurement needs "request" and "observed".')
+        try:
+            request = read_request(row["request"])
+            figures = _in_bytes(row["observed"])
+            outcome = Outcome(row.get("outcome", "ok"))
+            located = request.model_copy(update={"model": _locate(request.model, path.parent)})
+            yield _observe(str(row.get("id", where)), located, None, outcome, figures)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise InputError(f"{where}: {first['loc'][0]}: {first['msg']}.") from error
+        except (InputError, ValueError, TypeError, OverflowError) as error:
+            raise InputError(f"{where}: {error}") from error
+
+
+def _in_bytes(observed: dict[str, Any]) -> dict[str, Any]:
+    """A size may be given as `weights_bytes` or, as logs print it, as `weights_gib`."""
+    figures = {}
+    for name, value in observed.items():
+        if value is None:
+            continue
+        if name.endswith("_gib"):
+            name, value = f"{name.removesuffix('_gib')}_bytes", round(float(value) * GIB)
+        if name not in RankFigures.model_fields:
+            raise InputError(
+                f"'{name}' is not a figure. {did_you_mean(name, RankFigures.model_fields)}"
+            )
+        figures[name] = value
+    return figures
+
+
+def _locate(model: str, folder: Path) -> str:
+    """A config file may lie beside the measurements, or in `configs` there or one level up."""
+    places = (folder, folder / "configs", folder.parent / "configs")
+    return next((str(place / model) for place in places if (place / model).exists()), model)

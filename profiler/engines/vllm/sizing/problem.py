@@ -1,0 +1,122 @@
+"""A request reduced to arithmetic, with no fitted constant in it yet."""
+
+from dataclasses import dataclass, replace
+
+from profiler.architecture.model import Architecture
+from profiler.core.constants import Calibration, Linear, Setup
+from profiler.core.request import Request
+from profiler.core.units import MIB
+from profiler.engines.vllm.sizing.kv_layout import KvLayout, lay_out
+from profiler.engines.vllm.sizing.overheads import Overheads, Stage, overheads_of
+from profiler.engines.vllm.sizing.resolve import Resolved, resolve
+from profiler.engines.vllm.weights import (
+    Loading,
+    StageWeights,
+    context_limits,
+    layout_problem,
+    stage_weights,
+)
+from profiler.hardware import Gpu
+
+_CPU_BLOCK_MULTIPLE = 32
+
+
+class RefusedSettingsError(Exception):
+    """vLLM would not accept these settings. That is a prediction, not a fault of the request."""
+
+
+@dataclass(frozen=True)
+class StageProblem:
+    weights: StageWeights
+    block_bytes: int
+    overheads: Overheads
+
+    @property
+    def weights_bytes(self) -> int:
+        return self.weights.total_bytes
+
+    def largest(self, figure: str, calibration: Calibration, setup: Setup) -> Linear:
+        return max(self.overheads[figure], key=lambda formula: formula.evaluate(calibration, setup))
+
+
+@dataclass(frozen=True)
+class Problem:
+    request: Request
+    model: Architecture
+    resolved: Resolved
+    layout: KvLayout
+    stages: tuple[StageProblem, ...]
+    setup: Setup
+
+
+def pose(request: Request, model: Architecture, gpu: Gpu | None, is_cold: bool) -> Problem:
+    """Raises RefusedSettingsError, or InputError for what is not modelled."""
+    resolved = resolve(request, model, gpu)
+    loading = Loading(
+        version=resolved.version,
+        dtype=resolved.dtype,
+        tp=resolved.tensor_parallel_size,
+        pp=resolved.pipeline_parallel_size,
+        max_model_len=resolved.max_model_len,
+        quantization=request.settings.quantization,
+        compute_capability=gpu.compute_capability if gpu else None,
+        on_cpu=gpu is None,
+    )
+    if refusal := _refusal(request, model, resolved) or layout_problem(model, loading):
+        raise RefusedSettingsError(refusal)
+    layout = lay_out(model, resolved)
+    stages = tuple(
+        StageProblem(
+            weights,
+            layout.block_bytes(weights.layers),
+            overheads_of(Stage(model, resolved, weights.layers, is_cold)) if gpu else {},
+        )
+        for weights in stage_weights(model, loading)
+    )
+    return Problem(request, model, resolved, layout, stages, _setup(resolved))
+
+
+def warmed(problem: Problem) -> Problem:
+    """The same start on a warm compile cache."""
+    model, resolved = problem.model, problem.resolved
+    stages = (
+        replace(stage, overheads=overheads_of(Stage(model, resolved, stage.weights.layers, False)))
+        for stage in problem.stages
+    )
+    return replace(problem, stages=tuple(stages))
+
+
+def _setup(resolved: Resolved) -> Setup:
+    gpu, tp, pp = resolved.gpu, resolved.tensor_parallel_size, resolved.pipeline_parallel_size
+    return Setup(
+        version=resolved.version,
+        budget_rule=resolved.budget_rule.value,
+        gpu=gpu.name if gpu else None,
+        compute_capability=gpu.compute_capability if gpu else None,
+        # Logs round the total to 0.01 GiB, and drivers differ by more than this.
+        total_mib=round(gpu.total_bytes / (64 * MIB)) * 64 if gpu else None,
+        layout=f"tp{tp}" if tp > 1 else f"pp{pp}" if pp > 1 else None,
+    )
+
+
+def _refusal(request: Request, model: Architecture, resolved: Resolved) -> str | None:
+    length, tokens = resolved.max_model_len, resolved.max_num_batched_tokens
+    limit = context_limits(model, resolved.version).longest or length
+    if length > limit and request.env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") != "1":
+        return f"max_model_len {length:,} is above the model's {limit:,}. Lower it."
+    if tokens < resolved.max_num_seqs:
+        return (
+            f"max_num_batched_tokens {tokens:,} is below max_num_seqs {resolved.max_num_seqs:,}. "
+            "Raise the one or lower the other."
+        )
+    if tokens < length and not resolved.enable_chunked_prefill and resolved.gpu:
+        return (
+            f"Without chunked prefill, max_num_batched_tokens {tokens:,} must reach "
+            f"max_model_len {length:,}."
+        )
+    asked_block = request.settings.block_size
+    if resolved.gpu is None and resolved.block_size == asked_block:
+        is_latent = resolved.enable_chunked_prefill is False and asked_block == 16
+        if asked_block % _CPU_BLOCK_MULTIPLE and not is_latent:
+            return f"On a CPU, block_size must be a multiple of {_CPU_BLOCK_MULTIPLE}."
+    return None

@@ -1,0 +1,233 @@
+"""Fills in the settings that a request leaves out, as that release of `vllm serve` would."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from profiler.architecture.model import Architecture, LatentAttention, Moe, StateSpace
+from profiler.core.request import Request
+from profiler.core.settings import AUTO_FIT, Settings
+from profiler.core.units import GIB
+from profiler.engines.vllm.releases import NEWEST_RELEASE, BudgetRule, Traits, traits_of
+from profiler.engines.vllm.weights import context_limits
+from profiler.hardware import Gpu
+
+_V0_RULES = (BudgetRule.V0_DEVICE, BudgetRule.V0)
+_SETTING_NAMES = frozenset(Settings.model_fields)
+_V0_BATCH = (2048, 256)
+_V0_CHUNKS_ABOVE = 32768
+_CPU_BATCH_PER_RANK = (2048, 128)
+_CPU_BLOCK_SIZE = 128
+_CPU_LATENT_BLOCK_SIZE = 16
+_AMPERE, _HOPPER, _BLACKWELL = 8.0, 9.0, 10.0
+_RUNNER_V2_FAMILIES = {"qwen3": ("qwen3",), "llama": ("qwen3", "llama", "mistral")}
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """A request with nothing left to a default."""
+
+    version: str
+    traits: Traits
+    gpu: Gpu | None
+    """None on a CPU."""
+    budget_rule: BudgetRule
+    is_extensible: bool
+    uses_runner_v2: bool
+    estimates_graphs: bool
+    subtracts_graph_estimate: bool
+    sampler: str
+    is_compiled: bool
+
+    dtype: str
+    kv_cache_dtype: str
+    tensor_parallel_size: int
+    pipeline_parallel_size: int
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    gpu_memory_utilization: float
+    block_size: int
+    enable_chunked_prefill: bool
+    enable_prefix_caching: bool
+    cudagraph_mode: str
+    cudagraph_capture_sizes: tuple[int, ...]
+
+    @property
+    def is_v0(self) -> bool:
+        return self.budget_rule in _V0_RULES
+
+    @property
+    def element_bytes(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+    def settings(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name in _SETTING_NAMES}
+
+
+def resolve(request: Request, model: Architecture, gpu: Gpu | None) -> Resolved:
+    asked, version = request.settings, request.engine_version or NEWEST_RELEASE
+    traits = traits_of(version)
+    rule = _budget_rule(traits, request.env, gpu)
+    is_v0 = rule in _V0_RULES
+    length = asked.max_model_len
+    if length is None or length == AUTO_FIT:
+        length = context_limits(model, version).default
+    has_latent = any(isinstance(layer.mixer, LatentAttention) for layer in model.distinct_layers)
+    has_state = any(isinstance(layer.mixer, StateSpace) for layer in model.distinct_layers)
+
+    is_chunked = asked.enable_chunked_prefill
+    if is_chunked is None:
+        is_chunked = length > _V0_CHUNKS_ABOVE and model.vision is None if is_v0 else True
+    if gpu is None and has_latent:
+        is_chunked = False
+    tokens, seqs = _batch_limits(asked, traits, gpu, length, is_v0, is_chunked)
+    caches_prefixes = asked.enable_prefix_caching
+    if caches_prefixes is None:
+        caches_prefixes = not is_v0 and (traits.caches_state_prefixes or not has_state)
+
+    mode = asked.cudagraph_mode or ("FULL_DECODE_ONLY" if is_v0 else traits.graph_mode)
+    if gpu is None or asked.enforce_eager:
+        mode = "NONE"
+    is_extensible = (
+        traits.has_extensible_kv_cache
+        and gpu is not None
+        and asked.enable_extensible_kv_cache is not False
+        and asked.kv_cache_memory_bytes is None
+        and asked.num_gpu_blocks_override is None
+    )
+    runner_v2 = _uses_runner_v2(traits, request.env, model, has_state)
+    estimates = traits.estimates_graphs and mode != "NONE" and not is_extensible
+    estimates &= traits.runner_v2_estimates_graphs or not runner_v2
+    subtracts = _switch(request.env, "VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS")
+    return Resolved(
+        version=version,
+        traits=traits,
+        gpu=gpu,
+        budget_rule=rule,
+        is_extensible=is_extensible,
+        uses_runner_v2=runner_v2,
+        estimates_graphs=estimates,
+        subtracts_graph_estimate=estimates
+        and (traits.subtracts_graph_estimate if subtracts is None else subtracts),
+        sampler=_sampler(traits, request.env, runner_v2),
+        is_compiled=not (is_v0 or asked.enforce_eager),
+        dtype=_dtype(asked, model, gpu),
+        kv_cache_dtype=_kv_cache_dtype(asked, model),
+        tensor_parallel_size=asked.tensor_parallel_size or 1,
+        pipeline_parallel_size=asked.pipeline_parallel_size or 1,
+        max_model_len=length,
+        max_num_seqs=seqs,
+        max_num_batched_tokens=tokens,
+        gpu_memory_utilization=asked.gpu_memory_utilization
+        or (1.0 if is_extensible else traits.utilization),
+        block_size=_block_size(asked, traits, gpu, has_latent),
+        enable_chunked_prefill=is_chunked,
+        enable_prefix_caching=caches_prefixes,
+        cudagraph_mode=mode,
+        cudagraph_capture_sizes=()
+        if gpu is None or mode == "NONE"
+        else _capture_sizes(asked, traits, model, gpu, seqs if is_v0 else tokens, seqs),
+    )
+
+
+def _switch(env: Mapping[str, str], name: str) -> bool | None:
+    value = env.get(name, "").strip().lower()
+    return value not in ("0", "false") if value else None
+
+
+def _is_older_than(gpu: Gpu | None, capability: float) -> bool:
+    return gpu is not None and (gpu.compute_capability or capability) < capability
+
+
+def _budget_rule(traits: Traits, env: Mapping[str, str], gpu: Gpu | None) -> BudgetRule:
+    wants_v1 = _switch(env, "VLLM_USE_V1")
+    if traits.budget_rule in _V0_RULES or not traits.can_fall_back_to_v0:
+        return traits.budget_rule
+    if wants_v1 is False or (wants_v1 is None and _is_older_than(gpu, _AMPERE)):
+        return BudgetRule.V0
+    return traits.budget_rule
+
+
+def _batch_limits(
+    asked: Settings, traits: Traits, gpu: Gpu | None, length: int, is_v0: bool, is_chunked: bool
+) -> tuple[int, int]:
+    if gpu is None:
+        tokens, seqs = (limit * asked.device_count for limit in _CPU_BATCH_PER_RANK)
+    elif is_v0:
+        tokens, seqs = _V0_BATCH
+    elif gpu.total_bytes >= 160 * GIB and traits.largest_gpu_batch:
+        tokens, seqs = traits.largest_gpu_batch
+    elif gpu.total_bytes < 70 * GIB or any(n in gpu.name.lower() for n in traits.counted_as_small):
+        tokens, seqs = traits.small_gpu_batch
+    else:
+        tokens, seqs = traits.large_gpu_batch
+    seqs = asked.max_num_seqs or seqs
+    if not is_chunked:
+        tokens = max(tokens, length)
+    if traits.caps_batched_tokens:
+        tokens = min(tokens, seqs * length)
+    tokens = asked.max_num_batched_tokens or tokens
+    if asked.max_num_seqs is None and traits.caps_batched_tokens:
+        seqs = min(seqs, tokens)
+    return tokens, seqs
+
+
+def _uses_runner_v2(
+    traits: Traits, env: Mapping[str, str], model: Architecture, has_state: bool
+) -> bool:
+    chosen = _switch(env, "VLLM_USE_V2_MODEL_RUNNER")
+    if chosen is not None and traits.can_choose_runner:
+        return chosen
+    if traits.runner_v2_models == "dense":
+        return not has_state and not any(
+            isinstance(layer.mlp, Moe) for layer in model.distinct_layers
+        )
+    families = _RUNNER_V2_FAMILIES.get(traits.runner_v2_models, ())
+    return traits.runner_v2_models == "all" or model.model_type in families
+
+
+def _sampler(traits: Traits, env: Mapping[str, str], runner_v2: bool) -> str:
+    if runner_v2 and not traits.runner_v2_samples_in_full:
+        return "logits_only"
+    flashinfer = _switch(env, "VLLM_USE_FLASHINFER_SAMPLER")
+    if flashinfer:
+        return "flashinfer"
+    return "triton" if flashinfer is False and traits.sampler == "flashinfer" else traits.sampler
+
+
+def _dtype(asked: Settings, model: Architecture, gpu: Gpu | None) -> str:
+    if asked.dtype not in (None, "auto"):
+        return str(asked.dtype)
+    return "float16" if model.dtype == "float16" or _is_older_than(gpu, _AMPERE) else "bfloat16"
+
+
+def _kv_cache_dtype(asked: Settings, model: Architecture) -> str:
+    if asked.kv_cache_dtype not in (None, "auto"):
+        return str(asked.kv_cache_dtype)
+    return (model.quantization and model.quantization.kv_cache_dtype) or "auto"
+
+
+def _block_size(asked: Settings, traits: Traits, gpu: Gpu | None, has_latent: bool) -> int:
+    if gpu is None:
+        return _CPU_LATENT_BLOCK_SIZE if has_latent else asked.block_size or _CPU_BLOCK_SIZE
+    if has_latent and traits.latent_block_size and (gpu.compute_capability or 0) >= _HOPPER:
+        return traits.latent_block_size
+    return asked.block_size or traits.block_size
+
+
+def _capture_sizes(
+    asked: Settings, traits: Traits, model: Architecture, gpu: Gpu, limit: int, seqs: int
+) -> tuple[int, ...]:
+    if asked.cudagraph_capture_sizes:
+        return tuple(size for size in asked.cudagraph_capture_sizes if size <= limit)
+    is_coarse = traits.has_coarse_capture_grid
+    largest = (
+        traits.blackwell_capture_cap if int(gpu.compute_capability or 0) == _BLACKWELL else 512
+    )
+    if model.model_type == "gpt_oss":
+        largest, is_coarse = 1024, True
+    elif traits.caps_capture_at_twice_the_batch:
+        largest = min(largest, 2 * seqs)
+    largest = min(asked.max_cudagraph_capture_size or largest, limit)
+    grid = (1, 2, 4, *range(8, 256, 8), *range(256, largest + 1, 16 if is_coarse else 8))
+    return tuple(size for size in grid if size <= largest)

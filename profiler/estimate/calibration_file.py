@@ -1,0 +1,95 @@
+"""The file that `calibrate` writes and `--calibration` reads."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, fields
+from functools import cache
+from math import isfinite
+from pathlib import Path
+from typing import Any
+
+from packaging.version import Version
+
+from profiler.core.constants import Calibration, Constant, Setup
+from profiler.core.errors import InputError
+
+SCHEMA_VERSION = 1
+SHIPPED_PATH = Path(__file__).with_name("calibration.json")
+
+_KIND = "kvscope calibration"
+_SETUP_FIELDS = tuple(field.name for field in fields(Setup))
+
+
+@cache
+def shipped_calibration() -> Calibration:
+    return Calibration(map(_constant, json.loads(SHIPPED_PATH.read_bytes())["constants"]))
+
+
+def load_calibration(path: Path | None = None) -> Calibration:
+    """The constants in `path`, with the shipped ones for any set-up that is nearer to those."""
+    return shipped_calibration() if path is None else _read(path).over(shipped_calibration())
+
+
+def is_calibration(path: Path) -> bool:
+    try:
+        _read(path)
+    except InputError:
+        return False
+    return True
+
+
+def calibration_text(calibration: Calibration, about: Mapping[str, object]) -> str:
+    """One constant per line, so that a change reads well in a diff."""
+    head = json.dumps({"schema_version": SCHEMA_VERSION, "kind": _KIND, **about}, indent=2)
+    lines = ",\n".join(f"    {json.dumps(_entry(each))}" for each in calibration.constants)
+    return f'{head.removesuffix("}").rstrip()},\n  "constants": [\n{lines}\n  ]\n}}\n'
+
+
+def _entry(constant: Constant) -> dict[str, object]:
+    setup = {name: value for name, value in asdict(constant.setup).items() if value is not None}
+    return {
+        "name": constant.name,
+        "value": constant.value,
+        "versions": [setup.pop("version"), constant.last_version],
+        **setup,
+        "runs": constant.runs,
+        "models": constant.models,
+        **({"scaled": True} if constant.is_scaled else {}),
+    }
+
+
+def _constant(entry: Mapping[str, Any]) -> Constant:
+    first, last = entry["versions"]
+    setup = Setup(first, **{name: entry[name] for name in _SETUP_FIELDS if name in entry})
+    support = entry["runs"], entry["models"], entry.get("scaled", False)
+    return Constant(entry["name"], float(entry["value"]), setup, last, *support)
+
+
+def _read(path: Path) -> Calibration:
+    next_step = "Give a file that `kvscope calibrate` wrote."
+    try:
+        data = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. {next_step}") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}. {next_step}") from error
+    if not isinstance(data, dict) or data.get("kind") != _KIND:
+        raise InputError(f"{path} is not a calibration. {next_step}")
+    if data.get("schema_version") != SCHEMA_VERSION:
+        raise InputError(
+            f"{path} has format {data.get('schema_version')}, and this kvscope reads "
+            f"{SCHEMA_VERSION}. Upgrade kvscope."
+        )
+    try:
+        return Calibration([_checked(_constant(entry)) for entry in data["constants"]])
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{path} has a damaged constant ({error!r}). {next_step}") from error
+
+
+def _checked(constant: Constant) -> Constant:
+    if not isfinite(constant.value) or abs(constant.value) > 2**50:
+        raise ValueError(f"{constant.name} is {constant.value}")
+    Version(constant.last_version)
+    hash(constant)
+    constant.distance_to(Setup("0.1", gpu="another", layout="tp2"))
+    return constant

@@ -1,0 +1,234 @@
+"""How far a prediction can be trusted: 90% intervals, and warnings that name each doubt.
+
+The measured part of a margin comes from held-out residuals, which `calibrate` stores. The shares
+below are judgement, for what no measurement covers.
+"""
+
+from dataclasses import dataclass, field
+
+from profiler.core.constants import SAME_SETUP, Calibration
+from profiler.core.figures import Figures, Outcome
+from profiler.core.units import GIB, format_bytes
+from profiler.engines.vllm.releases import NEWEST_RELEASE, release_of
+from profiler.engines.vllm.serve_line import flags_with_effect
+from profiler.engines.vllm.sizing.budget import pool_bytes
+from profiler.engines.vllm.sizing.solution import Solution
+
+MARGIN_FIGURES = (
+    "kv_cache_bytes",
+    "activation_bytes",
+    "non_torch_bytes",
+    "cuda_graph_bytes",
+    "cuda_graph_estimate_bytes",
+)
+CALIBRATION_SCENARIO = "gpu-calibrate"
+
+_DOUBLING_DISTANCE = 3.0
+"""A margin has doubled at this distance from the nearest calibrated set-up, and then stays."""
+_UNMEASURED_WARMUP_BYTES = GIB // 2
+_UNMEASURED_PEAK_SHARE = 0.3
+_UNKNOWN_FLAG_SHARE = 0.05
+_HUNGRY_FLAG_SHARE = 0.3
+_NEWER_RELEASE_SHARE = 0.05
+_GENERIC_LAYOUT_SHARE = 0.25
+_TIGHT_SHARE_OF_PEAK = 0.75
+"""In published failures, torch held 0.6 of the peak activation as reserved but unusable."""
+
+
+@dataclass
+class Doubts:
+    margins: dict[str, float] = field(default_factory=dict)
+    """Either way, by figure."""
+    more_room: float = 0
+    less_room: float = 0
+    """What the pool may gain or lose beyond its margin."""
+    less_activation: float = 0
+    is_calibrated: bool = True
+    warnings: list[str] = field(default_factory=list)
+
+
+def doubts_about(solution: Solution, warm: Solution | None, calibration: Calibration) -> Doubts:
+    """`warm` is the same start on a warm compile cache, where the request leaves that open."""
+    problem, stage = solution.problem, solution.limiting_stage
+    weights = stage.problem.weights
+    doubts = Doubts(warnings=[*problem.model.warnings, *weights.warnings])
+    if problem.resolved.gpu is not None:
+        _add_measured_margins(doubts, solution, calibration)
+        _add_unmeasured_parts(doubts, solution, calibration)
+    elif solution.outcome is None:
+        doubts.warnings.append(
+            "On a CPU the pool depends on the host's free memory. Give kv_cache_memory_bytes."
+        )
+    doubts.margins["weights_bytes"] = weights.uncertainty * weights.total_bytes
+    if stage.budget_bytes is None:
+        doubts.margins["kv_cache_bytes"] = doubts.more_room = doubts.less_room = 0
+    else:
+        doubts.margins["kv_cache_bytes"] += doubts.margins["weights_bytes"]
+    _add_what_is_not_modelled(doubts, solution)
+    if warm is not None:
+        _add_cache_state(doubts, solution, warm)
+    _warn_of_a_close_call(doubts, solution)
+    doubts.warnings = list(dict.fromkeys(doubts.warnings))
+    return doubts
+
+
+def _add_measured_margins(doubts: Doubts, solution: Solution, calibration: Calibration) -> None:
+    setup, stage = solution.problem.setup, solution.limiting_stage
+    (non_torch,) = stage.problem.overheads["non_torch_bytes"]
+    found = [calibration.nearest(name, setup) for name in non_torch.fitted]
+    distance = max(each[1] if each else _DOUBLING_DISTANCE for each in found)
+    doubts.is_calibrated = distance <= SAME_SETUP
+    growth = 1 + min(distance / _DOUBLING_DISTANCE, 1)
+    for figure in MARGIN_FIGURES:
+        own = calibration.nearest(f"margin.{figure}", setup)
+        if own and own[1] <= SAME_SETUP and doubts.is_calibrated:
+            doubts.margins[figure] = own[0].value
+            continue
+        margin = calibration.value(f"transfer_margin.{figure}", setup)
+        if setup.layout:
+            margin = max(margin, calibration.value(f"parallel_transfer_margin.{figure}", setup))
+        doubts.margins[figure] = growth * margin
+    # A batch far larger than any measured has an error in proportion.
+    scaled = calibration.value("relative_margin.activation_bytes", setup)
+    for figure in ("activation_bytes", "kv_cache_bytes"):
+        doubts.margins[figure] = max(
+            doubts.margins[figure], scaled * stage.sizes["activation_bytes"]
+        )
+    if not doubts.is_calibrated and found[0] and not solution.problem.resolved.is_extensible:
+        nearest = max(filter(None, found), key=lambda each: each[1])[0].setup
+        layout = f" with {setup.layout}" if setup.layout else ""
+        doubts.warnings.append(
+            f"vLLM {setup.version} on {setup.gpu}{layout} has not been calibrated. The nearest "
+            f"set-up is {nearest.version} on {nearest.gpu}, and the interval is wider."
+        )
+
+
+def _add_unmeasured_parts(doubts: Doubts, solution: Solution, calibration: Calibration) -> None:
+    problem, stage = solution.problem, solution.limiting_stage
+    resolved, margins = problem.resolved, doubts.margins
+    peak_doubt = _UNMEASURED_PEAK_SHARE * stage.sizes["activation_bytes"]
+    if resolved.gpu is not None:
+        doubts.more_room += resolved.gpu.total_spread_bytes * resolved.gpu_memory_utilization
+    if resolved.is_extensible:
+        warmup = calibration.nearest("warmup_bytes", problem.setup)
+        if not (warmup and warmup[1] <= SAME_SETUP and doubts.is_calibrated):
+            doubts.is_calibrated = False
+            margins["activation_bytes"] += peak_doubt
+            margins["kv_cache_bytes"] += peak_doubt
+            graphs = stage.sizes.get("cuda_graph_bytes", 0)
+            doubts.more_room += graphs / 2
+            doubts.less_room += _UNMEASURED_WARMUP_BYTES + (graphs and margins["cuda_graph_bytes"])
+            doubts.warnings.append(
+                f"These figures are uncalibrated: vLLM {resolved.version} sizes its pool after "
+                f"warm-up, and no such start has been measured on {problem.setup.gpu}. To "
+                f"calibrate, run scenarios/{CALIBRATION_SCENARIO}.yaml (`kvscope init "
+                f"{CALIBRATION_SCENARIO}`), then `kvscope calibrate`."
+            )
+    tower = problem.model.vision
+    if tower is not None:
+        peak = stage.problem.largest("activation_bytes", calibration, problem.setup)
+        if peak.label == "vision encoder" or not tower.tokens_per_item:
+            margins["activation_bytes"] += 2 * peak_doubt
+            margins["kv_cache_bytes"] += 2 * peak_doubt
+            doubts.warnings.append(
+                "The vision encoder may set the peak activation, and its formula is uncalibrated."
+            )
+
+
+def _add_what_is_not_modelled(doubts: Doubts, solution: Solution) -> None:
+    problem, stage = solution.problem, solution.limiting_stage
+    whole = stage.budget_bytes or 0
+    for flag, effect in dict(flags_with_effect(problem.request.extra_args)).items():
+        if effect == "takes_memory":
+            # A draft model has cache layers too, so even a fixed pool holds fewer tokens.
+            doubts.less_room = max(
+                doubts.less_room, _HUNGRY_FLAG_SHARE * (whole or stage.available_bytes)
+            )
+            doubts.warnings.append(
+                f"{flag} takes memory that is not modelled. The figures leave it out, so expect "
+                "the lower part of the interval."
+            )
+        elif effect == "unknown":
+            _widen(doubts, _UNKNOWN_FLAG_SHARE * whole)
+            doubts.warnings.append(f"{flag} is not modelled, and is taken to change nothing.")
+    if release_of(problem.resolved.version).release[:2] > release_of(NEWEST_RELEASE).release[:2]:
+        _widen(doubts, _NEWER_RELEASE_SHARE * (whole or stage.available_bytes))
+        doubts.warnings.append(
+            f"vLLM {problem.resolved.version} is newer than this kvscope, which applies the rules "
+            f"of {NEWEST_RELEASE}."
+        )
+    if not problem.model.is_exact:
+        _widen(doubts, _GENERIC_LAYOUT_SHARE * max(stage.available_bytes, 0))
+
+
+def _widen(doubts: Doubts, size_bytes: float) -> None:
+    doubts.margins["kv_cache_bytes"] = max(doubts.margins["kv_cache_bytes"], size_bytes)
+
+
+def _add_cache_state(doubts: Doubts, cold: Solution, warm: Solution) -> None:
+    gain = warm.limiting_stage.available_bytes - cold.limiting_stage.available_bytes
+    if gain <= 0:
+        return
+    doubts.less_activation = gain
+    doubts.more_room += gain
+    if gain > GIB // 10:
+        doubts.warnings.append(
+            f"This is a first start. On a warm compile cache the pool is {format_bytes(gain)} larger."
+        )
+
+
+def _warn_of_a_close_call(doubts: Doubts, solution: Solution) -> None:
+    pool, problem = solution.pool, solution.problem
+    if pool is None:
+        return
+    needed = problem.layout.blocks_per_request(pool.max_model_len)
+    margin = doubts.margins["kv_cache_bytes"]
+    if solution.outcome is Outcome.OK:
+        if solution.pool_with(-margin - doubts.less_room).blocks < needed:
+            doubts.warnings.append("At the low end of the interval, one request does not fit.")
+        spare, sizes = solution.spare_bytes(), solution.limiting_stage.sizes
+        is_tight = spare is not None and spare < _TIGHT_SHARE_OF_PEAK * sizes["activation_bytes"]
+        if spare is not None and is_tight and not problem.resolved.is_extensible:
+            doubts.warnings.append(
+                f"Only {format_bytes(max(spare, 0))} stays free beside the pool, and fragmentation "
+                "can then fail the warm-up. A lower gpu_memory_utilization is safer."
+            )
+    elif pool.blocks <= needed < solution.pool_with(margin + doubts.more_room).blocks:
+        doubts.warnings.append("At the high end of the interval, it would start.")
+
+
+def intervals(
+    solution: Solution, figures: Figures, doubts: Doubts
+) -> dict[str, tuple[int | float, int | float]]:
+    known, margins = figures.known(), doubts.margins
+    bounds = {
+        name: (max(value - round(margin), min(value, 0)), value + round(margin))
+        for name, value in known.items()
+        for margin in [margins.get(name, 0) if value else 0]
+    }
+    if "activation_bytes" in bounds:
+        low, high = bounds["activation_bytes"]
+        bounds["activation_bytes"] = max(low - round(doubts.less_activation), 0), high
+    if "kv_cache_blocks" not in known:
+        return bounds
+    room = margins["kv_cache_bytes"]
+    ends = solution.pool_with(-room - doubts.less_room), solution.pool_with(room + doubts.more_room)
+    stage = solution.limiting_stage.problem
+    low_bytes, high_bytes = (pool_bytes(solution.problem, stage, end.blocks) for end in ends)
+    bounds |= {
+        "kv_cache_bytes": (low_bytes, high_bytes),
+        "kv_cache_blocks": (ends[0].blocks, ends[1].blocks),
+        "kv_cache_tokens": (ends[0].logged_tokens, ends[1].logged_tokens),
+        "max_concurrency": (
+            min(ends[0].concurrency, known["max_concurrency"]),
+            max(ends[1].concurrency, known["max_concurrency"]),
+        ),
+    }
+    if gpu := solution.problem.resolved.gpu:
+        # No published run has NVML's total, so every part that makes it up counts in full.
+        peak = known["device_peak_bytes"]
+        spread = round(
+            known["activation_bytes"] + margins["cuda_graph_bytes"] + margins["non_torch_bytes"]
+        )
+        bounds["device_peak_bytes"] = peak - spread, max(min(peak + spread, gpu.total_bytes), peak)
+    return bounds

@@ -1,0 +1,66 @@
+"""The two rules of thumb that people size hardware with. Both give a total for all GPUs."""
+
+from dataclasses import dataclass
+
+from profiler.core.request import Baselines
+from profiler.engines.vllm.sizing.solution import Solution
+
+PARAMETER_RULE_FACTOR = 1.2
+KV_RULE_FACTOR = 1.05
+
+
+def parameter_rule(parameters: float, bits: float, factor: float = PARAMETER_RULE_FACTOR) -> int:
+    """parameters × 4 bytes ÷ (32 / bits) × 1.2. It knows nothing of context or batch."""
+    return round(parameters * 4 / (32 / bits) * factor)
+
+
+def kv_rule(parameters: float, bits: float, kv_bytes: float, factor: float = KV_RULE_FACTOR) -> int:
+    """(weights + KV) × 1.05."""
+    return round((parameters * bits / 8 + kv_bytes) * factor)
+
+
+@dataclass(frozen=True)
+class Need:
+    """What serving one request of full length takes, on all ranks together."""
+
+    parameters: int
+    bits: int
+    context: int
+    kv_bytes_per_token: int
+    """Of the whole model, as the rule's users would look it up."""
+    device_bytes: int
+    """By our model."""
+
+    @property
+    def linear_kv_bytes(self) -> int:
+        return self.kv_bytes_per_token * self.context
+
+    def baselines(self) -> Baselines:
+        return Baselines(
+            model_bytes=self.device_bytes,
+            parameter_rule_bytes=parameter_rule(self.parameters, self.bits),
+            kv_rule_bytes=kv_rule(self.parameters, self.bits, self.linear_kv_bytes),
+        )
+
+
+def need_of(solution: Solution) -> Need:
+    problem = solution.problem
+    model, resolved, layout = problem.model, problem.resolved, problem.layout
+    tp = resolved.tensor_parallel_size
+    context = solution.pool.max_model_len if solution.pool else resolved.max_model_len
+    blocks = layout.blocks_per_request(context)
+    per_rank = [
+        stage.problem.weights_bytes
+        + sum(size for name, size in stage.sizes.items() if name != "cuda_graph_estimate_bytes")
+        + blocks * stage.problem.block_bytes
+        for stage in solution.stages
+    ]
+    on_line = {"fp8": 8, "bitsandbytes": 4}.get(problem.request.settings.quantization or "")
+    stored_bits = model.quantization.weight_bits if model.quantization else on_line
+    return Need(
+        parameters=model.parameter_count,
+        bits=stored_bits or 8 * resolved.element_bytes,
+        context=context,
+        kv_bytes_per_token=layout.unsplit_bytes_per_token,
+        device_bytes=tp * sum(per_rank),
+    )

@@ -1,0 +1,44 @@
+"""What `kvscope calibrate` prints."""
+
+from profiler.analysis.calibrate import Calibrated, Error
+from profiler.report.layout import Section
+from profiler.report.text import LABELS, UNKNOWN
+
+_STAGES = {"before": "before", "after": "after", "held_out": "held out"}
+_MOST_SETUPS_NAMED = 3
+
+
+def calibration_sections(result: Calibrated) -> list[Section]:
+    explanation = "held out: each model, predicted by constants fitted on the other models."
+    if not result.held_out:
+        explanation = "Held-out error needs runs of a second model; `after` flatters without it."
+    errors = Section(
+        "Error: median / 90th percentile",
+        header=["figure", "runs", *_STAGES.values()],
+        rows=[
+            [
+                LABELS[figure],
+                str(stages["after"].runs),
+                *(_show(stages.get(name)) for name in _STAGES),
+            ]
+            for figure, stages in result.errors.items()
+        ],
+        lines=[explanation],
+        text_columns=frozenset({0}),
+    )
+    undetermined = Section(
+        "Constants that these runs cannot determine; the nearest calibrated value stays",
+        header=["constant", "for", "runs that would"],
+        rows=[[each.name, _some(each.setups), each.needs] for each in result.undetermined],
+        text_columns=frozenset({0, 1, 2}),
+    )
+    return [errors, undetermined] if result.undetermined else [errors]
+
+
+def _show(error: Error | None) -> str:
+    return UNKNOWN if error is None else f"{error.median:.2%} / {error.p90:.2%}"
+
+
+def _some(setups: tuple[str, ...]) -> str:
+    more = len(setups) - _MOST_SETUPS_NAMED
+    return ", ".join(setups[:_MOST_SETUPS_NAMED]) + (f" and {more} more" if more > 0 else "")

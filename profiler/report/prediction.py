@@ -1,0 +1,146 @@
+"""A prediction, as `kvscope estimate` prints it."""
+
+from profiler.architecture import Checkpoint
+from profiler.core.constants import Calibration, Setup
+from profiler.core.figures import Outcome
+from profiler.core.request import Prediction
+from profiler.core.units import GB, format_bytes
+from profiler.estimate.rules import KV_RULE_FACTOR, PARAMETER_RULE_FACTOR, kv_rule, parameter_rule
+from profiler.report.layout import Section
+from profiler.report.text import LABELS, show_figure, show_value
+
+_ROWS = (
+    "budget_bytes",
+    "weights_bytes",
+    "activation_bytes",
+    "non_torch_bytes",
+    "cuda_graph_bytes",
+    "cuda_graph_estimate_bytes",
+    "kv_cache_bytes",
+    "kv_bytes_per_token",
+    "kv_cache_blocks",
+    "kv_cache_tokens",
+    "max_concurrency",
+    "device_peak_bytes",
+)
+_OWN_LABELS = {"device_peak_bytes": "total in NVML", "max_concurrency": "full-length requests"}
+_SHOWN_SETTINGS = (
+    "max_model_len",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "gpu_memory_utilization",
+    "dtype",
+    "kv_cache_dtype",
+    "block_size",
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
+    "cudagraph_mode",
+)
+
+
+def prediction_sections(model: str, prediction: Prediction) -> list[Section]:
+    device = prediction.gpu or "unknown"
+    if prediction.gpu_total_bytes:
+        count = f"{len(prediction.ranks)} × " if len(prediction.ranks) > 1 else ""
+        device = f"{count}{device} ({format_bytes(prediction.gpu_total_bytes)})"
+    settings = prediction.settings
+    shown = (f"{name}={show_value(settings[name])}" for name in _SHOWN_SETTINGS if name in settings)
+    sections = [
+        Section(
+            f"{model} on {device}, vLLM {prediction.engine_version}",
+            lines=[" ".join(shown), _verdict(prediction)],
+        ),
+        _figures(prediction),
+        _stages(prediction),
+        Section("Warnings", lines=prediction.warnings),
+    ]
+    return [each for each in sections if each.rows or each.lines]
+
+
+def _verdict(prediction: Prediction) -> str:
+    if prediction.outcome is None:
+        return "Whether it starts cannot be told."
+    if prediction.outcome is not Outcome.OK:
+        return f"It does not start ({prediction.outcome}). {prediction.reason}"
+    return f"It starts. The longest context that fits is {prediction.longest_context:,} tokens."
+
+
+def _figures(prediction: Prediction) -> Section:
+    known, rows = prediction.predicted.known(), []
+    for name in filter(known.__contains__, _ROWS):
+        low, high = (show_figure(name, end) for end in prediction.interval[name])
+        interval = "" if low == high else f"{low} to {high}"
+        rows.append([_OWN_LABELS.get(name, LABELS[name]), show_figure(name, known[name]), interval])
+    return Section(
+        "Per device", ["figure", "predicted", "90% interval"], rows, text_columns=frozenset({0, 2})
+    )
+
+
+def _stages(prediction: Prediction) -> Section:
+    shards = prediction.settings.get("tensor_parallel_size")
+    stages = prediction.ranks[:: shards if isinstance(shards, int) else 1]
+    names = ("weights_bytes", "activation_bytes", "kv_cache_bytes", "device_peak_bytes")
+    return Section(
+        "By pipeline stage",
+        header=["stage", *(_OWN_LABELS.get(name, LABELS[name]) for name in names)],
+        rows=[
+            [str(index), *(show_figure(name, getattr(stage, name)) for name in names)]
+            for index, stage in enumerate(stages if len(stages) > 1 else ())
+        ],
+    )
+
+
+def checkpoint_section(checkpoint: Checkpoint, prediction: Prediction) -> Section:
+    loaded = sum(rank.weights_bytes or 0 for rank in prediction.ranks)
+    return Section(
+        "Checkpoint against loaded weights",
+        header=["in the files", "loaded, on all ranks", "difference"],
+        rows=[
+            [
+                f"{checkpoint.tensor_bytes:,} B",
+                f"{loaded:,} B",
+                f"{loaded / checkpoint.tensor_bytes - 1:+.2%}",
+            ]
+        ],
+        lines=["The file format costs nothing: a difference is dtype, padding, copies or buffers."],
+    )
+
+
+def _gb(size: float) -> str:
+    return f"{size / GB:,.1f} GB"
+
+
+def rules_section(
+    parameters: int,
+    bits: int,
+    kv_bytes: int | None,
+    calibration: Calibration,
+    ours: int | None = None,
+    remarks: tuple[str, ...] = (),
+) -> Section:
+    """`kv_bytes` is for the second rule, and `ours` the analytical model's answer."""
+    weights = parameters * bits / 8
+    first = f"{parameters / 1e9:,.4g} billion × 4 B ÷ (32 / {bits}) × {PARAMETER_RULE_FACTOR}"
+    rows = [["parameter rule", first, _gb(parameter_rule(parameters, bits))]]
+    if kv_bytes is not None:
+        overhead = (weights + kv_bytes) * (KV_RULE_FACTOR - 1)
+        second = (
+            f"{weights / GB:,.1f} weights + {kv_bytes / GB:,.1f} KV + {overhead / GB:,.2f} (5%)"
+        )
+        rows.append(["KV rule", second, _gb(kv_rule(parameters, bits, kv_bytes))])
+    if ours is not None:
+        rows.append(["our model", "weights, overheads and one full-length request", _gb(ours)])
+    fitted = [
+        calibration.value(name, Setup("0")) for name in ("parameter_rule_factor", "kv_rule_factor")
+    ]
+    return Section(
+        "Rules of thumb: memory on all GPUs together (1 GB is 10^9 bytes)",
+        header=["rule", "sum", "total"],
+        rows=rows,
+        lines=[
+            *remarks,
+            f"Fitted to the calibration's runs, the factors {PARAMETER_RULE_FACTOR} and "
+            f"{KV_RULE_FACTOR} become {fitted[0]:.2f} and {fitted[1]:.2f}.",
+        ],
+        text_columns=frozenset({0, 1}),
+    )

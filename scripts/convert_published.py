@@ -1,0 +1,69 @@
+"""Write results/published/vllm.jsonl from a collection of published starts and their logs.
+
+Usage: python scripts/convert_published.py FOLDER, where FOLDER holds vllm.jsonl and logs/. Only
+figures carry over. The logs and the configs are other people's files, and stay where they are.
+"""
+
+import gzip
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from profiler.core.units import GIB
+from profiler.engines.vllm.log import VllmLogReader
+from profiler.estimate import read_request
+from profiler.estimate.prediction import problem_of
+
+TARGET = Path(__file__).resolve().parents[1] / "results" / "published" / "vllm.jsonl"
+
+
+def context_gib(log: Path) -> float | None:
+    reader = VllmLogReader()
+    with gzip.open(log, "rt", errors="replace") as lines:
+        for line in lines:
+            reader.feed(line)
+    sizes = [rank.context_bytes for rank in reader.testimony(1).ranks if rank.context_bytes]
+    return round(max(sizes) / GIB, 2) if sizes else None
+
+
+def with_short_capture_sizes(request: dict[str, Any]) -> dict[str, Any]:
+    """Name only the largest size where the release's own grid gives the same list."""
+    settings = dict(request["settings"])
+    sizes = settings.pop("cudagraph_capture_sizes", None)
+    if not sizes:
+        return request
+    short = request | {"settings": settings | {"max_cudagraph_capture_size": max(sizes)}}
+    resolved = problem_of(read_request(short)).resolved
+    return short if list(resolved.cudagraph_capture_sizes) == sorted(sizes) else request
+
+
+def convert(row: dict[str, Any], folder: Path) -> dict[str, Any]:
+    hub_id = row["request"]["model"].removesuffix(".json").replace("--", "/")
+    request = row["request"] | {"model": hub_id}
+    observed = dict(row["observed"])
+    if row.get("log") and (context := context_gib(folder / row["log"])):
+        observed["context_gib"] = context
+    assumed = [note.partition(": ")[2] for note in row["notes"] if note.startswith("assumed, ")]
+    return {
+        "id": row["id"],
+        "group": row["group"],
+        "source": row["source"].removeprefix("github:").partition(":")[0],
+        "request": with_short_capture_sizes(request) if row["observed"] else request,
+        **({"assumed": assumed[0].split(", ")} if assumed else {}),
+        "outcome": row["outcome"],
+        "observed": observed,
+    }
+
+
+def main() -> None:
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    folder = Path(sys.argv[1])
+    rows = map(json.loads, (folder / "vllm.jsonl").read_text().splitlines())
+    lines = [json.dumps(convert(row, folder), separators=(",", ":")) for row in rows]
+    TARGET.write_text("\n".join(lines) + "\n")
+
+
+if __name__ == "__main__":
+    main()

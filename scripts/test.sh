@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Installs kvscope with its test tools in .venv, and runs the tests. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+source scripts/venv.sh
+use_venv ".[test]"
+exec pytest "$@"

@@ -1,0 +1,57 @@
+"""Real vLLM on a real card. It installs vLLM's wheel if there is none at hand."""
+
+import csv
+import io
+
+import pytest
+
+from profiler.capture.devices import find_machine, nvml_problem
+from tests.support.cli import Workspace
+from tests.support.models import QWEN3
+
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+
+MIB = 2**20
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory):
+    if nvml_problem() or not (devices := find_machine().devices):
+        pytest.skip("there is no NVIDIA GPU")
+    workspace = Workspace(
+        tmp_path_factory.mktemp("gpu"), {"CUDA_VISIBLE_DEVICES": devices[0].visible_as}
+    )
+    workspace.scenario(
+        QWEN3 | {"num_hidden_layers": 24},
+        engine="vllm",
+        settings={"load_format": "dummy", "max_model_len": 4096, "gpu_memory_utilization": 0.6},
+        sweep={"cudagraph_mode": ["NONE", "FULL_AND_PIECEWISE"]},
+        workload={"concurrency": 4, "prompt_tokens": 100, "output_tokens": 512},
+        compile_cache="cold",
+    )
+    return workspace, workspace.run()
+
+
+def test_the_witnesses_agree(sweep):
+    for record in sweep[1]:
+        assert (record["outcome"], record["warnings"]) == ("ok", [])
+        assert record["sources"]["activation_bytes"] == "probe"
+        pool = record["observed"]["kv_cache_bytes"]
+        assert record["witnesses"]["nvml"]["kv_cache_bytes"] == pytest.approx(pool, rel=0.05)
+
+
+def test_the_prediction_holds(sweep):
+    for record in sweep[1]:
+        observed, predicted = record["observed"], record["predicted"]
+        for name in ("kv_bytes_per_token", "kv_cache_used_peak_bytes"):
+            assert observed[name] == predicted[name]
+        low, high = record["prediction"]["interval"]["kv_cache_tokens"]
+        assert low <= observed["kv_cache_tokens"] <= high
+
+
+def test_nvml_sees_the_graphs_that_the_engine_reports(sweep):
+    report = sweep[0].kvscope("report", "out", "--format", "csv").stdout
+    _, row = csv.DictReader(io.StringIO(report))
+    engine = int(row["graph_engine_bytes"])
+    assert int(row["graph_sampled_bytes"]) == pytest.approx(engine, rel=0.25, abs=64 * MIB)
+    assert int(row["graph_difference_bytes"]) > 0

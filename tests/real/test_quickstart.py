@@ -1,0 +1,73 @@
+"""The README's path for someone with no checkout: a wheel, `init`, `run` and `report`."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from uv import find_uv_bin
+
+from tests.support.cli import ROOT, json_lines
+
+pytestmark = pytest.mark.slow
+
+
+def call(*command, folder):
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    env |= {"CUDA_VISIBLE_DEVICES": "", "COLUMNS": "80"}
+    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.fixture(scope="module")
+def kvscope(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("installed")
+    call(sys.executable, "-m", "pip", "wheel", "--no-deps", ROOT, folder=folder)
+    (wheel,) = folder.glob("*.whl")
+    call(find_uv_bin(), "venv", "--python", sys.executable, "venv", folder=folder)
+    call(sys.executable, "-m", "pip", "--python", "venv", "install", wheel, folder=folder)
+    return lambda *args: call(folder / "venv" / "bin" / "kvscope", *args, folder=folder)
+
+
+@pytest.fixture(scope="module")
+def records(kvscope):
+    kvscope("init")
+    return json_lines(kvscope("run", "quickstart.yaml", "--json"))
+
+
+def test_it_takes_four_starts_and_all_are_clean(records):
+    assert [(record["outcome"], record["warnings"]) for record in records] == [("ok", [])] * 4
+
+
+def test_the_kv_cache_is_predicted_exactly(records):
+    for record in records:
+        for name in (
+            "kv_cache_bytes",
+            "kv_cache_blocks",
+            "kv_cache_tokens",
+            "kv_cache_used_peak_bytes",
+        ):
+            assert record["observed"][name] == record["predicted"][name] > 0
+
+
+def test_host_sampling_sees_the_pool(records):
+    for record in records:
+        pool = record["observed"]["kv_cache_bytes"]
+        assert record["witnesses"]["host"]["kv_cache_bytes"] == pytest.approx(pool, rel=0.05)
+
+
+def test_graphs_are_not_applicable_rather_than_free(records):
+    assert records[0]["observed"]["cuda_graph_bytes"] is None
+    assert "CPU" in records[0]["unknown"]["cuda_graph_bytes"]
+
+
+def test_the_report_reads_at_80_columns(kvscope, records):
+    table = kvscope("report", "kvscope-results").stdout
+    assert all(record["id"] in table for record in records)
+    assert max(map(len, table.splitlines())) <= 80
+
+
+def test_the_wheel_holds_the_data_for_an_estimate(kvscope):
+    (answer,) = json_lines(kvscope("estimate", "Qwen/Qwen3-8B", "--gpu", "h100", "--json"))
+    assert answer["outcome"] == "ok"
