@@ -88,6 +88,8 @@ def _add_measured_margins(doubts: Doubts, solution: Solution, calibration: Calib
         if setup.layout:
             margin = max(margin, calibration.value(f"parallel_transfer_margin.{figure}", setup))
         doubts.margins[figure] = growth * margin
+    if "cuda_graph_estimate_bytes" in stage.charges and not doubts.is_calibrated:
+        doubts.margins["kv_cache_bytes"] += doubts.margins["cuda_graph_estimate_bytes"]
     # A batch far larger than any measured has an error in proportion.
     scaled = calibration.value("relative_margin.activation_bytes", setup)
     for figure in ("activation_bytes", "kv_cache_bytes"):
@@ -173,7 +175,7 @@ def _add_cache_state(doubts: Doubts, cold: Solution, warm: Solution) -> None:
     doubts.more_room += gain
     if gain > GIB // 10:
         doubts.warnings.append(
-            f"This is a first start. On a warm compile cache the pool is {format_bytes(gain)} larger."
+            f"This is a first start. A warm compile cache adds {format_bytes(gain)} to the pool."
         )
 
 
@@ -186,15 +188,21 @@ def _warn_of_a_close_call(doubts: Doubts, solution: Solution) -> None:
     if solution.outcome is Outcome.OK:
         if solution.pool_with(-margin - doubts.less_room).blocks < needed:
             doubts.warnings.append("At the low end of the interval, one request does not fit.")
-        spare, sizes = solution.spare_bytes(), solution.limiting_stage.sizes
-        is_tight = spare is not None and spare < _TIGHT_SHARE_OF_PEAK * sizes["activation_bytes"]
-        if spare is not None and is_tight and not problem.resolved.is_extensible:
-            doubts.warnings.append(
-                f"Only {format_bytes(max(spare, 0))} stays free beside the pool, and fragmentation "
-                "can then fail the warm-up. A lower gpu_memory_utilization is safer."
-            )
+        _warn_of_a_tight_warmup(doubts, solution)
     elif pool.blocks <= needed < solution.pool_with(margin + doubts.more_room).blocks:
         doubts.warnings.append("At the high end of the interval, it would start.")
+
+
+def _warn_of_a_tight_warmup(doubts: Doubts, solution: Solution) -> None:
+    spare, sizes = solution.spare_bytes(), solution.limiting_stage.sizes
+    if spare is None or solution.problem.resolved.is_extensible:
+        return
+    spare -= round(min(doubts.margins["cuda_graph_bytes"], sizes.get("cuda_graph_bytes", 0)))
+    if spare < _TIGHT_SHARE_OF_PEAK * sizes["activation_bytes"]:
+        doubts.warnings.append(
+            f"As little as {format_bytes(max(spare, 0))} stays free, and fragmentation can then "
+            "fail the warm-up. A smaller pool is safer."
+        )
 
 
 def intervals(

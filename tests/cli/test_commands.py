@@ -1,31 +1,11 @@
 """The commands' own behaviour: streams, exit codes and messages."""
 
 import json
-import sys
 
 import pytest
 
-from profiler.cli.main import main
 from tests.support.cli import json_lines
 from tests.support.records import make_record, store
-
-
-@pytest.fixture
-def kvscope(workspace, monkeypatch, capsys):
-    """The command in this process, which is several times quicker than a child."""
-    monkeypatch.chdir(workspace.path)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setattr("signal.signal", lambda *_: None)
-
-    def call(*args, status=0):
-        monkeypatch.setattr(sys, "argv", ["kvscope", *args])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        captured = capsys.readouterr()
-        assert ended.value.code == status, captured.err
-        return captured
-
-    return call
 
 
 def test_a_dry_run_lists_commands_and_predictions_and_writes_nothing(kvscope, workspace):

@@ -8,7 +8,7 @@ import pytest
 from profiler.runner.interpret import interpret
 from profiler.store import RunFolder
 from tests.support import vllm_stand_in as server
-from tests.support.cli import Workspace
+from tests.support.cli import STAND_IN_COMMAND, Workspace, json_lines
 from tests.support.nvml import StandInNvml
 
 WORKLOAD = {"concurrency": 3, "prompt_tokens": [17, 33, 65], "output_tokens": 8}
@@ -22,6 +22,7 @@ def sweep(request, tmp_path_factory):
     nvml.devices[1].set_used(8 * server.MIB)
     workspace = Workspace(folder, nvml.env)
     workspace.scenario(
+        engine={"command": STAND_IN_COMMAND, "version": request.param},
         sweep={"cudagraph_mode": ["NONE", "FULL_AND_PIECEWISE"]},
         env={"STAND_IN_VERSION": request.param, "STAND_IN_START_S": "1.2"},
         workload=WORKLOAD,
@@ -97,3 +98,14 @@ def test_the_record_is_rebuilt_from_the_evidence_alone(sweep):
 def test_a_second_run_starts_nothing(sweep):
     workspace, _, off, on = sweep
     assert workspace.run("--gpus", "1") == [off, on]
+
+
+@pytest.mark.slow
+def test_the_results_calibrate_the_model(sweep):
+    workspace, _, _, record = sweep
+    workspace.kvscope("calibrate", "out", "--out", "mine.json")
+    preview = ("run", "scenario.yaml", "--dry-run", "--json", "--calibration", "mine.json")
+    predicted = json_lines(workspace.kvscope(*preview))[-1]["predicted"]
+    assert record["predicted"]["non_torch_bytes"] != pytest.approx(server.NON_TORCH, rel=0.001)
+    assert predicted["non_torch_bytes"] == pytest.approx(server.NON_TORCH, rel=0.001)
+    assert predicted["cuda_graph_bytes"] == pytest.approx(server.GRAPHS, rel=0.02)

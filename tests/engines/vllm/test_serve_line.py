@@ -1,0 +1,74 @@
+import pytest
+
+from profiler.core.errors import InputError
+from profiler.core.settings import SWITCHES, Settings
+from profiler.engines.vllm.flags import serve_flags
+from profiler.engines.vllm.serve_line import flags_with_effect, parse_serve_line
+
+
+def test_a_pasted_line():
+    line = parse_serve_line(
+        [
+            "VLLM_X=1 /opt/bin/vllm serve --enforce-eager org/model \\\r\n -tp 2 --port=80 "
+            "--max_model_len=8K --no-enable-prefix-caching --cudagraph-capture-sizes 1 2 4"
+        ]
+    )
+    assert (line.model, line.env, line.extra_args) == (
+        "org/model",
+        {"VLLM_X": "1"},
+        ["--port", "80"],
+    )
+    assert Settings(**line.settings).given() == {
+        "max_model_len": 8192,
+        "tensor_parallel_size": 2,
+        "cudagraph_capture_sizes": [1, 2, 4],
+        "enforce_eager": True,
+        "enable_prefix_caching": False,
+    }
+
+
+def test_the_old_entry_point_and_an_optimization_level():
+    words = ["python", "-m", "vllm.entrypoints.openai.api_server", "--model", "a/b", "-O1"]
+    line = parse_serve_line(words)
+    assert (line.model, line.settings) == ("a/b", {"cudagraph_mode": "PIECEWISE"})
+
+
+def test_the_flags_that_we_write_read_back_as_the_same_settings():
+    settings = Settings(
+        max_model_len="auto",
+        gpu_memory_utilization=0.8,
+        cudagraph_mode="FULL",
+        cudagraph_capture_sizes=[1, 8],
+        hf_overrides={"num_hidden_layers": 2},
+        **dict.fromkeys(SWITCHES, True),
+    )
+    line = parse_serve_line(["a/b", *serve_flags(settings, (), "0.35.0")])
+    assert (Settings(**line.settings), line.extra_args) == (settings, [])
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["a/b", "--max-modle-len", "4"], "Did you mean '--max-model-len'"),
+        (["a/b", "--max-model-len"], "needs a value"),
+        (["a/b", "c/d"], "Unexpected 'c/d'"),
+        (["a/b", "--hf-overrides", "{"], "needs a JSON object"),
+        (["vllm serve 'a/b"], "Cannot read"),
+    ],
+)
+def test_a_wrong_line_is_explained(words, message):
+    with pytest.raises(InputError, match=message):
+        parse_serve_line(words)
+
+
+def test_other_flags_are_sorted_by_what_they_do_to_memory():
+    args = (
+        "--api-key k --enable-lora -dp 2 --data-parallel-size 1 --speculative-config.method x --new"
+    )
+    assert list(flags_with_effect(args.split())) == [
+        ("--api-key", "none"),
+        ("--enable-lora", "takes_memory"),
+        ("-dp", "changes_layout"),
+        ("--speculative-config", "takes_memory"),
+        ("--new", "unknown"),
+    ]
