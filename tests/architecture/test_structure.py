@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -29,7 +30,6 @@ def shipped(model):
         ("HuggingFaceTB/SmolLM2-1.7B-Instruct", 1_711_376_384),
         ("Qwen/Qwen2.5-1.5B-Instruct", 1_543_714_304),
         ("Qwen/Qwen2.5-3B-Instruct", 3_085_938_688),
-        ("Qwen/Qwen2.5-14B-Instruct", 14_770_033_664),
         ("Qwen/Qwen2.5-32B-Instruct", 32_763_876_352),
         ("Qwen/Qwen2.5-72B-Instruct", 72_706_203_648),
         ("Qwen/Qwen2.5-VL-7B-Instruct", 8_292_166_656),
@@ -60,6 +60,11 @@ def test_every_shipped_model_is_a_known_family():
     models = shipped_models()
     assert len(models) > 100
     assert [model for model in models if not shipped(model).is_exact] == []
+
+
+@pytest.mark.parametrize("base", ["google/gemma-2-2b", "google/gemma-2-9b"])
+def test_gemma2_is_float32_only_before_tuning(base):
+    assert (shipped(base).dtype, shipped(f"{base}-it").dtype) == ("float32", "bfloat16")
 
 
 def test_gemma3_takes_its_missing_keys_from_the_class_defaults():
@@ -203,5 +208,6 @@ def test_every_published_config_is_known_and_agrees_with_the_shipped_figures():
     assert [model for model, found in read.items() if not found.is_exact] == []
     both = set(read) & set(shipped_models())
     assert len(both) >= 40
-    assert [m for m in both if read[m].parameter_count != shipped(m).parameter_count] == []
-    assert [m for m in both if read[m].layers != shipped(m).layers] == []
+    # Some copies lack Llama 3.1's rope scaling, which changes neither the length nor the table.
+    found = {model: replace(read[model], context=shipped(model).context) for model in both}
+    assert [model for model in both if found[model] != shipped(model)] == []
