@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from profiler import estimate
 from profiler.core.constants import Calibration
-from profiler.core.request import Prediction
+from profiler.core.prediction import Prediction
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -30,8 +30,8 @@ THEIRS = f"""
 from aiconfigurator_core.sdk.memory import estimate_kv_cache
 def predict(batch):
     return estimate_kv_cache(
-        "{MODEL}", "h100_sxm", "vllm", tp_size=2, max_batch_size=batch, max_num_tokens=8192,
-        memory_fraction_kind="of_total", memory_fraction_value=0.9,
+        "{MODEL}", "h100_sxm", "vllm", "0.24.0", tp_size=2, max_batch_size=batch,
+        max_num_tokens=8192, memory_fraction_kind="of_total", memory_fraction_value=0.9,
     )["total_kv_size_tokens"]
 """
 # Every call has another batch size, so that no cache of whole answers can help.
@@ -60,7 +60,7 @@ def seconds_taken(*command: str | Path) -> float:
 def compare(environment: Path, trials: int) -> bool:
     python, kvscope = environment / "bin" / "python", environment / "bin" / "kvscope"
     flags = ["--gpu", "h100", "--engine-version", "0.19.0", "-tp", "2", "--max-num-seqs", "256"]
-    commands = [
+    commands: list[tuple[str | Path, ...]] = [
         (kvscope, "estimate", MODEL, *flags),
         (python, "-c", f"{THEIRS}print(predict(256))"),
     ]

@@ -2,8 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
+from math import prod
 from statistics import median
 
 import numpy as np
@@ -15,6 +16,7 @@ from profiler.core.units import GIB
 from profiler.engines.vllm.releases import release_of
 from profiler.engines.vllm.sizing import budget
 from profiler.engines.vllm.sizing.constants import CONSTANTS
+from profiler.engines.vllm.sizing.problem import rests_on_assumed_cold_cache
 from profiler.engines.vllm.sizing.solution import solve
 
 # A figure that is inferred from the pool's size comes after those that are taken from the pool.
@@ -72,7 +74,7 @@ def unknown_of(name: str, setup: Setup) -> Unknown:
 
 @cache
 def scoped(setup: Setup, scope: tuple[str, ...]) -> Setup:
-    return replace(Setup(""), **{name: getattr(setup, name) for name in scope})
+    return Setup("")._replace(**{name: getattr(setup, name) for name in scope})
 
 
 def constant_from(
@@ -82,7 +84,7 @@ def constant_from(
     return Constant(
         name=name,
         value=float(f"{value:.{_SIGNIFICANT_DIGITS}g}"),
-        setup=replace(setup, version=versions[0]),
+        setup=setup._replace(version=versions[0]),
         last_version=versions[-1],
         runs=len(support),
         models=len({each.shape for each in support}),
@@ -99,15 +101,10 @@ def _equations(
             stage = each.problem.stages[0]  # it is the same on every stage
         if size is not None and size > 0 and stage is not None and figure in stage.overheads:
             largest = stage.largest(figure, current, each.problem.setup)
-            if not _rests_on_an_assumption(each, largest):
+            if not rests_on_assumed_cold_cache(each.problem, largest):
                 yield _Equation(each, largest, size)
         elif figure == _remainder_figure(each) and (implied := _implied(each, figure, current)):
             yield implied
-
-
-def _rests_on_an_assumption(observation: Observation, formula: Linear) -> bool:
-    is_cold_only = any(CONSTANTS[name].needs_cold_cache for name in formula.fitted)
-    return is_cold_only and observation.problem.request.compile_cache is None
 
 
 def _remainder_figure(observation: Observation) -> str:
@@ -127,7 +124,7 @@ def _implied(observation: Observation, figure: str, current: Calibration) -> _Eq
         return None
     known = seen.known() if observation.stage is stage.problem else {}
     peak = stage.problem.largest("activation_bytes", current, problem.setup)
-    if "activation_bytes" not in known and _rests_on_an_assumption(observation, peak):
+    if "activation_bytes" not in known and rests_on_assumed_cold_cache(problem, peak):
         return None
     sizes = {name: int(known.get(name, size)) for name, size in stage.sizes.items()} | {figure: 0}
     room = budget.apply_budget(problem, stage.problem, sizes).available_bytes
@@ -172,9 +169,8 @@ def _fit_graphs(equations: Sequence[_Equation], current: Calibration) -> list[Co
         )
         support = [each.observation for each in own]
         constants += [
-            replace(
-                constant_from(name, factor * lender.value(name, setup), setup, support),
-                is_scaled=True,
+            constant_from(name, factor * lender.value(name, setup), setup, support)._replace(
+                is_scaled=True
             )
             for name in own[0].formula.fitted
         ]
@@ -195,12 +191,12 @@ def _fit_figure(equations: Sequence[_Equation], current: Calibration) -> list[Co
     fallbacks = np.zeros_like(matrix)
     for column, unknown in enumerate(unknowns):
         for row in support[unknown]:
-            matrix[row, column] = equations[row].formula.fitted[unknown[0]][0]
+            matrix[row, column] = prod(equations[row].formula.fitted[unknown[0]])
             fallbacks[row, column] = current.value(
                 unknown[0], equations[row].observation.problem.setup
             )
     sizes = np.array([each.size_bytes for each in equations], dtype=float)
-    target = sizes - [sum(each.formula.exact.values()) for each in equations]
+    target = sizes - [each.formula.exact_bytes for each in equations]
     # Between absolute and relative error: large batches count for more, but one cannot decide.
     scale = np.sqrt(np.maximum(sizes, _SMALLEST_SCALE_BYTES) * GIB)
     # A start that was repeated many times is still one point.

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from profiler.analysis.observation import Observation
 from profiler.architecture import Config, load_config
 from profiler.core.errors import InputError, KvscopeError, did_you_mean
@@ -22,6 +20,8 @@ from profiler.estimate import read_request
 from profiler.estimate.prediction import problem_of
 from profiler.estimate.run_request import request_of_run
 from profiler.store import RunFolder, read_evidence, read_record, record_files
+
+_LARGEST_FIGURE = 2**50
 
 
 @dataclass
@@ -73,7 +73,7 @@ def _observe(
         return str(error)
     if not problem.model.is_exact:
         return f"the structure of {problem.model.name} is only guessed."
-    ranked = RankFigures.model_validate({"rank": 0} | figures)
+    ranked = RankFigures.of({"rank": 0} | figures)
     if ranked.rank >= request.settings.device_count or ranked.rank < 0:
         return "the figures are of a rank that the settings do not have."
     return Observation(name, problem, outcome, ranked, "rank" in figures)
@@ -118,12 +118,9 @@ def _from_measurements(path: Path) -> Iterator[Observation | str]:
             request = read_request(row["request"])
             figures = _in_bytes(row["observed"])
             outcome = Outcome(row.get("outcome", "ok"))
-            located = request.model_copy(update={"model": _locate(request.model, path.parent)})
+            located = request._replace(model=_locate(request.model, path.parent))
             yield _observe(str(row.get("id", where)), located, None, outcome, figures)
-        except ValidationError as error:
-            first = error.errors()[0]
-            raise InputError(f"{where}: {first['loc'][0]}: {first['msg']}.") from error
-        except (InputError, ValueError, TypeError, OverflowError) as error:
+        except (InputError, ValueError) as error:
             raise InputError(f"{where}: {error}") from error
 
 
@@ -133,11 +130,13 @@ def _in_bytes(observed: dict[str, Any]) -> dict[str, Any]:
     for name, value in observed.items():
         if value is None:
             continue
+        if not isinstance(value, int | float) or not abs(value) < _LARGEST_FIGURE:
+            raise InputError(f"{name}: expected a number, got {repr(value)[:60]}.")
         if name.endswith("_gib"):
-            name, value = f"{name.removesuffix('_gib')}_bytes", round(float(value) * GIB)
-        if name not in RankFigures.model_fields:
+            name, value = f"{name.removesuffix('_gib')}_bytes", value * GIB
+        if name not in RankFigures.__dataclass_fields__:
             raise InputError(
-                f"'{name}' is not a figure. {did_you_mean(name, RankFigures.model_fields)}"
+                f"'{name}' is not a figure. {did_you_mean(name, RankFigures.__dataclass_fields__)}"
             )
         figures[name] = value
     return figures

@@ -2,27 +2,21 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from profiler.cli.output import JsonOption, print_json, say, terminal_width
+from profiler.cli.output import PATH, json_option, print_json, say, terminal_width
 from profiler.core.errors import InputError
 from profiler.core.files import write_atomically
 
 
-def calibrate(
-    sources: Annotated[
-        list[Path],
-        typer.Argument(metavar="SOURCE...", help="Results folders or measurement files."),
-    ],
-    out: Annotated[Path, typer.Option(metavar="FILE", help="Where to write the constants.")],
-    from_scratch: Annotated[
-        bool, typer.Option("--from-scratch", help="Lean on none of the shipped constants.")
-    ] = False,
-    as_json: JsonOption = False,
-) -> None:
-    """Fit the model's constants to measured runs, for use with --calibration."""
+@click.command()
+@click.argument("sources", type=PATH, nargs=-1, required=True, metavar="SOURCE...")
+@click.option("--out", type=PATH, required=True, metavar="FILE", help="Where the constants go.")
+@click.option("--from-scratch", is_flag=True, help="Lean on none of the shipped constants.")
+@json_option
+def calibrate(sources: tuple[Path, ...], out: Path, from_scratch: bool, as_json: bool) -> None:
+    """Fit the model's constants to results folders or measurement files."""
     from profiler.analysis.calibrate import calibrate as fit_and_check
     from profiler.analysis.sources import read_sources
     from profiler.core.constants import Calibration

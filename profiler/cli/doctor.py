@@ -2,11 +2,15 @@
 
 from dataclasses import asdict
 
-from profiler.cli.output import JsonOption, print_json, terminal_width
+import click
+
+from profiler.cli.output import json_option, print_json, terminal_width
 from profiler.report.layout import Section, to_text
 
 
-def doctor(as_json: JsonOption = False) -> None:
+@click.command()
+@json_option
+def doctor(as_json: bool) -> None:
     """Say what this machine can measure, and what is missing."""
     from profiler.capture.checks import run_checks
 

@@ -1,66 +1,56 @@
 """`kvscope estimate`."""
 
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from profiler.cli.output import CalibrationOption, JsonOption
+from profiler.cli.output import PATH, calibration_option, json_option
 from profiler.core.errors import InputError
 
 
-def _text(name: str, metavar: str, explanation: str) -> object:
-    return typer.Option(name, metavar=metavar, help=explanation)
-
-
+@click.command(context_settings={"ignore_unknown_options": True})
+@click.argument("words", nargs=-1, metavar="MODEL [vllm serve flags]")
+@click.option("--gpu", metavar="NAME", help="h100, A100-80GB, 24GiB, cpu, ...")
+@click.option("--gpu-total-bytes", "total", metavar="SIZE", help="What CUDA sees, if you know it.")
+@click.option("--engine", metavar="NAME", help="Only vllm so far.")
+@click.option("--engine-version", "version", metavar="VERSION", help="[default: the newest]")
+@click.option("--compile-cache", "cache", metavar="cold|warm", help="[default: a first start]")
+@click.option("--env", multiple=True, metavar="NAME=VALUE", help="A variable of the engine's.")
+@click.option("--from", "source", type=PATH, metavar="FILE", help="JSON lines; - is stdin.")
+@click.option("--explain", is_flag=True, help="Print every formula.")
+@click.option("--rules", is_flag=True, help="Add the rules of thumb. MODEL may then be 70B.")
+@click.option("--bits", type=click.IntRange(1, 64), help="Per parameter, for the rules.")
+@click.option("--kv-quote", metavar="SIZE/TOKENS", help="For the KV rule, as in 14GB/32k.")
+@click.option("--fetch-headers", is_flag=True, help="Read the checkpoint's size from the Hub.")
+@calibration_option
+@json_option
 def estimate(
-    words: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="MODEL [vllm serve flags]",
-            help="A Hub id, folder or config file, then flags; or a whole `vllm serve` line.",
-        ),
-    ] = None,
-    gpu: Annotated[str | None, _text("--gpu", "NAME", "h100, A100-80GB, 24GiB, cpu, ...")] = None,
-    total: Annotated[
-        str | None, _text("--gpu-total-bytes", "SIZE", "What CUDA sees, if you know it.")
-    ] = None,
-    engine: Annotated[str | None, _text("--engine", "NAME", "Only vllm so far.")] = None,
-    version: Annotated[
-        str | None, _text("--engine-version", "VERSION", "[default: the newest supported]")
-    ] = None,
-    cache: Annotated[
-        str | None, _text("--compile-cache", "cold|warm", "[default: cold, a first start]")
-    ] = None,
-    env: Annotated[
-        list[str] | None, _text("--env", "NAME=VALUE", "A variable of the engine's.")
-    ] = None,
-    source: Annotated[
-        Path | None, _text("--from", "FILE", "Requests, one JSON object per line; - is stdin.")
-    ] = None,
-    explain: Annotated[bool, typer.Option("--explain", help="Print every formula.")] = False,
-    rules: Annotated[
-        bool, typer.Option("--rules", help="Add the rules of thumb. MODEL may then be 70B.")
-    ] = False,
-    bits: Annotated[
-        int | None, typer.Option(min=1, max=64, help="Per parameter, for the rules. [default: 16]")
-    ] = None,
-    kv_quote: Annotated[
-        str | None, _text("--kv-quote", "SIZE/TOKENS", "For the KV rule, as in 14GB/32k.")
-    ] = None,
-    headers: Annotated[
-        bool, typer.Option("--fetch-headers", help="Read the checkpoint's size from the Hub.")
-    ] = False,
-    calibration: CalibrationOption = None,
-    as_json: JsonOption = False,
+    words: tuple[str, ...],
+    gpu: str | None,
+    total: str | None,
+    engine: str | None,
+    version: str | None,
+    cache: str | None,
+    env: tuple[str, ...],
+    source: Path | None,
+    explain: bool,
+    rules: bool,
+    bits: int | None,
+    kv_quote: str | None,
+    fetch_headers: bool,
+    calibration: Path | None,
+    as_json: bool,
 ) -> None:
-    """Predict where the memory will go, with no GPU and no weights."""
+    """Predict where the memory will go, with no GPU and no weights.
+
+    MODEL is a Hub id, a folder or a config file. A whole `vllm serve` line works too.
+    """
     from profiler.cli import estimating
     from profiler.engines.vllm.serve_line import parse_serve_line
     from profiler.estimate import load_calibration
 
-    line = parse_serve_line(words or [])
-    if bad := next((pair for pair in env or [] if "=" not in pair), None):
+    line = parse_serve_line(words)
+    if bad := next((pair for pair in env if "=" not in pair), None):
         raise InputError(f"--env takes NAME=VALUE, got '{bad}'.")
     given = {
         "model": line.model,
@@ -71,14 +61,14 @@ def estimate(
         "compile_cache": cache,
         "settings": line.settings,
         "extra_args": line.extra_args,
-        "env": line.env | dict(pair.split("=", 1) for pair in env or []),
+        "env": line.env | dict(pair.split("=", 1) for pair in env),
     }
     view = estimating.View(
         calibration=load_calibration(calibration),
         as_json=as_json,
         explain=explain,
         rules=estimating.RuleInputs(bits, kv_quote) if rules or bits or kv_quote else None,
-        fetch_headers=headers,
+        fetch_headers=fetch_headers,
     )
     fields = {name: value for name, value in given.items() if value}
     if source is not None:

@@ -2,9 +2,8 @@
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from profiler.architecture import checkpoint_bytes
 from profiler.cli.output import print_json, say, terminal_width
@@ -31,8 +30,7 @@ _ANY_GPU = "H100"
 Answer = tuple[dict[str, Any], list[Section]]
 
 
-@dataclass(frozen=True)
-class RuleInputs:
+class RuleInputs(NamedTuple):
     bits: int | None
     kv_quote: str | None
 
@@ -53,8 +51,7 @@ class RuleInputs:
         return round(per_token * context)
 
 
-@dataclass(frozen=True)
-class View:
+class View(NamedTuple):
     calibration: Calibration
     as_json: bool
     explain: bool
@@ -122,7 +119,7 @@ def _with_defaults(data: object, defaults: dict[str, Any]) -> object:
 
 def _answer(request: Request, view: View) -> Answer:
     prediction = predict(request, calibration=view.calibration)
-    data = {"model": request.model} | prediction.model_dump(mode="json")
+    data = {"model": request.model} | prediction.to_dict()
     sections = [] if view.as_json else prediction_sections(request.model, prediction)
     if prediction.ranks:
         checkpoint = checkpoint_bytes(

@@ -4,45 +4,32 @@ import os
 import signal
 import sys
 from types import FrameType
-from typing import Annotated, NoReturn
+from typing import NoReturn
 
-import typer
+import click
 
 from profiler.cli import calibrate, doctor, estimate, report, run, scenarios
 from profiler.cli.output import say
-from profiler.core.errors import KvscopeError, MachineError
+from profiler.core.errors import InputError, KvscopeError, MachineError
 from profiler.core.version import VERSION
 
 INTERRUPTED = 130
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
+
+@click.group(
+    commands=[
+        run.run,
+        report.report,
+        estimate.estimate,
+        calibrate.calibrate,
+        doctor.doctor,
+        scenarios.init,
+        scenarios.schema,
+    ],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command()(run.run)
-app.command()(report.report)
-app.command(context_settings={"ignore_unknown_options": True})(estimate.estimate)
-app.command()(calibrate.calibrate)
-app.command()(doctor.doctor)
-app.command()(scenarios.init)
-app.command()(scenarios.schema)
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        print(f"kvscope {VERSION}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
+@click.version_option(VERSION, message="kvscope %(version)s")
+def kvscope() -> None:
     """Measure and predict where an LLM server's memory goes."""
 
 
@@ -55,15 +42,28 @@ def main() -> None:
         number = getattr(signal, name, None)
         if number and signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
             signal.signal(number, _interrupt)
+    sys.exit(_exit_code())
+
+
+def _exit_code() -> int:
+    # Left to itself, click would exit 1 on Ctrl-C and on a closed pipe, and 1 means a failed gate.
     try:
-        app(prog_name="kvscope")
+        with kvscope.make_context("kvscope", sys.argv[1:]) as context:
+            kvscope.invoke(context)
+        sys.stdout.flush()
+    except click.exceptions.Exit as ending:
+        return ending.exit_code
+    except click.ClickException as error:
+        error.show()
+        return InputError.exit_code
     except KvscopeError as error:
         say(f"error: {error}")
-        sys.exit(error.exit_code)
+        return error.exit_code
     except KeyboardInterrupt:
-        sys.exit(INTERRUPTED)
+        return INTERRUPTED
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
         say(f"error: {error}. Check free space and permissions, and try again.")
-        sys.exit(MachineError.exit_code)
+        return MachineError.exit_code
+    return 0

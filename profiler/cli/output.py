@@ -4,16 +4,20 @@ import json
 import shutil
 import sys
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from profiler.report.text import printable
 
-JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object per line.")]
-CalibrationOption = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Constants from `kvscope calibrate`.")
-]
+PATH = click.Path(path_type=Path, readable=False)
+"""Unchecked, since the code that opens a path knows best what to say about it."""
+
+json_option = click.option(
+    "--json", "as_json", is_flag=True, help="Print one JSON object per line."
+)
+calibration_option = click.option(
+    "--calibration", type=PATH, metavar="FILE", help="Constants from `kvscope calibrate`."
+)
 
 
 def say(text: str) -> None:

@@ -2,27 +2,26 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from profiler.cli.output import JsonOption, print_bytes, say, terminal_width
+from profiler.cli.output import PATH, json_option, print_bytes, say, terminal_width
 from profiler.core.errors import InputError
 from profiler.core.files import write_atomically
 from profiler.report.export import Format, render
 
 
-def report(
-    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Results folders.")],
-    form: Annotated[
-        Format | None,
-        typer.Option(
-            "--format", case_sensitive=False, help="[default: by --out's suffix, or table]"
-        ),
-    ] = None,
-    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write to this file.")] = None,
-    as_json: JsonOption = False,
-) -> None:
+@click.command()
+@click.argument("folders", type=PATH, nargs=-1, required=True, metavar="DIR...")
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(Format, case_sensitive=False),
+    help="[default: by --out's suffix, or table]",
+)
+@click.option("--out", type=PATH, metavar="FILE", help="Write to this file.")
+@json_option
+def report(folders: tuple[Path, ...], form: Format | None, out: Path | None, as_json: bool) -> None:
     """Show where the memory went, observed beside predicted."""
     from profiler.store import is_stored_file, read_records
 

@@ -3,13 +3,14 @@
 import threading
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from profiler.cli.output import (
-    CalibrationOption,
-    JsonOption,
+    PATH,
+    calibration_option,
+    json_option,
     print_bytes,
     print_json,
     say,
@@ -21,26 +22,24 @@ if TYPE_CHECKING:
     from profiler.runner.plan import Plan
 
 
+@click.command()
+@click.argument("scenario", type=PATH)
+@click.option("--out", type=PATH, metavar="DIR", help="[default: kvscope-results/<scenario>]")
+@click.option("--dry-run", is_flag=True, help="List runs, commands and predictions; start nothing.")
+@click.option("--gpus", metavar="LIST", help="GPUs that may be used, such as 0,1.")
+@click.option("--shard", metavar="I/N", help="Take every N-th run, from run I (0-based).")
+@click.option("--force", is_flag=True, help="Measure finished runs again, and replace them.")
+@calibration_option
+@json_option
 def run(
-    scenario: Annotated[Path, typer.Argument(help="A scenario file; `kvscope init` writes one.")],
-    out: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="Results folder. [default: kvscope-results/<scenario>]"),
-    ] = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="List runs, commands and predictions; start nothing.")
-    ] = False,
-    gpus: Annotated[
-        str | None, typer.Option(metavar="LIST", help="GPUs that may be used, such as 0,1.")
-    ] = None,
-    shard: Annotated[
-        str | None, typer.Option(metavar="I/N", help="Take every N-th run, from run I (0-based).")
-    ] = None,
-    force: Annotated[
-        bool, typer.Option("--force", help="Measure finished runs again, and replace them.")
-    ] = False,
-    calibration: CalibrationOption = None,
-    as_json: JsonOption = False,
+    scenario: Path,
+    out: Path | None,
+    dry_run: bool,
+    gpus: str | None,
+    shard: str | None,
+    force: bool,
+    calibration: Path | None,
+    as_json: bool,
 ) -> None:
     """Measure every run of a scenario. A second call resumes."""
     from profiler.capture.devices import find_machine

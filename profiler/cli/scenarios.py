@@ -2,22 +2,19 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from profiler.cli.output import say
+from profiler.cli.output import PATH, say
 from profiler.core.errors import InputError, did_you_mean
 from profiler.core.files import write_atomically
 
 
-def init(
-    name: Annotated[str, typer.Argument(help="Which example to write.")] = "quickstart",
-    out: Annotated[
-        Path | None, typer.Option(metavar="PATH", help="A file or folder. [default: <name>.yaml]")
-    ] = None,
-    list_names: Annotated[bool, typer.Option("--list", help="List the examples.")] = False,
-) -> None:
+@click.command()
+@click.argument("name", default="quickstart")
+@click.option("--out", type=PATH, metavar="PATH", help="A file or folder. [default: <name>.yaml]")
+@click.option("--list", "list_names", is_flag=True, help="List the examples.")
+def init(name: str, out: Path | None, list_names: bool) -> None:
     """Write an example scenario to start from."""
     from profiler.scenario import examples
 
@@ -39,6 +36,7 @@ def init(
     say(f"Wrote {path}. Next: kvscope run {path}")
 
 
+@click.command()
 def schema() -> None:
     """Print the JSON Schema of a scenario file, for editors."""
     from profiler.scenario import scenario_schema

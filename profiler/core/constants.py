@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from functools import cache
+from math import prod
+from typing import NamedTuple
 
 from packaging.version import Version
 
@@ -20,8 +21,7 @@ SAME_SETUP = _OTHER_DRIVER + _OTHER_PATCH_RELEASE
 """Up to this distance, a constant counts as fitted on the very set-up that is asked about."""
 
 
-@dataclass(frozen=True)
-class Setup:
+class Setup(NamedTuple):
     """What a constant can depend on. None means any."""
 
     version: str
@@ -34,8 +34,7 @@ class Setup:
     """`tp2`, `pp4` and so on."""
 
 
-@dataclass(frozen=True)
-class Constant:
+class Constant(NamedTuple):
     name: str
     value: float
     setup: Setup
@@ -102,25 +101,31 @@ class Calibration:
         return found[0].value if found else 0.0
 
 
-@dataclass(frozen=True)
-class Linear:
+Factors = tuple[int, ...]
+"""A product, kept apart so that it can be shown."""
+
+
+class Linear(NamedTuple):
     """A size in bytes: arithmetic, plus fitted constants times arithmetic."""
 
     label: str
-    exact: Mapping[str, int] = field(default_factory=dict)
-    """Bytes by their formula, with the numbers filled in."""
-    fitted: Mapping[str, tuple[float, str]] = field(default_factory=dict)
-    """By a constant's name: what it multiplies, and the formula for that."""
+    exact: Mapping[str, Factors] = {}
+    """By what they are, the sizes that need no constant."""
+    fitted: Mapping[str, Factors] = {}
+    """By a constant's name, what it multiplies."""
+
+    @property
+    def exact_bytes(self) -> int:
+        return sum(map(prod, self.exact.values()))
 
     def evaluate(self, calibration: Calibration, setup: Setup) -> int:
-        total: float = sum(self.exact.values())
-        for name, (factor, _) in self.fitted.items():
-            total += factor * calibration.value(name, setup)
+        total: float = self.exact_bytes
+        for name, factors in self.fitted.items():
+            total += prod(factors) * calibration.value(name, setup)
         return round(total)
 
 
-@dataclass(frozen=True)
-class ConstantSpec:
+class ConstantSpec(NamedTuple):
     """How `calibrate` treats a constant."""
 
     figure: str

@@ -1,7 +1,6 @@
 """The errors that become a message and an exit code instead of a traceback."""
 
 from collections.abc import Iterable
-from difflib import get_close_matches
 
 
 class KvscopeError(Exception):
@@ -22,8 +21,14 @@ class MachineError(KvscopeError):
     exit_code = 3
 
 
+def sentence(text: str) -> str:
+    return text if text.endswith((".", "?")) else f"{text}."
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Return a sentence naming the nearest choice, or all choices when none is near."""
+    from difflib import get_close_matches
+
     known = sorted(choices)
     if nearest := get_close_matches(word, known, n=1, cutoff=0.55):
         return f"Did you mean '{nearest[0]}'?"

@@ -6,7 +6,8 @@ from enum import StrEnum
 
 from pydantic import Field
 
-from profiler.core.figures import Data, Outcome, Phase, RankFigures
+from profiler.core.fields import Data
+from profiler.core.figures import Outcome, Phase, RankFigures
 from profiler.core.machine import Machine, Sampling
 from profiler.core.settings import Settings
 from profiler.core.spec import RunSpec

@@ -1,107 +1,23 @@
-"""Pydantic field types that accept values as people type them."""
+"""The kinds of `kinds.py` as pydantic field types."""
 
-import re
-from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, Any
+from typing import Annotated
 
-from packaging.version import InvalidVersion, Version
-from pydantic import BeforeValidator, GetPydanticSchema, WithJsonSchema
+from pydantic import BaseModel, BeforeValidator, ConfigDict, GetPydanticSchema
 
-from profiler.core import units
-from profiler.core.errors import did_you_mean
-
-_LARGEST = 2**62
+from profiler.core import kinds
 
 
-def _positive(parse: Callable[[object], float]) -> BeforeValidator:
-    def check(value: object) -> float:
-        number = parse(value)
-        if number <= 0:
-            raise ValueError(f"must be more than 0, got {value}")
-        if number > _LARGEST:
-            raise ValueError(f"{value} is too large")
-        return number
+class Data(BaseModel):
+    """The base of the models that are stored."""
 
-    return BeforeValidator(check)
+    model_config = ConfigDict(frozen=True, defer_build=True)
 
 
-def _utilization(value: object) -> float:
-    fraction = units.parse_fraction(value)
-    if not 0 < fraction <= 1:
-        raise ValueError(f"must be above 0 and at most 1, as in 0.9 or 90%; got {value}")
-    return fraction
+def read_as(kind: kinds.Kind) -> GetPydanticSchema:
+    validator = BeforeValidator(kind.parse)
+    return GetPydanticSchema(validator.__get_pydantic_core_schema__, lambda *_: kind.schema())
 
 
-def _release(value: object) -> str:
-    if not isinstance(value, str):
-        # As a float, 0.20 has already become 0.2.
-        raise ValueError(f'expected a version as text, such as "0.20.0"; got {value!r}')
-    try:
-        version = Version(value)
-    except InvalidVersion:
-        raise ValueError(f"expected a version such as 0.35.0, got {value[:60]!r}") from None
-    is_short = len(version.release) == 2 and str(version) == version.base_version
-    return f"{version}.0" if is_short else str(version)
-
-
-def as_list(value: object) -> object:
-    """Take a scalar for a list of one item."""
-    return value if isinstance(value, list | tuple) else [value]
-
-
-def choice(*names: str, aliases: Mapping[str, str] | None = None) -> GetPydanticSchema:
-    """Accept one of `names` or `aliases`, in any case and with dashes for underscores."""
-    known = {name.lower(): name for name in names} | dict(aliases or {})
-
-    def check(value: object) -> str:
-        word = str(value).strip().lower().replace("-", "_")
-        if word not in known:
-            hint = did_you_mean(word.upper() if names[0].isupper() else word, names)
-            raise ValueError(f"{str(value)[:60]!r} is not a valid value. {hint}")
-        return known[word]
-
-    def describe(*_: object) -> dict[str, Any]:
-        # Editors complete from the enum; the pattern lets the other spellings pass.
-        return {"anyOf": [{"enum": list(names)}, {"type": "string", "pattern": _any_case(known)}]}
-
-    return GetPydanticSchema(BeforeValidator(check).__get_pydantic_core_schema__, describe)
-
-
-def _any_case(words: Iterable[str]) -> str:
-    """JSON Schema's patterns have no flag for ignoring case."""
-    pattern = re.sub("[a-z]", lambda letter: f"[{letter[0]}{letter[0].upper()}]", "|".join(words))
-    return f"^({pattern.replace('_', '[-_]')})$"
-
-
-def typed_or_text(kind: str, pattern: str, **limits: Any) -> WithJsonSchema:
-    """Describe, for editors, a value that may be written plainly or with a unit."""
-    text = {"type": "string", "pattern": pattern}
-    return WithJsonSchema({"anyOf": [{"type": kind, **limits}, text]}, mode="validation")
-
-
-_NUMBER = r"^[0-9][0-9,_.]* ?"
-
-Count = Annotated[
-    int, _positive(units.parse_count), typed_or_text("integer", _NUMBER + "[kKmM]?$", minimum=1)
-]
-Size = Annotated[
-    int,
-    _positive(units.parse_bytes),
-    typed_or_text("integer", _NUMBER + "([kKmMgGtT][iI]?)?[bB]?$", minimum=1),
-]
-Seconds = Annotated[
-    float,
-    _positive(units.parse_seconds),
-    typed_or_text("number", _NUMBER + "(s|sec|m|min|h)?$", exclusiveMinimum=0),
-]
-Utilization = Annotated[
-    float,
-    BeforeValidator(_utilization),
-    typed_or_text("number", _NUMBER + "%?$", exclusiveMinimum=0, maximum=1),
-]
-Switch = Annotated[
-    bool,
-    BeforeValidator(units.parse_bool),
-    typed_or_text("boolean", _any_case(["true", "false", "yes", "no", "on", "off"])),
-]
-Release = Annotated[str, BeforeValidator(_release), typed_or_text("number", r"^v?[0-9]")]
+Count = Annotated[int, read_as(kinds.COUNT)]
+Seconds = Annotated[float, read_as(kinds.SECONDS)]
+Release = Annotated[str, read_as(kinds.RELEASE)]

@@ -1,14 +1,9 @@
 """The memory figures and outcomes that observations and predictions have in common."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from enum import StrEnum
-
-from pydantic import BaseModel, ConfigDict
-
-
-class Data(BaseModel):
-    """The base of everything that is stored or printed as JSON."""
-
-    model_config = ConfigDict(frozen=True, defer_build=True)
+from typing import Any, Self
 
 
 class Outcome(StrEnum):
@@ -45,7 +40,8 @@ class Phase(StrEnum):
     SHUTDOWN = "shutdown"
 
 
-class Figures(Data):
+@dataclass(frozen=True, kw_only=True)
+class Figures:
     """Bytes on one device. None is unknown, never zero."""
 
     weights_bytes: int | None = None
@@ -62,11 +58,22 @@ class Figures(Data):
     budget_bytes: int | None = None
     kv_bytes_per_token: int | None = None
 
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> Self:
+        """Take this class's own figures from `values`, with every count as an integer."""
+        own = cls.__dataclass_fields__
+        figures: dict[str, Any] = {
+            name: value if name == "max_concurrency" else round(value)
+            for name, value in values.items()
+            if name in own and value is not None
+        }
+        return cls(**figures)
+
     def known(self) -> dict[str, int | float]:
-        return {name: value for name, value in self if value is not None}
+        return {name: value for name, value in vars(self).items() if value is not None}
 
 
-FIGURE_NAMES = tuple(Figures.model_fields)
+FIGURE_NAMES = tuple(each.name for each in fields(Figures))
 
 COMPONENTS = (
     "weights_bytes",
@@ -78,6 +85,7 @@ COMPONENTS = (
 """The figures that a device's memory is split into."""
 
 
+@dataclass(frozen=True, kw_only=True)
 class RankFigures(Figures):
     rank: int
     parameter_bytes: int | None = None

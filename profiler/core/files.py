@@ -1,14 +1,13 @@
 """Writes that leave either the old file or the whole new one."""
 
 import os
-import secrets
 from pathlib import Path
 
 from profiler.core.errors import MachineError
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
     try:
         with draft.open("wb") as file:
             file.write(content.encode() if isinstance(content, str) else content)

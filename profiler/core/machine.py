@@ -2,16 +2,12 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from profiler.core.fields import Data
 
 Backend = Literal["cuda", "cpu"]
 
 
-class _Stored(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-
-class Device(_Stored):
+class Device(Data):
     """One NVIDIA GPU or MIG instance. A figure that NVML withholds is None."""
 
     uuid: str
@@ -30,7 +26,7 @@ class Device(_Stored):
         return self.total_bytes - self.reserved_bytes
 
 
-class Machine(_Stored):
+class Machine(Data):
     devices: tuple[Device, ...] = ()
     driver_version: str | None = None
     cuda_version: str | None = None
@@ -43,7 +39,7 @@ class Machine(_Stored):
         return "cuda" if self.devices else "cpu"
 
 
-class SampledDevice(_Stored):
+class SampledDevice(Data):
     """One series of samples: a GPU by its UUID, or `host` for the server's process tree."""
 
     id: str
@@ -60,7 +56,7 @@ class SampledDevice(_Stored):
     errors: tuple[str, ...] = ()
 
 
-class Sampling(_Stored):
+class Sampling(Data):
     """A summary of one run's samples, which are in a file beside it."""
 
     kind: Literal["nvml", "host"]

@@ -5,9 +5,10 @@ from datetime import datetime
 from pydantic import Field, JsonValue
 
 from profiler.core.evidence import SCHEMA_VERSION
-from profiler.core.figures import Data, Figures, Outcome, Phase, RankFigures
+from profiler.core.fields import Data
+from profiler.core.figures import Figures, Outcome, Phase, RankFigures
 from profiler.core.machine import Machine, Sampling
-from profiler.core.request import Prediction
+from profiler.core.prediction import Prediction
 from profiler.core.spec import Workload
 
 

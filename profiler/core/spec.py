@@ -4,20 +4,21 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 
-from profiler.core.fields import Count, Release, Seconds, as_list, choice
+from profiler.core.fields import Count, Data, Release, Seconds, read_as
+from profiler.core.kinds import ENGINE, as_list, one_of
 from profiler.core.settings import Settings
 
-CompileCacheChoice = Annotated[str, choice("cold", "warm", "shared")]
+CompileCacheChoice = Annotated[str, read_as(one_of("cold", "warm", "shared"))]
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+class _Strict(Data):
+    model_config = ConfigDict(extra="forbid")
 
 
 class EngineSpec(_Strict):
-    name: Annotated[str, choice("vllm")] = "vllm"
+    name: Annotated[str, read_as(ENGINE)] = "vllm"
     version: Release | None = Field(None, description="Installed on demand if it is not at hand.")
     command: tuple[str, ...] | None = Field(
         None, description="Replaces `vllm serve`; the model and flags are appended."

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, fields
 from functools import cache
 from math import isfinite
 from pathlib import Path
@@ -17,7 +16,7 @@ SCHEMA_VERSION = 1
 SHIPPED_PATH = Path(__file__).with_name("calibration.json")
 
 _KIND = "kvscope calibration"
-_SETUP_FIELDS = tuple(field.name for field in fields(Setup))
+_SETUP_FIELDS = Setup._fields
 
 
 @cache
@@ -46,7 +45,7 @@ def calibration_text(calibration: Calibration, about: Mapping[str, object]) -> s
 
 
 def _entry(constant: Constant) -> dict[str, object]:
-    setup = {name: value for name, value in asdict(constant.setup).items() if value is not None}
+    setup = {name: value for name, value in constant.setup._asdict().items() if value is not None}
     return {
         "name": constant.name,
         "value": constant.value,

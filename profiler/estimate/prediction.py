@@ -1,5 +1,6 @@
 """From a request to a prediction."""
 
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -7,11 +8,18 @@ from profiler.architecture import Architecture, Config, load_config, read_archit
 from profiler.core.constants import Calibration
 from profiler.core.errors import InputError
 from profiler.core.figures import Figures, Outcome
-from profiler.core.request import CPU, Prediction, Request
+from profiler.core.prediction import Prediction
+from profiler.core.request import CPU, Request
 from profiler.engines.vllm.releases import NEWEST_RELEASE, OLDEST_RELEASE, release_of
 from profiler.engines.vllm.serve_line import flags_with_effect
 from profiler.engines.vllm.sizing.budget import longest_context
-from profiler.engines.vllm.sizing.problem import Problem, RefusedSettingsError, pose, warmed
+from profiler.engines.vllm.sizing.problem import (
+    Problem,
+    RefusedSettingsError,
+    pose,
+    rests_on_assumed_cold_cache,
+    warmed,
+)
 from profiler.engines.vllm.sizing.solution import Solution, solve
 from profiler.estimate.calibration_file import shipped_calibration
 from profiler.estimate.intervals import doubts_about, intervals
@@ -86,31 +94,30 @@ def _refuse_what_is_not_modelled(request: Request) -> None:
 def prediction_of(problem: Problem, calibration: Calibration) -> Prediction:
     solution = solve(problem, calibration)
     resolved = problem.resolved
-    is_open = problem.request.compile_cache is None and resolved.is_compiled and resolved.gpu
+    peak = solution.peak(calibration)
+    is_open = peak is not None and rests_on_assumed_cold_cache(problem, peak)
     warm = solve(warmed(problem), calibration) if is_open else None
     doubts = doubts_about(solution, warm, calibration)
     by_stage = [solution.stage_figures(index) for index in range(len(solution.stages))]
-    figures = Figures.model_validate(vars(by_stage[solution.limiting]))
-    return Prediction.model_validate(
-        {
-            "outcome": solution.outcome,
-            "reason": solution.reason,
-            "predicted": figures,
-            "interval": intervals(solution, figures, doubts),
-            "longest_context": _longest_context(solution),
-            "is_calibrated": doubts.is_calibrated,
-            "engine_version": resolved.version,
-            "gpu": resolved.gpu.name if resolved.gpu else CPU,
-            "gpu_total_bytes": resolved.gpu.total_bytes if resolved.gpu else None,
-            "settings": _settings(solution),
-            "ranks": [
-                stage.model_copy(update={"rank": stage.rank + shard}) if shard else stage
-                for stage in by_stage
-                for shard in range(resolved.tensor_parallel_size)
-            ],
-            "baselines": need_of(solution).baselines(),
-            "warnings": doubts.warnings,
-        }
+    figures = Figures.of(vars(by_stage[solution.limiting]))
+    return Prediction(
+        outcome=solution.outcome,
+        reason=solution.reason,
+        predicted=figures,
+        interval=intervals(solution, figures, doubts),
+        longest_context=_longest_context(solution),
+        is_calibrated=doubts.is_calibrated,
+        engine_version=resolved.version,
+        gpu=resolved.gpu.name if resolved.gpu else CPU,
+        gpu_total_bytes=resolved.gpu.total_bytes if resolved.gpu else None,
+        settings=_settings(solution),
+        ranks=tuple(
+            replace(stage, rank=stage.rank + shard) if shard else stage
+            for stage in by_stage
+            for shard in range(resolved.tensor_parallel_size)
+        ),
+        baselines=need_of(solution).baselines(),
+        warnings=tuple(doubts.warnings),
     )
 
 

@@ -1,8 +1,8 @@
 """The two rules of thumb that people size hardware with. Both give a total for all GPUs."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from profiler.core.request import Baselines
+from profiler.core.prediction import Baselines
 from profiler.engines.vllm.sizing.solution import Solution
 
 PARAMETER_RULE_FACTOR = 1.2
@@ -19,8 +19,7 @@ def kv_rule(parameters: float, bits: float, kv_bytes: float, factor: float = KV_
     return round((parameters * bits / 8 + kv_bytes) * factor)
 
 
-@dataclass(frozen=True)
-class Need:
+class Need(NamedTuple):
     """What serving one request of full length takes, on all ranks together."""
 
     parameters: int

@@ -6,7 +6,8 @@ from profiler.architecture import Config
 from profiler.core.constants import Calibration
 from profiler.core.errors import InputError
 from profiler.core.machine import Machine
-from profiler.core.request import CPU, Prediction, Request
+from profiler.core.prediction import Prediction
+from profiler.core.request import CPU, Request
 from profiler.core.settings import Settings
 from profiler.core.spec import RunSpec
 from profiler.estimate.prediction import predict

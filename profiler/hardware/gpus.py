@@ -6,9 +6,9 @@ are from the gpuhunt project's list. An empty cell is unknown.
 
 import csv
 import re
-from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from profiler.core.errors import InputError, did_you_mean
 from profiler.core.units import GIB, parse_bytes
@@ -18,8 +18,7 @@ _SIZE_OR_WORD = re.compile(r"\b(\d+) ?gi?b?\b|(sxm)\d?|(\b[a-z]\d+[a-z]?\b|hbm\w
 _SIZE = re.compile(r"[\d.]+ ?[mgt]i?b?", re.I)
 
 
-@dataclass(frozen=True)
-class Gpu:
+class Gpu(NamedTuple):
     name: str
     total_bytes: int
     """What CUDA reports; 0 in the catalogue where nobody has published it."""
@@ -62,7 +61,7 @@ def find_gpu(name: str, total_bytes: int | None = None) -> Gpu:
         if nearest and len({gpu.marketed_gb for gpu in matches}) > 1:
             matches = [gpu for gpu in matches if gpu.marketed_gb == nearest.marketed_gb]
         known = matches[0] if matches else Gpu(name, 0)
-        return replace(known, total_bytes=total_bytes, total_spread_bytes=0)
+        return known._replace(total_bytes=total_bytes, total_spread_bytes=0)
     if not matches:
         return _by_size(name)
     same_card = [gpu for gpu in matches if gpu.marketed_gb == matches[0].marketed_gb]

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from profiler.core.constants import Calibration, Linear, Setup
+from profiler.core.constants import Calibration, Factors, Linear, Setup
 from profiler.core.units import format_bytes
 from profiler.engines.vllm.sizing.solution import Solution
 from profiler.report.layout import Section
@@ -52,12 +52,16 @@ def explanation_sections(solution: Solution, calibration: Calibration) -> list[S
 
 
 def _spelled_out(formula: Linear, calibration: Calibration, setup: Setup) -> str:
-    parts = list(formula.exact)
-    for name, (_, factors) in formula.fitted.items():
+    parts = [f"{label} {_product(factors)}" for label, factors in formula.exact.items()]
+    for name, factors in formula.fitted.items():
         value = calibration.value(name, setup)
         shown = format_bytes(value) if name.endswith(("_bytes", "_layer")) else f"{value:.3g}"
-        parts.append(f"{name} {shown}" + (f" × {factors}" if factors else ""))
+        parts.append(f"{name} {shown}" + (f" × {_product(factors)}" if factors else ""))
     return " + ".join(parts) or "counted as non-torch in this release"
+
+
+def _product(factors: Factors) -> str:
+    return " × ".join(f"{factor:,}" for factor in factors)
 
 
 def _origin(name: str, calibration: Calibration, setup: Setup) -> _Row:

@@ -4,10 +4,13 @@ import io
 from collections.abc import Sequence
 from enum import StrEnum
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from profiler.core.record import Record
 from profiler.report.layout import to_markdown, to_text
 from profiler.report.text import spreadsheet_safe
+
+if TYPE_CHECKING:
+    from profiler.core.record import Record
 
 
 class Format(StrEnum):
@@ -24,7 +27,7 @@ class Format(StrEnum):
         return next((each for each in cls if each == name), None)
 
 
-def render(records: Sequence[Record], form: Format, width: int = 80) -> bytes:
+def render(records: "Sequence[Record]", form: Format, width: int = 80) -> bytes:
     # pandas takes half a second to import, which `--help` and `--json` should not pay.
     from profiler.report.frame import run_frame
     from profiler.report.sections import report_sections

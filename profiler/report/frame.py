@@ -6,9 +6,9 @@ from typing import Any
 import pandas as pd
 
 from profiler.core.figures import FIGURE_NAMES, Figures
+from profiler.core.prediction import Baselines
 from profiler.core.record import Record, WorkloadResult
-from profiler.core.request import Baselines
-from profiler.core.settings import Settings
+from profiler.core.settings import SETTING_KINDS
 from profiler.report.graph_overhead import graph_overheads
 from profiler.report.text import show_value
 
@@ -48,13 +48,15 @@ def baseline_errors(record: Record) -> dict[str, float | None]:
     need = observed_need_bytes(record)
     if need is None or record.prediction is None or record.prediction.baselines is None:
         return {}
-    return {name: relative_error(need, size) for name, size in record.prediction.baselines}
+    return {
+        name: relative_error(need, size) for name, size in vars(record.prediction.baselines).items()
+    }
 
 
 def run_frame(records: Sequence[Record]) -> pd.DataFrame:
     """One row per run: its settings, then observed, predicted and error for every figure."""
     used = {name for record in records for name in record.settings}
-    settings = [name for name in Settings.model_fields if name in used]
+    settings = [name for name in SETTING_KINDS if name in used]
     settings += sorted(used - set(settings))
     rows = [
         _identity(record)
@@ -117,7 +119,7 @@ def _figures(record: Record) -> dict[str, Any]:
     return cells | {
         "unexplained_bytes": record.unexplained_bytes,
         "observed_need_bytes": observed_need_bytes(record),
-        **{f"error_need_{name}": errors.get(name) for name in Baselines.model_fields},
+        **{f"error_need_{name}": errors.get(name) for name in Baselines.__dataclass_fields__},
     }
 
 

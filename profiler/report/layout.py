@@ -2,7 +2,7 @@
 
 import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from profiler.report.text import markdown_safe, printable
 
@@ -10,8 +10,7 @@ _GAP = "  "
 _NARROWEST_COLUMN = 12
 
 
-@dataclass(frozen=True)
-class Section:
+class Section(NamedTuple):
     title: str
     header: Sequence[str] = ()
     rows: Sequence[Sequence[str]] = ()

@@ -23,7 +23,7 @@ def describe_run(run: PlannedRun) -> dict[str, Any]:
         **spec,
         "command": run.shown_command,
         "predicted_outcome": prediction and prediction.outcome,
-        "predicted": prediction and prediction.predicted.model_dump(),
+        "predicted": prediction and vars(prediction.predicted),
         "notes": [
             *filter(None, (run.obstacle, no_prediction, prediction and prediction.reason)),
             *(prediction.warnings if prediction else ()),
@@ -58,6 +58,6 @@ def preview_sections(plan: Plan) -> tuple[list[Section], list[str]]:
 
 
 def _predicted_row(number: int, run: dict[str, Any]) -> list[str]:
-    figures = Figures.model_validate(run["predicted"] or {})
+    figures = Figures.of(run["predicted"] or {})
     shown = (show_figure(name, getattr(figures, name)) for name in _SHOWN_FIGURES)
     return [str(number), *shown, run["predicted_outcome"] or UNKNOWN]

@@ -58,7 +58,7 @@ def interpret(folder: RunFolder, calibration: Calibration | None = None) -> Reco
         settings=spec.settings.given(),
         outcome=failure.outcome if failure else Outcome.OK,
         reason=failure.message if failure else None,
-        observed=Figures.model_validate(findings.observed),
+        observed=Figures.of(findings.observed),
         predicted=prediction.predicted if prediction else None,
         sources={name: findings.sources[name] for name in FIGURE_NAMES if name in findings.sources},
         unknown={
@@ -70,8 +70,7 @@ def interpret(folder: RunFolder, calibration: Calibration | None = None) -> Reco
         unexplained_bytes=findings.unexplained_bytes if evidence.was_ready else None,
         limiting_rank=rank,
         ranks=tuple(
-            RankFigures.model_validate(each.observed | {"rank": index})
-            for index, each in enumerate(per_rank)
+            RankFigures.of(each.observed | {"rank": index}) for index, each in enumerate(per_rank)
         ),
         phases=timelines.get(rank if machine.devices else 0, ()),
         workload=spec.workload,

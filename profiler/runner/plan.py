@@ -12,8 +12,8 @@ from profiler.capture.install import EngineChoice, choose_engine
 from profiler.core.constants import Calibration
 from profiler.core.errors import InputError, KvscopeError, MachineError
 from profiler.core.machine import Machine
+from profiler.core.prediction import Prediction
 from profiler.core.redaction import Redactor
-from profiler.core.request import Prediction
 from profiler.core.spec import RunSpec
 from profiler.engines import get_engine
 from profiler.engines.base import Engine, Launch

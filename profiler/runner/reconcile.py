@@ -55,13 +55,13 @@ def _said_of(rank: int, testimony: Testimony, ranks_per_stage: int) -> dict[str,
     """The log prints some lines for a stage's first rank only; its other ranks are alike."""
     by_rank = {figures.rank: figures.known() for figures in testimony.ranks}
     said = by_rank.get(rank - rank % ranks_per_stage, {}) | by_rank.get(rank, {})
-    said |= Figures.model_validate(testimony.shared).known()
+    said |= Figures.of(testimony.shared).known()
     return {name: value for name, value in said.items() if name != "rank"}
 
 
 def _add_used_bytes(findings: Findings, testimonies: dict[str, Testimony]) -> None:
     used_blocks = testimonies["metrics"].used_blocks if "metrics" in testimonies else None
-    figures = RankFigures.model_validate(findings.observed | {"rank": 0})
+    figures = RankFigures.of(findings.observed | {"rank": 0})
     if used_blocks is None or not figures.kv_cache_blocks or not figures.kv_cache_bytes:
         return
     block_bytes = figures.kv_block_bytes or figures.kv_cache_bytes / figures.kv_cache_blocks

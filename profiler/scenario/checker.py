@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from profiler.core.errors import InputError
+from profiler.core.errors import InputError, sentence
 from profiler.core.settings import canonical_name
 from profiler.core.units import parse_count
 from profiler.scenario.keys import advice_on_unknown
@@ -114,8 +114,7 @@ class Checker:
             value = getattr(owner.model_validate({name: node.written}), name)
         except ValidationError as error:
             reason = error.errors()[0]["msg"].removeprefix("Value error, ")
-            stop = "" if reason.endswith((".", "?")) else "."
-            self.fault(node.line, f"{label}: {reason}{stop}")
+            self.fault(node.line, sentence(f"{label}: {reason}"))
             return None
         self._note_small_k(node, value)
         return value

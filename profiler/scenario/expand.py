@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from itertools import product
 
-from profiler.core.settings import AUTO_FIT, GRAPH_SETTINGS
+from profiler.core.settings import AUTO_FIT, GRAPH_SETTINGS, Settings
 from profiler.core.spec import RunSpec
 from profiler.scenario.checker import Checker, shorten
 from profiler.scenario.keys import RUN_AXES
@@ -158,7 +158,7 @@ def _first_run(point: Point, common: RunSpec) -> RunSpec:
             "model": model,
             "model_path": model_path,
             "engine": common.engine.model_copy(update={"version": version}),
-            "settings": common.settings.model_copy(update=settings),
+            "settings": Settings(**settings),
             "compile_cache": point["compile_cache"].value,
         }
     )

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from difflib import get_close_matches
 
 from profiler.core.errors import did_you_mean
-from profiler.core.settings import ALIASES, Settings, canonical_name
+from profiler.core.settings import ALIASES, SETTING_KINDS, canonical_name
 from profiler.core.spec import EngineSpec, Timeouts, Workload
 
 TOP_LEVEL = (
@@ -22,7 +22,7 @@ TOP_LEVEL = (
     "compile_cache",
     "timeouts",
 )
-SETTINGS = tuple(Settings.model_fields)
+SETTINGS = tuple(SETTING_KINDS)
 RUN_AXES = ("model", "engine_version", "compile_cache")
 AXES = RUN_AXES + SETTINGS
 

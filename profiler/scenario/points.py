@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from profiler.core.settings import Settings
 from profiler.core.spec import EngineSpec, RunSpec
 from profiler.scenario.checker import Checker
+from profiler.scenario.forms import SettingsForm
 from profiler.scenario.keys import AXES
 from profiler.scenario.models import locate_model
 from profiler.scenario.tree import Entries, Items, Node, Scalar, is_null, items_of
@@ -94,8 +95,8 @@ class PointReader:
         if name == "hf_overrides":
             return self._overrides(node, label)
         if name == _SIZES:
-            return self._check.counts(Settings, name, node, label)
-        return self._check.field(Settings, name, node, label)
+            return self._check.counts(SettingsForm, name, node, label)
+        return self._check.field(SettingsForm, name, node, label)
 
     def _model(self, node: Node, label: str) -> Choice:
         written = None if is_null(node) else self._check.text(node, label)
@@ -112,8 +113,7 @@ class PointReader:
         try:
             # As text it is the JSON that the flag takes.
             given = json.loads(node.text) if isinstance(node, Scalar) else self._typed(node, label)
-            json.dumps(given, allow_nan=False)
-            return Settings(hf_overrides=given).hf_overrides or None
+            return Settings.parse({"hf_overrides": given}).hf_overrides or None
         except (ValueError, TypeError, RecursionError):
             self._check.fault(
                 node.line, f"{label}: expected a mapping of JSON values, as in {{vocab_size: 512}}."

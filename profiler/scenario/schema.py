@@ -5,9 +5,10 @@ from typing import Any, TypeAlias
 from pydantic import BaseModel, TypeAdapter
 
 from profiler.core.fields import Count
-from profiler.core.settings import ALIASES, Settings
+from profiler.core.settings import ALIASES
 from profiler.core.spec import CompileCacheChoice, EngineSpec, Timeouts, Workload
 from profiler.scenario import keys
+from profiler.scenario.forms import SettingsForm
 
 _Schema: TypeAlias = dict[str, Any]
 
@@ -41,7 +42,7 @@ def scenario_schema() -> _Schema:
 
 
 def _axis_values(version: _Schema) -> dict[str, _Schema]:
-    values = _fields(Settings)
+    values = _fields(SettingsForm)
     values["cudagraph_capture_sizes"]["anyOf"] = [*_one_or_more(_ref("count")), _NULL]
     values["hf_overrides"]["anyOf"] = [{"type": "object"}, _TEXT, _NULL]
     values["cudagraph_mode"]["anyOf"].append({"const": False})  # `off`, to a YAML 1.1 reader

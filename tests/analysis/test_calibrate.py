@@ -2,7 +2,6 @@
 
 import json
 import random
-from dataclasses import replace
 
 import pytest
 
@@ -124,7 +123,7 @@ def test_the_nearest_set_up_lends_its_constant():
     asked = problem_of(read_request(REQUESTS[0] | {"engine_version": "0.12.0"})).setup
 
     def constant(value, **changes):
-        setup = replace(asked, **changes)
+        setup = asked._replace(**changes)
         return Constant("c", value, setup, setup.version, 1, 1)
 
     nearest_first = [

@@ -2,13 +2,13 @@ import pytest
 from pydantic import ValidationError
 
 from profiler.core.settings import AUTO_FIT, Settings, canonical_name
-from profiler.core.spec import EngineSpec
+from profiler.core.spec import EngineSpec, RunSpec
 
 
 @pytest.mark.parametrize("key", ["max_num_seqs", "--max-num-seqs", "Max-Num-Seqs", "batch-size"])
 def test_spellings_of_a_name(key):
     assert canonical_name(key) == "max_num_seqs"
-    assert Settings.model_validate({key: 4}).max_num_seqs == 4
+    assert Settings.parse({key: 4}).max_num_seqs == 4
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,7 @@ def test_spellings_of_a_name(key):
     ],
 )
 def test_values_take_one_form(name, written, meant):
-    assert getattr(Settings.model_validate({name: written}), name) == meant
+    assert getattr(Settings.parse({name: written}), name) == meant
 
 
 @pytest.mark.parametrize(
@@ -41,18 +41,23 @@ def test_values_take_one_form(name, written, meant):
         ({"cudagraph_mode": "peacewise"}, "Did you mean 'PIECEWISE'"),
         ({"cudagraph_capture_sizes": []}, "at least 1 item"),
         ({"batch_size": 1, "max_num_seqs": 2}, "two spellings"),
-        ({"swap_space": 4}, "not permitted"),
+        ({"swap_space": 4}, "Unknown setting"),
     ],
 )
 def test_bad_settings_are_refused(given, cause):
-    with pytest.raises(ValidationError, match=cause):
-        Settings.model_validate(given)
+    with pytest.raises(ValueError, match=cause):
+        Settings.parse(given)
 
 
 def test_only_given_settings_are_stored():
     settings = Settings(enforce_eager=False, cudagraph_capture_sizes=(1,), block_size=None)
     assert settings.given() == {"enforce_eager": False, "cudagraph_capture_sizes": [1]}
-    assert Settings.model_validate_json(settings.model_dump_json()) == settings
+    assert (
+        RunSpec.model_validate_json(
+            RunSpec(model="m", settings=settings).model_dump_json()
+        ).settings
+        == settings
+    )
 
 
 def test_replace_validates_and_unsets():

@@ -14,7 +14,13 @@ from profiler.scenario import examples, keys, scenario_schema, shipped
 DOCS = Path(__file__).parents[2] / "docs"
 PAGE = (DOCS / "scenarios.md").read_text(encoding="utf-8")
 PAGE_EXAMPLES = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
-RUN_COUNTS = {"gpu-batch": 6, "gpu-context": 4, "gpu-graphs": 8, "quickstart": 8}
+RUN_COUNTS = {
+    "gpu-batch": 6,
+    "gpu-calibrate": 13,
+    "gpu-context": 4,
+    "gpu-graphs": 8,
+    "quickstart": 8,
+}
 
 
 @pytest.fixture(scope="module")

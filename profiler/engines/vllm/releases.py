@@ -1,9 +1,8 @@
 """What differs between vLLM releases, as read from their source."""
 
-from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from packaging.version import Version
 
@@ -28,8 +27,7 @@ class BudgetRule(StrEnum):
     """The fall in free memory since the snapshot, and the part of torch's peak that is freed."""
 
 
-@dataclass(frozen=True)
-class Traits:
+class Traits(NamedTuple):
     """The defaults describe the oldest release; `_CHANGES` leads from there."""
 
     # Flags
@@ -190,7 +188,7 @@ def traits_of(version: str | None) -> Traits:
     for since, changed in _CHANGES.items():
         if release >= release_of(since):
             changes |= changed
-    return replace(Traits(), **changes)
+    return Traits(**changes)
 
 
 def first_release_with(trait: str) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from profiler.core.errors import InputError, did_you_mean
-from profiler.core.settings import GRAPH_SETTINGS, SWITCHES, Settings, canonical_name
+from profiler.core.settings import GRAPH_SETTINGS, SETTING_KINDS, SWITCHES, canonical_name
 from profiler.engines.vllm.flags import split_compilation_config
 
 Effect = Literal["none", "unknown", "takes_memory", "changes_layout"]
@@ -132,7 +132,7 @@ def _take_flag(flag: str, values: list[str], line: ServeLine) -> list[str]:
     if name in ("o", "optimization_level") and values and values[0] in _OPTIMIZATION_LEVELS:
         line.settings = _OPTIMIZATION_LEVELS[values[0]] | line.settings
         return values[1:]
-    if name != "model" and name not in Settings.model_fields:
+    if name != "model" and name not in SETTING_KINDS:
         _refuse_a_typo(flag, name)
         line.extra_args += [flag, *values]
         return []
@@ -151,8 +151,8 @@ def _refuse_a_typo(flag: str, name: str) -> None:
     """A misspelt setting must not pass for a flag that we merely do not model."""
     from difflib import get_close_matches
 
-    if effect_of(name) == "unknown" and get_close_matches(name, Settings.model_fields, 1, 0.88):
-        spelled = (f"--{each.replace('_', '-')}" for each in Settings.model_fields)
+    if effect_of(name) == "unknown" and get_close_matches(name, SETTING_KINDS, 1, 0.88):
+        spelled = (f"--{each.replace('_', '-')}" for each in SETTING_KINDS)
         raise InputError(f"Unknown flag {flag}. {did_you_mean(flag, spelled)}")
 
 

@@ -13,7 +13,7 @@ GPU = Machine(devices=(Device(uuid="GPU-1", name="NVIDIA L4", visible_as="0"),))
 
 
 def flags(version="0.35.0", extra=(), **settings):
-    return list(serve_flags(Settings(**settings), extra, version))
+    return list(serve_flags(Settings.parse(settings), extra, version))
 
 
 def compilation(*args, **settings):

@@ -18,7 +18,7 @@ def test_a_pasted_line():
         {"VLLM_X": "1"},
         ["--port", "80"],
     )
-    assert Settings(**line.settings).given() == {
+    assert Settings.parse(line.settings).given() == {
         "max_model_len": 8192,
         "tensor_parallel_size": 2,
         "cudagraph_capture_sizes": [1, 2, 4],
@@ -35,15 +35,15 @@ def test_the_old_entry_point_and_an_optimization_level():
 
 def test_the_flags_that_we_write_read_back_as_the_same_settings():
     settings = Settings(
-        max_model_len="auto",
+        max_model_len=-1,
         gpu_memory_utilization=0.8,
         cudagraph_mode="FULL",
-        cudagraph_capture_sizes=[1, 8],
+        cudagraph_capture_sizes=(1, 8),
         hf_overrides={"num_hidden_layers": 2},
         **dict.fromkeys(SWITCHES, True),
     )
     line = parse_serve_line(["a/b", *serve_flags(settings, (), "0.35.0")])
-    assert (Settings(**line.settings), line.extra_args) == (settings, [])
+    assert (Settings.parse(line.settings), line.extra_args) == (settings, [])
 
 
 @pytest.mark.parametrize(

@@ -170,7 +170,7 @@ def test_an_unknown_architecture_is_uncertain():
     [
         (LLAMA_8B, None, {"tp": 3}, "32 attention heads. Choose from 1, 2, 4, 8, 16,"),
         ("Qwen/Qwen3-14B", None, {"tp": 5}, "8 KV heads"),
-        ("HuggingFaceTB/SmolLM2-360M", None, {"tp": 5}, "vocabulary of 49,152"),
+        ("HuggingFaceTB/SmolLM2-360M-Instruct", None, {"tp": 5}, "vocabulary of 49,152"),
         (LLAMA, {"intermediate_size": 641}, {"tp": 2}, "MLP width"),
         ("nvidia/Nemotron-H-56B-Base-8K", None, {"tp": 16}, "8 groups"),
         (QWEN_7B, {"intermediate_size": 18816} | AWQ, {"tp": 2}, "groups of 128"),

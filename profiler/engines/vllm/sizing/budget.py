@@ -2,8 +2,8 @@
 
 from bisect import bisect_right
 from collections.abc import Mapping
-from dataclasses import dataclass
 from math import ceil
+from typing import NamedTuple
 
 from profiler.core.constants import Calibration
 from profiler.core.figures import Outcome
@@ -20,8 +20,7 @@ _GRANULE_BYTES = 2 * MIB
 _CHECKS_FREE_MEMORY = (BudgetRule.SNAPSHOT, BudgetRule.CONSUMED)
 
 
-@dataclass(frozen=True)
-class StageSizing:
+class StageSizing(NamedTuple):
     problem: StageProblem
     sizes: Mapping[str, int]
     """The overheads, by figure."""
@@ -37,8 +36,7 @@ class StageSizing:
         return self.problem.weights_bytes + sizes["context_bytes"] + sizes["non_torch_bytes"]
 
 
-@dataclass(frozen=True)
-class Pool:
+class Pool(NamedTuple):
     blocks: int
     max_model_len: int
     concurrency: float

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from math import ceil
 from typing import NamedTuple
 
@@ -31,8 +30,7 @@ class CacheKind(NamedTuple):
     """Bytes per token and layer; for a state layer, per request."""
 
 
-@dataclass(frozen=True)
-class Group:
+class Group(NamedTuple):
     """Layers that share a block table. Every group draws its blocks from the one pool."""
 
     kind: CacheKind
@@ -40,8 +38,7 @@ class Group:
     layers: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class KvLayout:
+class KvLayout(NamedTuple):
     groups: tuple[Group, ...]
     page_bytes: dict[int, int]
     """What one block takes in each layer."""

@@ -1,10 +1,9 @@
 """The formulas for what a rank holds beside its weights and its pool."""
 
-from dataclasses import dataclass
-from math import prod
+from typing import NamedTuple
 
 from profiler.architecture.model import Architecture, Attention, DenseMlp, Layer, Moe
-from profiler.core.constants import Linear
+from profiler.core.constants import Factors, Linear
 from profiler.engines.vllm.releases import BudgetRule
 from profiler.engines.vllm.sizing.resolve import Resolved
 
@@ -16,14 +15,13 @@ _PROMPT_LOGITS_ROWS = 1024
 _LIVE_HIDDEN_STATES = 4
 _PATCH_ELEMENTS = 3 * 14 * 14
 """Nearly every tower cuts an image into colour patches of this size."""
-_ONCE: tuple[float, str] = (1, "")
+_ONCE: Factors = ()
 
 Overheads = dict[str, tuple[Linear, ...]]
 """By figure. A figure is the largest of its formulas."""
 
 
-@dataclass(frozen=True)
-class Stage:
+class Stage(NamedTuple):
     model: Architecture
     resolved: Resolved
     layers: range
@@ -72,15 +70,6 @@ def overheads_of(stage: Stage) -> Overheads:
     return overheads
 
 
-def _product(*factors: int) -> tuple[int, str]:
-    return prod(factors), " × ".join(f"{factor:,}" for factor in factors)
-
-
-def _named(label: str, *factors: int) -> dict[str, int]:
-    total, formula = _product(*factors)
-    return {f"{label} {formula}": total} if total else {}
-
-
 def _forward_width(layer: Layer, stage: Stage) -> int:
     """Elements per token that are alive at once in a layer."""
     tp, mlp, mixer = stage.resolved.tensor_parallel_size, layer.mlp, layer.mixer
@@ -106,68 +95,69 @@ def _expert_width(experts: Moe, stage: Stage) -> int:
     return experts.top_k * (max(width, hidden) + max((1 + experts.gated) * width, hidden))
 
 
-def _kept_in_profile_run(stage: Stage, layers: list[Layer]) -> dict[str, int]:
+def _kept_in_profile_run(stage: Stage, layers: list[Layer]) -> dict[str, Factors]:
     """What the profile run allocates for good."""
     resolved = stage.resolved
     tokens, element = resolved.max_num_batched_tokens, resolved.element_bytes
-    kept: dict[str, int] = {}
+    kept: dict[str, Factors] = {}
     if resolved.traits.keeps_expert_workspace:
         widths = [_expert_width(each.mlp, stage) for each in layers if isinstance(each.mlp, Moe)]
-        kept |= _named("expert workspace", tokens, max(widths, default=0), element)
+        if any(widths):
+            kept["expert workspace"] = tokens, max(widths), element
     if not stage.is_first:
-        kept |= _named("inputs from the stage before", 2, tokens, stage.model.hidden_size, element)
+        kept |= {"inputs from the stage before": (2, tokens, stage.model.hidden_size, element)}
     return kept
 
 
-def _runner_buffers(stage: Stage) -> dict[str, int]:
+def _runner_buffers(stage: Stage) -> dict[str, Factors]:
     if not (stage.resolved.uses_runner_v2 and stage.is_last):
         return {}
-    return _named("penalty counts", stage.resolved.max_num_seqs, stage.model.vocab_size, 4)
+    return {"penalty counts": (stage.resolved.max_num_seqs, stage.model.vocab_size, 4)}
 
 
-def _peaks(stage: Stage, width: int, kept: dict[str, int]) -> tuple[Linear, ...]:
+def _peaks(stage: Stage, width: int, kept: dict[str, Factors]) -> tuple[Linear, ...]:
     resolved, model = stage.resolved, stage.model
     tokens, element = resolved.max_num_batched_tokens, resolved.element_bytes
     workspace = {"library_workspace_bytes": _ONCE}
     images, encoder = _vision(stage)
     held = kept | images
-    forward = workspace | {"forward_factor": _product(tokens, width, element)}
+    forward = workspace | {"forward_factor": (tokens, width, element)}
     peaks = []
     if stage.is_cold and resolved.is_compiled:
         if not resolved.traits.compile_copies_embedding:
             forward["autotune_bytes"] = _ONCE
         elif stage.is_first:
             rows = model.vocab_size // resolved.tensor_parallel_size + 2 * tokens
-            copy = {"compile_embedding_factor": _product(rows, model.hidden_size, element)}
+            copy = {"compile_embedding_factor": (rows, model.hidden_size, element)}
             peaks.append(Linear("cold compile", images, copy))
     peaks.append(Linear("forward pass", held, forward))
     if encoder:
         peaks.append(Linear("vision encoder", images | encoder, workspace))
     if stage.is_last:
-        held = held | _named("hidden states", tokens, model.hidden_size, element)
+        held = held | {"hidden states": (tokens, model.hidden_size, element)}
         peaks.append(_sampler(stage, held))
         if resolved.is_extensible:
             rows = min(tokens, _PROMPT_LOGITS_ROWS)
-            logits = _named("logits", rows, model.vocab_size, element)
+            logits = {"logits": (rows, model.vocab_size, element)}
             peaks.append(Linear("prompt logprobs", held | logits, workspace))
     return tuple(peaks)
 
 
-def _sampler(stage: Stage, held: dict[str, int]) -> Linear:
+def _sampler(stage: Stage, held: dict[str, Factors]) -> Linear:
     resolved, vocabulary = stage.resolved, stage.model.vocab_size
     rows, kind = min(resolved.max_num_seqs, resolved.max_num_batched_tokens), resolved.sampler
-    exact = held | _named("logits", rows, vocabulary, resolved.element_bytes)
+    exact = held | {"logits": (rows, vocabulary, resolved.element_bytes)}
     fitted = {"library_workspace_bytes": _ONCE}
     if kind == "sort" and rows < _FULL_SORT_BELOW:
         kind = "small_sort"
     if kind == "triton":
-        exact |= _named("top-p buffer", min(rows, _TRITON_SAMPLER_ROWS), vocabulary, 4)
+        exact |= {"top-p buffer": (min(rows, _TRITON_SAMPLER_ROWS), vocabulary, 4)}
     if kind != "logits_only":
-        fitted[f"{kind}_bytes_per_logit"] = _product(rows, vocabulary)
+        fitted[f"{kind}_bytes_per_logit"] = (rows, vocabulary)
     return Linear("sampler", exact, fitted)
 
 
-def _vision(stage: Stage) -> tuple[dict[str, int], dict[str, int]]:
+def _vision(stage: Stage) -> tuple[dict[str, Factors], dict[str, Factors]]:
     """What the encoder's test run leaves in memory, and what it needs while it runs."""
     tower, resolved = stage.model.vision, stage.resolved
     if tower is None or not (stage.is_first and tower.tokens_per_item and tower.patches_per_item):
@@ -180,9 +170,9 @@ def _vision(stage: Stage) -> tuple[dict[str, int], dict[str, int]]:
     width = 2 * tower.mlp_width // resolved.tensor_parallel_size
     width += _LIVE_HIDDEN_STATES * tower.hidden_size
     return (
-        _named("pixels", patches, _PATCH_ELEMENTS, element)
-        | _named("image tokens", items * tower.tokens_per_item, stage.model.hidden_size, element),
-        _named("encoder layer", patches, width, element),
+        {"pixels": (patches, _PATCH_ELEMENTS, element)}
+        | {"image tokens": (items * tower.tokens_per_item, stage.model.hidden_size, element)},
+        {"encoder layer": (patches, width, element)},
     )
 
 
@@ -197,9 +187,7 @@ def _graphs(prefix: str, stage: Stage, width: int) -> Linear:
         "graphs",
         fitted={
             f"{prefix}_fixed_bytes": _ONCE,
-            f"{prefix}_bytes_per_layer": _product(len(captured), len(stage.layers)),
-            f"{prefix}_pool_factor": _product(
-                max(captured, default=0), width, resolved.element_bytes
-            ),
+            f"{prefix}_bytes_per_layer": (len(captured), len(stage.layers)),
+            f"{prefix}_pool_factor": (max(captured, default=0), width, resolved.element_bytes),
         },
     )

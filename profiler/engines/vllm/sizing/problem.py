@@ -1,11 +1,12 @@
 """A request reduced to arithmetic, with no fitted constant in it yet."""
 
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from profiler.architecture.model import Architecture
 from profiler.core.constants import Calibration, Linear, Setup
 from profiler.core.request import Request
 from profiler.core.units import MIB
+from profiler.engines.vllm.sizing.constants import CONSTANTS
 from profiler.engines.vllm.sizing.kv_layout import KvLayout, lay_out
 from profiler.engines.vllm.sizing.overheads import Overheads, Stage, overheads_of
 from profiler.engines.vllm.sizing.resolve import Resolved, resolve
@@ -25,8 +26,7 @@ class RefusedSettingsError(Exception):
     """vLLM would not accept these settings. That is a prediction, not a fault of the request."""
 
 
-@dataclass(frozen=True)
-class StageProblem:
+class StageProblem(NamedTuple):
     weights: StageWeights
     block_bytes: int
     overheads: Overheads
@@ -39,8 +39,7 @@ class StageProblem:
         return max(self.overheads[figure], key=lambda formula: formula.evaluate(calibration, setup))
 
 
-@dataclass(frozen=True)
-class Problem:
+class Problem(NamedTuple):
     request: Request
     model: Architecture
     resolved: Resolved
@@ -76,14 +75,19 @@ def pose(request: Request, model: Architecture, gpu: Gpu | None, is_cold: bool) 
     return Problem(request, model, resolved, layout, stages, _setup(resolved))
 
 
+def rests_on_assumed_cold_cache(problem: Problem, formula: Linear) -> bool:
+    is_cold_only = any(CONSTANTS[name].needs_cold_cache for name in formula.fitted)
+    return is_cold_only and problem.request.compile_cache is None
+
+
 def warmed(problem: Problem) -> Problem:
     """The same start on a warm compile cache."""
     model, resolved = problem.model, problem.resolved
     stages = (
-        replace(stage, overheads=overheads_of(Stage(model, resolved, stage.weights.layers, False)))
+        stage._replace(overheads=overheads_of(Stage(model, resolved, stage.weights.layers, False)))
         for stage in problem.stages
     )
-    return replace(problem, stages=tuple(stages))
+    return problem._replace(stages=tuple(stages))
 
 
 def _setup(resolved: Resolved) -> Setup:

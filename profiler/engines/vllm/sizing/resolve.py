@@ -1,18 +1,17 @@
 """Fills in the settings that a request leaves out, as that release of `vllm serve` would."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from profiler.architecture.model import Architecture, LatentAttention, Moe, StateSpace
 from profiler.core.request import Request
-from profiler.core.settings import AUTO_FIT, Settings
+from profiler.core.settings import AUTO_FIT, SETTING_KINDS, Settings
 from profiler.core.units import GIB
 from profiler.engines.vllm.releases import NEWEST_RELEASE, BudgetRule, Traits, traits_of
 from profiler.engines.vllm.weights import context_limits
 from profiler.hardware import Gpu
 
 _V0_RULES = (BudgetRule.V0_DEVICE, BudgetRule.V0)
-_SETTING_NAMES = frozenset(Settings.model_fields)
 _V0_BATCH = (2048, 256)
 _V0_CHUNKS_ABOVE = 32768
 _CPU_BATCH_PER_RANK = (2048, 128)
@@ -22,8 +21,7 @@ _AMPERE, _HOPPER, _BLACKWELL = 8.0, 9.0, 10.0
 _RUNNER_V2_FAMILIES = {"qwen3": ("qwen3",), "llama": ("qwen3", "llama", "mistral")}
 
 
-@dataclass(frozen=True)
-class Resolved:
+class Resolved(NamedTuple):
     """A request with nothing left to a default."""
 
     version: str
@@ -61,7 +59,7 @@ class Resolved:
         return 4 if self.dtype == "float32" else 2
 
     def settings(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name in _SETTING_NAMES}
+        return {name: value for name, value in self._asdict().items() if name in SETTING_KINDS}
 
 
 def resolve(request: Request, model: Architecture, gpu: Gpu | None) -> Resolved:

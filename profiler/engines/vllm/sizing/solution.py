@@ -1,8 +1,8 @@
 """A problem with its constants applied: the figures of every rank, and whether it starts."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from profiler.core.constants import Calibration
+from profiler.core.constants import Calibration, Linear
 from profiler.core.figures import Outcome, RankFigures
 from profiler.core.units import format_bytes
 from profiler.engines.vllm.sizing import budget
@@ -18,8 +18,7 @@ _OVERHEAD_FIGURES = (
 )
 
 
-@dataclass(frozen=True)
-class Solution:
+class Solution(NamedTuple):
     problem: Problem
     stages: tuple[StageSizing, ...]
     limiting: int
@@ -31,6 +30,13 @@ class Solution:
     @property
     def limiting_stage(self) -> StageSizing:
         return self.stages[self.limiting]
+
+    def peak(self, calibration: Calibration) -> Linear | None:
+        """The formula that sets the limiting stage's activation; None on a CPU."""
+        stage = self.limiting_stage.problem
+        if not stage.overheads:
+            return None
+        return stage.largest("activation_bytes", calibration, self.problem.setup)
 
     def pool_with(self, extra_bytes: float) -> Pool:
         """The pool if the limiting stage had that much more room."""
@@ -81,7 +87,7 @@ class Solution:
                 "kv_cache_used_peak_bytes": None if used is None else used * block_bytes,
                 "device_peak_bytes": self.device_bytes(stage),
             }
-        return RankFigures.model_validate(figures)
+        return RankFigures.of(figures)
 
     def _used_blocks(self, pool: Pool) -> int | None:
         """With the longest requests that fit a batch all at their last token."""
