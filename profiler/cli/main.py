@@ -1,5 +1,6 @@
 """The command line, and the one place where an error becomes a message and an exit code."""
 
+import gc
 import os
 import signal
 import sys
@@ -38,6 +39,8 @@ def _interrupt(signal_number: int, frame: FrameType | None) -> NoReturn:
 
 
 def main() -> None:
+    # Imports make many objects and no garbage; collecting through them is a tenth of an estimate.
+    gc.set_threshold(50_000)
     for name in ("SIGTERM", "SIGHUP"):
         number = getattr(signal, name, None)
         if number and signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup

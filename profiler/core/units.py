@@ -44,6 +44,8 @@ def _letter_multiplier(suffix: str) -> int | None:
 
 def parse_count(value: object) -> int:
     """Read `4096`, `4,096`, `32k` (32,000) or `32K` (32,768), as `vllm serve` does."""
+    if type(value) is int:
+        return value
     expected = "a whole number such as 4096 or 32K"
     number, suffix = _split_quantity(value, expected)
     multiplier = _letter_multiplier(suffix)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
+from stat import S_ISDIR
 
 from profiler.architecture import Architecture, Config, load_config, read_architecture
 from profiler.core.constants import Calibration
@@ -72,7 +73,8 @@ def _modified_ns(model: str) -> int | None:
     """A notebook outlives edits to a config, so the cache is keyed on this too."""
     try:
         path = Path(model).expanduser()
-        return (path / "config.json" if path.is_dir() else path).stat().st_mtime_ns
+        status = path.stat()
+        return ((path / "config.json").stat() if S_ISDIR(status.st_mode) else status).st_mtime_ns
     except (OSError, ValueError, RuntimeError):
         return None
 

@@ -82,7 +82,7 @@ def _pool_rows(solution: Solution) -> Iterator[_Row]:
         yield ["budget", share, format_bytes(stage.budget_bytes)]
         charges = (f"{_LABELS[name]} {format_bytes(size)}" for name, size in stage.charges.items())
         yield ["available", " − ".join(["budget", *charges]), format_bytes(stage.available_bytes)]
-    per_token = Counter(size for layer, size in layout.token_bytes.items() if layer in layers)
+    per_token = Counter(filter(None, layout.token_bytes[layers.start : layers.stop]))
     formula = " + ".join(f"{count} layers × {size:,} B" for size, count in per_token.items())
     yield ["per token", formula, f"{layout.bytes_per_token(layers):,} B"]
     pages = layout.segments(layers)

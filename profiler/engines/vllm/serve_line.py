@@ -20,14 +20,14 @@ _OPTIMIZATION_LEVELS: dict[str, dict[str, object]] = {
     "2": {},
     "3": {},
 }
-_EFFECTS: dict[Effect, re.Pattern[str]] = {
-    "changes_layout": re.compile(
+_EFFECTS: dict[Effect, str] = {
+    "changes_layout": (
         r"data_parallel_size|enable_expert_parallel|(de|pre)\w+_context_parallel_size|dcp|pcp"
         r"|cpu_offload_gb|offload_\w+|disable_hybrid_kv_cache_manager|disable_sliding_window"
         r"|kv_cache_dtype_skip_layers|mamba_\w+|runner|task|convert|rope_scaling"
     ),
-    "takes_memory": re.compile(r"speculative_\w+|num_speculative_tokens|\w*loras?(_\w+)?"),
-    "none": re.compile(
+    "takes_memory": (r"speculative_\w+|num_speculative_tokens|\w*loras?(_\w+)?"),
+    "none": (
         r"host|port|uds|api_key|hf_token|seed|served_model_name|download_dir|swap_space|ssl_\w+"
         r"|tokenizer\w*|chat_template\w*|\w*_parser\w*|enable_auto_tool_choice|response_role"
         r"|\w*_log(_\w+)?|log_\w+|allow\w+|root_path|generation_config|override_generation_config"
@@ -48,7 +48,9 @@ class ServeLine:
 
 
 def effect_of(name: str) -> Effect:
-    return next((effect for effect, names in _EFFECTS.items() if names.fullmatch(name)), "unknown")
+    return next(
+        (effect for effect, names in _EFFECTS.items() if re.fullmatch(names, name)), "unknown"
+    )
 
 
 def flags_with_effect(args: Sequence[str]) -> Iterator[tuple[str, Effect]]:

@@ -103,6 +103,8 @@ def longest_context(problem: Problem, blocks: int) -> int:
     limit = max(
         context_limits(problem.model, resolved.version).longest or 0, resolved.max_model_len
     )
+    if problem.layout.blocks_per_request(limit) <= usable:
+        return limit
     return bisect_right(range(1, limit + 1), usable, key=problem.layout.blocks_per_request)
 
 

@@ -1,12 +1,14 @@
 """How vLLM cuts its pool into blocks, and how many of them a request holds."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from math import ceil
 from typing import NamedTuple
 
 from profiler.architecture.model import Architecture, LatentAttention, Mixer, StateSpace
 from profiler.core.errors import InputError
+from profiler.engines.vllm.releases import traits_of
 from profiler.engines.vllm.sizing.resolve import Resolved
 
 _LATENT_ALIGNMENT = 128
@@ -35,34 +37,42 @@ class Group(NamedTuple):
 
     kind: CacheKind
     block_size: int
-    layers: tuple[int, ...]
+    pages: tuple[int, ...]
+    """What one block takes in each layer of the model: 0 in those of other groups."""
+
+
+class CacheOptions(NamedTuple):
+    """The settings that the pages depend on. The batch limits, which a search varies, are not."""
+
+    version: str
+    is_v0: bool
+    dtype: str
+    kv_cache_dtype: str
+    tensor_parallel_size: int
+    block_size: int
 
 
 class KvLayout(NamedTuple):
     groups: tuple[Group, ...]
-    page_bytes: dict[int, int]
-    """What one block takes in each layer."""
-    token_bytes: dict[int, int]
+    block_size: int
+    """The smallest of the groups'."""
+    token_bytes: tuple[int, ...]
+    """By layer."""
     unsplit_bytes_per_token: int
     """Of the whole model: no head is counted twice, as it may be over several ranks."""
-    tokens_in_flight: int
-    state_blocks: int
-
-    @property
-    def block_size(self) -> int:
-        return min(group.block_size for group in self.groups)
+    tokens_in_flight: int = 0
+    state_blocks: int = 1
 
     def block_bytes(self, stage: range) -> int:
-        return max(
-            sum(self.page_bytes[layer] for layer in group.layers if layer in stage)
-            for group in self.groups
-        )
+        return max(sum(group.pages[stage.start : stage.stop]) for group in self.groups)
 
     def segments(self, stage: range) -> int:
-        return max(sum(layer in stage for layer in group.layers) for group in self.groups)
+        """How many layers of the stage a block has a page in."""
+        absent = (group.pages[stage.start : stage.stop].count(0) for group in self.groups)
+        return len(stage) - min(absent)
 
     def bytes_per_token(self, stage: range) -> int:
-        return sum(size for layer, size in self.token_bytes.items() if layer in stage)
+        return sum(self.token_bytes[stage.start : stage.stop])
 
     def blocks_per_request(self, length: int) -> int:
         """The most that a request of `length` tokens can hold, which is what vLLM budgets."""
@@ -92,56 +102,58 @@ class KvLayout(NamedTuple):
 
 
 def lay_out(model: Architecture, resolved: Resolved) -> KvLayout:
-    tp = resolved.tensor_parallel_size
-    kind_of = {id(layer): _cache_kind(layer.mixer, resolved, tp) for layer in model.distinct_layers}
-    kinds = {
-        index: kind for index, layer in enumerate(model.layers) if (kind := kind_of[id(layer)])
-    }
-    if not kinds:
-        raise InputError(f"{model.name} keeps no cache, so there is no pool to predict.")
-    kinds = _without_unsupported_rules(kinds, resolved)
-    has_latent = any(isinstance(layer.mixer, LatentAttention) for layer in model.distinct_layers)
-    block_size = _block_size(set(kinds.values()), resolved, has_latent)
-    token_bytes = {index: kind.size for index, kind in kinds.items() if kind.rule != "state"}
-    groups, page_bytes = _group(kinds, block_size, resolved)
-    unsplit = {
-        id(layer): kind.size
-        for layer in model.distinct_layers
-        if (kind := _cache_kind(layer.mixer, resolved, 1))
-    }
-
+    options = CacheOptions(*(getattr(resolved, name) for name in CacheOptions._fields))
     batches = 1
     if resolved.traits.counts_batches_in_flight:
         batches = resolved.pipeline_parallel_size + (resolved.gpu is not None)
-    return KvLayout(
-        groups=groups,
-        page_bytes=page_bytes,
-        token_bytes=token_bytes,
-        unsplit_bytes_per_token=sum(unsplit[id(model.layers[index])] for index in token_bytes),
+    layout = _pages(model, options)
+    return layout._replace(
+        # With no attention at all, a block stands for a whole request.
+        block_size=layout.block_size if layout.unsplit_bytes_per_token else resolved.max_model_len,
         tokens_in_flight=batches * resolved.max_num_batched_tokens,
         state_blocks=2 if resolved.enable_prefix_caching else 1,
     )
 
 
-def _cache_kind(mixer: Mixer | None, resolved: Resolved, tp: int) -> CacheKind | None:
+@lru_cache(maxsize=256)
+def _pages(model: Architecture, options: CacheOptions) -> KvLayout:
+    def kinds_at(tp: int) -> dict[int, CacheKind]:
+        each_layer = (_cache_kind(layer.mixer, options, tp) for layer in model.layers)
+        return {index: kind for index, kind in enumerate(each_layer) if kind}
+
+    def token_bytes(kinds: dict[int, CacheKind]) -> tuple[int, ...]:
+        sizes = {index: kind.size for index, kind in kinds.items() if kind.rule != "state"}
+        return tuple(sizes.get(index, 0) for index in range(len(model.layers)))
+
+    kinds = _without_unsupported_rules(kinds_at(options.tensor_parallel_size), options)
+    if not kinds:
+        raise InputError(f"{model.name} keeps no cache, so there is no pool to predict.")
+    has_latent = any(isinstance(layer.mixer, LatentAttention) for layer in model.distinct_layers)
+    block_size = _block_size(set(kinds.values()), options, has_latent)
+    groups = tuple(_groups(kinds, block_size, options, len(model.layers)))
+    smallest = min(group.block_size for group in groups)
+    return KvLayout(groups, smallest, token_bytes(kinds), sum(token_bytes(kinds_at(1))))
+
+
+def _cache_kind(mixer: Mixer | None, options: CacheOptions, tp: int) -> CacheKind | None:
     if isinstance(mixer, StateSpace):
-        state_bytes = _ELEMENT_BYTES[mixer.state_dtype or resolved.dtype]
-        size = mixer.conv_elements(tp) * resolved.element_bytes
+        state_bytes = _ELEMENT_BYTES[mixer.state_dtype or options.dtype]
+        size = mixer.conv_elements(tp) * _ELEMENT_BYTES[options.dtype]
         return CacheKind("state", 0, size + mixer.state_elements(tp) * state_bytes)
     if isinstance(mixer, LatentAttention):
-        return CacheKind("full", 0, _latent_bytes(mixer, resolved))
+        return CacheKind("full", 0, _latent_bytes(mixer, options))
     if mixer is None or mixer.shares_kv:
         return None
     size = max(1, mixer.kv_heads // tp) * _head_bytes(
-        mixer.head_size + mixer.value_head_size, resolved
+        mixer.head_size + mixer.value_head_size, options
     )
     if mixer.window:
         return CacheKind("sliding", mixer.window, size)
     return CacheKind("chunked", mixer.chunk, size) if mixer.chunk else CacheKind("full", 0, size)
 
 
-def _head_bytes(elements: int, resolved: Resolved) -> int:
-    dtype = resolved.dtype if resolved.kv_cache_dtype == "auto" else resolved.kv_cache_dtype
+def _head_bytes(elements: int, options: CacheOptions) -> int:
+    dtype = options.dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
     if dtype in _ELEMENT_BYTES:
         return elements * _ELEMENT_BYTES[dtype]
     if dtype in _SCALED_ELEMENT_BYTES:
@@ -151,68 +163,72 @@ def _head_bytes(elements: int, resolved: Resolved) -> int:
     raise InputError(f"kv_cache_dtype {dtype} is not modelled here. Measure it with `kvscope run`.")
 
 
-def _latent_bytes(mixer: LatentAttention, resolved: Resolved) -> int:
+def _latent_bytes(mixer: LatentAttention, options: CacheOptions) -> int:
     index = mixer.indexer_head_size or 0
-    dtype = resolved.kv_cache_dtype
+    dtype = options.kv_cache_dtype
     if index and dtype.startswith("fp8"):
         dtype = "fp8_ds_mla"
     latent = _SPARSE_LATENT_BYTES.get(dtype) or _head_bytes(
-        mixer.kv_lora_rank + mixer.rope_head_size, resolved
+        mixer.kv_lora_rank + mixer.rope_head_size, options
     )
     return latent + index + 4 * index // 128
 
 
 def _without_unsupported_rules(
-    kinds: dict[int, CacheKind], resolved: Resolved
+    kinds: dict[int, CacheKind], options: CacheOptions
 ) -> dict[int, CacheKind]:
     """Where vLLM cannot mix rules, a windowed layer keeps every token as a full one does."""
-    traits, rules = resolved.traits, {kind.rule for kind in kinds.values()}
-    if "state" in rules and (resolved.is_v0 or not traits.groups_layers):
+    traits, rules = traits_of(options.version), {kind.rule for kind in kinds.values()}
+    if "state" in rules and (options.is_v0 or not traits.groups_layers):
         raise InputError(
-            f"State layers are modelled for engine V1 from vLLM 0.9.1, not for {resolved.version}."
+            f"State layers are modelled for engine V1 from vLLM 0.9.1, not for {options.version}."
         )
     can_mix = traits.groups_layers and (traits.groups_chunked_layers or "chunked" not in rules)
-    if resolved.is_v0 or (len(rules) > 1 and not can_mix):
+    if options.is_v0 or (len(rules) > 1 and not can_mix):
         return {index: CacheKind("full", 0, kind.size) for index, kind in kinds.items()}
     return kinds
 
 
-def _block_size(kinds: set[CacheKind], resolved: Resolved, has_latent: bool) -> int:
+def _block_size(kinds: set[CacheKind], options: CacheOptions, has_latent: bool) -> int:
     """A page of attention must be able to hold a state layer's whole state."""
     state = max((kind.size for kind in kinds if kind.rule == "state"), default=0)
     token = max((kind.size for kind in kinds if kind.rule != "state"), default=0)
     if not (state and token):
-        return resolved.block_size if token else resolved.max_model_len
-    alignment = max(resolved.block_size, _LATENT_ALIGNMENT if has_latent else 0)
+        return options.block_size
+    alignment = max(options.block_size, _LATENT_ALIGNMENT if has_latent else 0)
     return alignment * ceil(state / (alignment * token))
 
 
-def _group(
-    kinds: dict[int, CacheKind], block_size: int, resolved: Resolved
-) -> tuple[tuple[Group, ...], dict[int, int]]:
+def _groups(
+    kinds: dict[int, CacheKind], block_size: int, options: CacheOptions, depth: int
+) -> Iterator[Group]:
     def own_page(kind: CacheKind) -> int:
         return kind.size if kind.rule == "state" else kind.size * block_size
 
+    def by_layer(pages: dict[int, int]) -> tuple[int, ...]:
+        return tuple(pages.get(index, 0) for index in range(depth))
+
     if len({(kind.rule, kind.span) for kind in kinds.values()}) == 1:
-        only = Group(next(iter(kinds.values())), block_size, tuple(kinds))
-        return (only,), {index: own_page(kind) for index, kind in kinds.items()}
+        pages = {index: own_page(kind) for index, kind in kinds.items()}
+        yield Group(next(iter(kinds.values())), block_size, by_layer(pages))
+        return
 
     buckets: dict[CacheKind, list[int]] = defaultdict(list)
     for index, kind in kinds.items():
         buckets[kind].append(index)
     page = max(map(own_page, buckets))
-    size = _group_size([len(layers) for layers in buckets.values()], resolved)
-    groups = []
+    size = _group_size([len(layers) for layers in buckets.values()], options)
     for kind, layers in buckets.items():
         # A smaller page takes more tokens where that fills it exactly, and is padded otherwise.
-        stretch = (
-            page // own_page(kind) if kind.rule != "state" and not page % own_page(kind) else 1
-        )
+        fills = kind.rule != "state" and page % own_page(kind) == 0
+        tokens = block_size * (page // own_page(kind) if fills else 1)
         count = ceil(len(layers) / size)
-        groups += [Group(kind, block_size * stretch, tuple(layers[i::count])) for i in range(count)]
-    return tuple(groups), dict.fromkeys(kinds, page)
+        for first in range(count):
+            yield Group(kind, tokens, by_layer(dict.fromkeys(layers[first::count], page)))
 
 
-def _group_size(bucket_sizes: Sequence[int], resolved: Resolved) -> int:
+def _group_size(bucket_sizes: Sequence[int], options: CacheOptions) -> int:
     smallest, largest = min(bucket_sizes), max(bucket_sizes)
-    return largest if largest < smallest * resolved.traits.largest_group_ratio else smallest
+    return (
+        largest if largest < smallest * traits_of(options.version).largest_group_ratio else smallest
+    )
