@@ -3,22 +3,19 @@
 import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Self
-
-import httpx
 
 from profiler.capture.log_pump import LogPump
 from profiler.capture.process import KeptProcess
 from profiler.core.evidence import Ending
 from profiler.core.figures import Phase
 from profiler.core.redaction import Redactor
-from profiler.engines.base import Call, Engine
+from profiler.engines.base import Engine
 
 LOOPBACK = "127.0.0.1"
 _HEALTH_INTERVAL_S = 0.05
-_DOCUMENT_TIMEOUT_S = 30
 
 
 def free_port() -> int:
@@ -51,9 +48,9 @@ class Server:
             )
             stack.callback(self.log.finish)
             stack.callback(self.process.stop)
-            self._client = stack.enter_context(
-                httpx.Client(base_url=self.url, trust_env=False, verify=False)
-            )
+            from profiler.capture.client import Client  # httpx loads while the engine starts
+
+            self.client = stack.enter_context(closing(Client(self.url)))
             self._cleanup = stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -77,24 +74,8 @@ class Server:
         return Ending.DIED
 
     def is_healthy(self, timeout_s: float = 1) -> bool:
-        try:
-            return self._client.get(self._engine.health_path, timeout=timeout_s).is_success
-        except httpx.HTTPError:
-            return False
+        return self.client.answers(self._engine.health_path, timeout_s)
 
     def _owns_port(self) -> bool:
         # A command may start the engine outside our tree, in a container; its log still tells.
         return self.process.listens_on(self._port) is not False or self._reader.phase is Phase.IDLE
-
-    def fetch(self, call: Call) -> str:
-        """Raises ConnectionError with the reason."""
-        method = "GET" if call.body is None else "POST"
-        try:
-            response = self._client.request(
-                method, call.path, json=call.body, timeout=_DOCUMENT_TIMEOUT_S
-            )
-        except httpx.HTTPError as error:
-            raise ConnectionError(f"{call.path} failed: {error or type(error).__name__}") from error
-        if not response.is_success:
-            raise ConnectionError(f"{call.path} answered HTTP {response.status_code}")
-        return response.text

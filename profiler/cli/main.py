@@ -45,7 +45,9 @@ def main() -> None:
         number = getattr(signal, name, None)
         if number and signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
             signal.signal(number, _interrupt)
-    sys.exit(_exit_code())
+    code = _exit_code()
+    gc.freeze()  # spares the exit a last walk through every module
+    sys.exit(code)
 
 
 def _exit_code() -> int:

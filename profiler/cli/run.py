@@ -1,7 +1,5 @@
 """`kvscope run`."""
 
-import threading
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -85,8 +83,6 @@ def _measure(plan: "Plan", out: Path, force: bool, as_json: bool) -> None:
     from profiler.runner.sweep import run_sweep
     from profiler.store import ResultsFolder
 
-    if not as_json:  # pandas loads while the first engine starts, not after the last has stopped
-        threading.Thread(target=import_module, args=["profiler.report.sections"]).start()
     records = []
     try:
         with live_progress() as progress:

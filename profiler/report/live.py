@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 
 from rich.console import Console
 from rich.live import Live
@@ -37,6 +38,9 @@ class _ConsoleProgress(Progress):
             f"{name}={show_value(each)}" for name, each in run.spec.settings.given().items()
         )
         self.message(f"[{position}/{total}] {run.id} {run.spec.model} {' '.join(settings)}")
+
+    def engine_launched(self) -> None:
+        import_module("profiler.report.sections")  # pandas, for the report at the end
 
     def run_advanced(self, phase: Phase, used_bytes: int | None) -> None:
         memory = "unknown" if used_bytes is None else format_bytes(used_bytes)

@@ -6,15 +6,16 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from profiler.capture.load import Load, distinct_prompts
 from profiler.capture.sampler import Sampler
 from profiler.capture.server import Server
 from profiler.core.evidence import Ending, Evidence, LoadTrace, Mark
 from profiler.core.figures import Phase
 from profiler.core.files import write_atomically
+from profiler.core.record import Record
 from profiler.core.redaction import Redactor
 from profiler.core.spec import Workload
 from profiler.core.version import VERSION
@@ -22,7 +23,7 @@ from profiler.runner.plan import PlannedRun
 from profiler.runner.progress import Progress
 from profiler.store import RunFolder
 
-_IDLE_S = 0.1
+_IDLE_S = 0.05
 """Long enough for a few samples of the server at rest."""
 _PORT_TRIES = 3
 _DYING_S = 5
@@ -40,6 +41,13 @@ def measure(run: PlannedRun, folder: RunFolder, progress: Progress) -> None:
     if run.config is not None:
         write_atomically(folder.model_config, json.dumps(run.config, indent=2))
     write_atomically(folder.evidence, evidence.model_dump_json(indent=2))
+
+
+def _prepare_for_later() -> None:
+    """Spend the wait for the engine on what would otherwise delay the workload and the record."""
+    import_module("profiler.capture.load")
+    for model in (Evidence, LoadTrace, Record):
+        model.model_rebuild()
 
 
 class _Start:
@@ -148,6 +156,8 @@ class _Start:
         self, server: Server, sampler: Sampler, model: str
     ) -> tuple[Ending, LoadTrace | None]:
         spec = self._run.spec
+        self._progress.engine_launched()
+        _prepare_for_later()
         if ending := server.wait_until_ready(spec.timeouts.startup, lambda: self._tick(sampler)):
             return ending, None
         self._mark(Phase.IDLE)
@@ -167,13 +177,15 @@ class _Start:
     def _fetch_documents(self, server: Server) -> None:
         for name, call in self._run.engine.documents.items():
             try:
-                text = server.fetch(call)
+                text = server.client.fetch(call)
             except ConnectionError as error:
                 self._problems[name] = str(error)
             else:
                 write_atomically(self._folder.path / name, self._redactor.text(text))
 
     def _apply(self, workload: Workload, server: Server, sampler: Sampler, model: str) -> LoadTrace:
+        from profiler.capture.load import Load, distinct_prompts
+
         engine, config = self._run.engine, self._run.config or {}
         calls = [
             engine.completion(model, prompt, workload.output_tokens, server.command, self._env)

@@ -14,6 +14,9 @@ class Progress:
     def run_started(self, run: PlannedRun, position: int, total: int) -> None:
         """`position` counts from 1."""
 
+    def engine_launched(self) -> None:
+        """Now is the time for slow preparations: the engine will keep us waiting anyway."""
+
     def run_advanced(self, phase: Phase, used_bytes: int | None) -> None:
         """Called many times a second, from any one thread at a time."""
 

@@ -10,7 +10,8 @@ def kvscope(workspace, monkeypatch, capsys):
     """The command in this process, which is several times quicker than a child."""
     monkeypatch.chdir(workspace.path)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setattr("signal.signal", lambda *_: None)
+    for process_wide in ("signal.signal", "gc.set_threshold", "gc.freeze"):
+        monkeypatch.setattr(process_wide, lambda *_: None)
 
     def call(*args, status=0):
         monkeypatch.setattr(sys, "argv", ["kvscope", *args])
