@@ -15,15 +15,13 @@ from packaging.version import Version
 from profiler.capture.devices import find_machine, memory_in_use, nvml_problem
 from profiler.capture.install import EngineChoice, choose_engine
 from profiler.capture.install.prerequisites import prerequisites
+from profiler.capture.sampler.gauge import MOST_IDLE_BYTES
 from profiler.core.errors import KvscopeError
 from profiler.core.machine import Device, Machine
 from profiler.core.spec import EngineSpec
-from profiler.core.units import MIB, format_bytes
+from profiler.core.units import format_bytes
 
 _OWN_MEMORY_FILE = Path("/proc/self/statm")
-# What an idle GPU may show as used. Older drivers count what they reserve as used too.
-_MOST_IDLE_BYTES = 256 * MIB
-_MOST_IDLE_BYTES_WITH_RESERVED = 1536 * MIB
 _FIRST_RELEASE_ON_CUDA_13 = Version("0.20.0")
 
 
@@ -83,7 +81,7 @@ def _gpu(device: Device, used_bytes: int | None) -> Check:
         detail = f"{device.name}; NVML does not give its memory"
         return Check(name, "warning", detail, "Runs will have only the engine's own figures.")
     detail = f"{device.name}, {format_bytes(device.total_bytes)}"
-    idle = _MOST_IDLE_BYTES_WITH_RESERVED if device.reserved_bytes is None else _MOST_IDLE_BYTES
+    idle = MOST_IDLE_BYTES[1 if device.reserved_bytes is None else 2]
     if used_bytes <= idle:
         return Check(name, "ok", f"{detail}, idle")
     return Check(

@@ -21,7 +21,7 @@ from profiler.core.samples import HOST
 
 _CHANNEL = 0
 _PERIOD_S = 0.01
-_REPORT_PERIOD_S = 0.25
+_REPORT_PERIOD_S = 0.5
 
 
 class _Poller(threading.Thread):

@@ -5,14 +5,12 @@ from contextlib import suppress
 
 import pynvml
 
-from profiler.capture.sampler.gauge import MemoryGauge
+from profiler.capture.sampler.gauge import MOST_IDLE_BYTES, MemoryGauge
 from profiler.capture.sampler.source import Findings, Readings
 from profiler.capture.sampler.tenants import Tenants
-from profiler.core.units import MIB, format_bytes
+from profiler.core.units import format_bytes
 
 _SLOW_PERIOD_S = 1.0
-# By version of the memory interface. An idle A100 reads 8 MB in v2 and 912 MB in v1.
-_MOST_IDLE_BYTES = {2: 256 * MIB, 1: 1536 * MIB}
 _UNSUPPORTED = "NVML does not report this device's memory, as is usual where memory is unified."
 
 
@@ -49,7 +47,7 @@ class _Gpu:
                 graphics = pynvml.nvmlDeviceGetGraphicsRunningProcesses(self._handle)
         self._tenants.note_baseline(compute + [p.pid for p in graphics if p.pid not in compute])
         used = self.read()
-        if used and self.gauge.version and used > _MOST_IDLE_BYTES[self.gauge.version]:
+        if used and self.gauge.version and used > MOST_IDLE_BYTES[self.gauge.version]:
             self._busy_baseline = used
         return used
 
@@ -57,7 +55,7 @@ class _Gpu:
         if self._handle is None:
             return None
         try:
-            used: int = self.gauge.read(self._handle).used
+            used = self.gauge.used_bytes(self._handle)
         except pynvml.NVMLError as error:
             self.failing = error.value != pynvml.NVML_ERROR_NOT_SUPPORTED
             self._note_error(f"Reading memory failed: {error}." if self.failing else _UNSUPPORTED)
