@@ -4,4 +4,4 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/venv.sh
 use_venv ".[test]"
-exec pytest "$@"
+exec pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder "$@"

@@ -1,0 +1,51 @@
+"""The figures and examples in the README and docs/ are the product's own."""
+
+import json
+import re
+import shlex
+import subprocess
+
+import pytest
+
+from profiler.estimate.calibration_file import SHIPPED_PATH
+from profiler.report.export import Format, render
+from profiler.store import read_records
+from tests.support.cli import KVSCOPE, ROOT
+
+PAGES = [ROOT / "README.md", ROOT / "results" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+ESTIMATES = [
+    line
+    for page in PAGES
+    for line in re.findall(r"^(?:\$ )?(kvscope estimate [^#\n]*)", page.read_text(), re.M)
+    if ".json" not in line
+]
+
+
+def test_the_readme_shows_the_stored_quickstart():
+    records, _ = read_records([ROOT / "results" / "quickstart"])
+    report = render(records, Format.TABLE).decode()
+    shown = re.search(r"```text\n(Runs\n.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    assert [part for part in shown.strip().split("\n\n") if part not in report] == []
+
+
+def test_the_accuracy_page_states_the_shipped_errors():
+    page = (ROOT / "docs" / "accuracy.md").read_text()
+    for stages in json.loads(SHIPPED_PATH.read_text())["errors"].values():
+        cells = (
+            f"{stages[name]['median']:.2%} / {stages[name]['p90']:.2%}"
+            for name in ("held_out", "after")
+        )
+        assert f"| {stages['after']['runs']} | {' | '.join(cells)} |" in page
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("line", ESTIMATES)
+def test_an_estimate_example_runs(line):
+    done = subprocess.run([*KVSCOPE, *shlex.split(line)[1:]], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
