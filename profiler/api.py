@@ -1,7 +1,7 @@
 """kvscope from Python. `import profiler` offers these functions."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,18 +14,20 @@ if TYPE_CHECKING:
 
     from profiler.core.record import Record
 
+_Place = str | Path
 
-def load_records(*sources: str | Path) -> "list[Record]":
+
+def load_records(*sources: _Place | Iterable[_Place]) -> "list[Record]":
     """The records in results folders. A damaged one is skipped with a warning."""
     from profiler.store import read_records
 
-    records, problems = read_records(Path(source).expanduser() for source in sources)
+    records, problems = read_records(Path(place).expanduser() for place in _flat(sources))
     for problem in problems:
         warnings.warn(problem, stacklevel=2)
     return records
 
 
-def load_results(*sources: str | Path) -> "pd.DataFrame":
+def load_results(*sources: _Place | Iterable[_Place]) -> "pd.DataFrame":
     """One row per run, with observed, predicted and error for every figure."""
     from profiler.report.frame import run_frame
 
@@ -36,7 +38,7 @@ def run(
     scenario: str | Path | Mapping[str, Any],
     out: str | Path | None = None,
     *,
-    gpus: str | None = None,
+    gpus: int | str | Iterable[int | str] | None = None,
     force: bool = False,
     calibration: str | Path | None = None,
     quiet: bool = False,
@@ -54,7 +56,11 @@ def run(
         loaded = scenario_from_dict(scenario, Path.cwd())
     else:
         loaded = load_scenario(Path(scenario).expanduser())
-    plan = plan_sweep(loaded, find_machine(gpus), _calibration(calibration))
+    plan = plan_sweep(
+        loaded,
+        find_machine(None if gpus is None else ",".join(map(str, _flat([gpus])))),
+        _calibration(calibration),
+    )
     results = ResultsFolder(Path(out).expanduser() if out else default_results_path(loaded))
     with live_progress(quiet) as progress:
         return run_frame(list(run_sweep(plan, results, progress, force)))
@@ -86,5 +92,11 @@ def predict(
     return estimate.predict(estimate.read_request(request), calibration=_calibration(calibration))
 
 
-def _calibration(path: str | Path | None) -> Calibration:
-    return estimate.load_calibration(Path(path).expanduser() if path else None)
+def _calibration(path: _Place | None) -> Calibration | None:
+    return estimate.load_calibration(Path(path).expanduser()) if path else None
+
+
+def _flat(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        is_several = isinstance(value, Iterable) and not isinstance(value, str)
+        yield from value if is_several else [value]

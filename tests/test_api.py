@@ -27,7 +27,7 @@ def test_a_notebook_can_run_a_scenario_and_load_it_again(config, tmp_path, monke
 
     frame = asyncio.run(cell())
     assert frame[["outcome", "completed", "sampler"]].to_numpy().tolist() == [["ok", 2, "host"]]
-    assert profiler.load_results(tmp_path / "out").equals(frame)
+    assert profiler.load_results([tmp_path / "out"]).equals(frame)
 
 
 def test_predict_takes_settings_as_people_type_them(config):

@@ -81,7 +81,7 @@ def _observe(
 
 def _from_record(folder: RunFolder) -> Observation | str:
     record = read_record(folder.record)
-    if record.sampling and any(device.shared for device in record.sampling.devices):
+    if record.was_shared:
         return "someone else was using the GPU."
     if not folder.evidence.exists():
         return "its evidence.json is missing."

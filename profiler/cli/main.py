@@ -1,7 +1,6 @@
 """The command line, and the one place where an error becomes a message and an exit code."""
 
 import gc
-import os
 import signal
 import sys
 from types import FrameType
@@ -13,6 +12,7 @@ from profiler.cli import calibrate, doctor, estimate, report, run, scenarios
 from profiler.cli.output import say
 from profiler.core.errors import InputError, KvscopeError, MachineError
 from profiler.core.version import VERSION
+from profiler.report.streams import discard
 
 INTERRUPTED = 130
 
@@ -67,7 +67,7 @@ def _exit_code() -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard(sys.stdout)
     except OSError as error:
         say(f"error: {error}. Check free space and permissions, and try again.")
         return MachineError.exit_code

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import click
 
+from profiler.report.streams import Messages
 from profiler.report.text import printable
 
 PATH = click.Path(path_type=Path, readable=False)
@@ -21,7 +22,7 @@ calibration_option = click.option(
 
 
 def say(text: str) -> None:
-    print("\n".join(map(printable, text.splitlines())), file=sys.stderr)
+    Messages().write("".join(f"{printable(line)}\n" for line in text.splitlines()))
 
 
 def print_json(data: object) -> None:

@@ -1,5 +1,6 @@
 """`kvscope run`."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,7 @@ from profiler.cli.output import (
     terminal_width,
 )
 from profiler.core.errors import MachineError
+from profiler.report.streams import discard
 
 if TYPE_CHECKING:
     from profiler.runner.plan import Plan
@@ -48,7 +50,8 @@ def run(
 
     part = Shard.parse(shard or "0/1")
     loaded = load_scenario(scenario)
-    plan = plan_sweep(loaded, find_machine(gpus), load_calibration(calibration)).only(part)
+    constants = load_calibration(calibration) if calibration else None
+    plan = plan_sweep(loaded, find_machine(gpus), constants).only(part)
     if not plan.runs:
         say(f"Shard {shard} has no runs: the scenario has fewer than {part.index + 1}.")
     elif dry_run:
@@ -90,17 +93,19 @@ def _measure(plan: "Plan", out: Path, force: bool, as_json: bool) -> None:
                 records.append(record)
                 if as_json:
                     print_json(record.model_dump(mode="json"))
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, BrokenPipeError) as error:
+        if isinstance(error, BrokenPipeError):
+            discard(sys.stdout)
         say(
             f"Interrupted. {len(records)} of {len(plan.runs)} runs are in {out}; "
             "the same command resumes."
         )
-        raise
+        raise KeyboardInterrupt from error
     say(f"Results are in {out}\n")
     if records and not as_json:
         print_bytes(render(records, Format.TABLE, terminal_width()))
     if broken := [record for record in records if record.outcome is Outcome.ERROR]:
         raise MachineError(
-            f"{len(broken)} of {len(records)} runs broke; see {out / broken[0].id / 'engine.log'}. "
-            "The same command tries them again."
+            f"{len(broken)} of {len(records)} runs broke, the first with: {broken[0].reason}\n"
+            "Each run's engine.log has the rest, and the same command tries them again."
         )

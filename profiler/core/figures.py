@@ -75,14 +75,8 @@ class Figures:
 
 FIGURE_NAMES = tuple(each.name for each in fields(Figures))
 
-COMPONENTS = (
-    "weights_bytes",
-    "activation_bytes",
-    "non_torch_bytes",
-    "cuda_graph_bytes",
-    "kv_cache_bytes",
-)
-"""The figures that a device's memory is split into."""
+RESIDENT = ("weights_bytes", "non_torch_bytes", "cuda_graph_bytes", "kv_cache_bytes")
+"""What stays on a device. The activation is headroom, which need not be in use at any moment."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -64,7 +64,7 @@ class Record(Data):
     witnesses: dict[str, dict[str, int | float]] = Field(default_factory=dict)
     """All that each witness said, whether or not it was chosen."""
     unexplained_bytes: int | None = None
-    """The sampled peak less the observed components."""
+    """The sampled peak less weights, non-torch memory, graphs and pool."""
     limiting_rank: int | None = None
     ranks: tuple[RankFigures, ...] = ()
     phases: tuple[PhaseMemory, ...] = ()
@@ -88,3 +88,8 @@ class Record(Data):
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     """Reasons to doubt a figure."""
+
+    @property
+    def was_shared(self) -> bool:
+        """Whether someone else used one of its GPUs."""
+        return self.sampling is not None and any(device.shared for device in self.sampling.devices)

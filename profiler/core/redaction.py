@@ -6,8 +6,11 @@ from pathlib import Path
 
 REDACTED = "<redacted>"
 
+# "token" and "key" count only at the end: --long-prefill-token-threshold is no secret.
 _SECRET_NAME = re.compile(
-    r"(?:^|[_-])(?:token|(?:api)?keys?|secret|pass(?:word|wd)?|credentials?|auth)(?:$|[_-])", re.I
+    r"(?:^|[_.-])(?:(?:token|(?:api)?keys?|key[_-]id|auth|authorization)$"
+    r"|(?:secret|pass(?:word|wd)?|credentials?)(?:$|[_-]))",
+    re.I,
 )
 _SWITCH_VALUES = frozenset({"", "0", "1", "true", "false"})
 # Replacing a shorter text wherever it occurs would damage figures in the log.
@@ -17,8 +20,11 @@ _SECRET_SHAPES = re.compile(
     r"|(?<=Bearer )[\w.~+/=-]+"
     r"|(?<=://)[^/\s@]{1,500}(?=@)"
     r"|(?<=api_key['\"]: \[)[^\]]{1,2000}"
-    r"|(?:(?<=api_key['\"]: ['\"])|(?<=api_key=['\"])|(?<=hf_token['\"]: ['\"]))[^'\"]+"
 )
+_QUOTED_FIELD = re.compile(
+    r"\b(?P<name>[\w-]{1,80})(?:['\"]: ?|=)(?P<quote>['\"])(?P<value>[^'\"]{1,2000})(?P=quote)"
+)
+"""A field in JSON, or in what Python prints of a mapping or an object."""
 
 
 def _is_secret(name: str, value: str) -> bool:
@@ -39,11 +45,21 @@ def _secret_arguments(args: Sequence[str]) -> Iterator[tuple[int, str]]:
             yield position, value
 
 
+def _without_secret(field: re.Match[str]) -> str:
+    if not _is_secret(field["name"], field["value"]):
+        return field[0]
+    return field[0][: field.start("value") - field.start()] + REDACTED + field["quote"]
+
+
 class Redactor:
     def __init__(
         self, env: Mapping[str, str], args: Sequence[str] = (), *, hides_home: bool = True
     ) -> None:
-        secrets = {value for name, value in env.items() if _is_secret(name, value)}
+        fields = (
+            field for text in (*env.values(), *args) for field in _QUOTED_FIELD.finditer(text)
+        )
+        named = (*env.items(), *((field["name"], field["value"]) for field in fields))
+        secrets = {value for name, value in named if _is_secret(name, value)}
         secrets |= {value for _, value in _secret_arguments(args)}
         searched = (secret for secret in secrets if len(secret) >= _SHORTEST_SEARCHED_SECRET)
         self._secrets = sorted(searched, key=len, reverse=True)
@@ -54,6 +70,8 @@ class Redactor:
             text = text.replace(secret, REDACTED)
         if self._home:
             text = text.replace(self._home, "~/")
+        if "'" in text or '"' in text:
+            text = _QUOTED_FIELD.sub(_without_secret, text)
         return _SECRET_SHAPES.sub(REDACTED, text)
 
     def env(self, env: Mapping[str, str]) -> dict[str, str]:

@@ -86,10 +86,10 @@ def _refuse_what_is_not_modelled(request: Request) -> None:
         where = " on a CPU" if request.on_cpu else ""
         raise InputError(f"vLLM {version}{where} is not modelled; the oldest that is, is {oldest}.")
     for flag, effect in flags_with_effect(request.extra_args):
-        if effect == "changes_layout":
+        if effect in ("changes_layout", "adds_ranks"):
             raise InputError(
-                f"{flag} changes how memory is laid out, and is not modelled. Leave it out to see "
-                "the plain layout, or measure it with `kvscope run`."
+                f"{flag} changes how memory is laid out, and is not modelled. "
+                "Leave it out to see the plain layout."
             )
 
 

@@ -1,5 +1,6 @@
 """Records as pandas frames."""
 
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -125,15 +126,27 @@ def _figures(record: Record) -> dict[str, Any]:
 
 def _circumstances(record: Record) -> dict[str, Any]:
     load = dict(record.workload_result or dict.fromkeys(WorkloadResult.model_fields))
-    return load | {
-        "compile_cache": record.compile_cache,
-        "sampler": record.sampling.kind if record.sampling else None,
-        "driver_version": record.machine.driver_version if record.machine else None,
-        "started_at": record.started_at,
-        "duration_s": record.duration_s,
-        "reason": record.reason,
-        "warnings": " ".join(record.warnings) or None,
+    workload = record.workload
+    asked = {
+        "concurrency": workload and workload.concurrency,
+        "prompt_lengths": workload and show_value(workload.prompt_tokens, in_full=True),
+        "output_tokens": workload and workload.output_tokens,
     }
+    return (
+        asked
+        | load
+        | {
+            "env": show_value(record.env) if record.env else None,
+            "extra_args": shlex.join(record.extra_args) or None,
+            "compile_cache": record.compile_cache,
+            "sampler": record.sampling.kind if record.sampling else None,
+            "driver_version": record.machine.driver_version if record.machine else None,
+            "started_at": record.started_at,
+            "duration_s": record.duration_s,
+            "reason": record.reason,
+            "warnings": " ".join(record.warnings) or None,
+        }
+    )
 
 
 def _typed(name: str, column: "pd.Series[Any]") -> "pd.Series[Any]":

@@ -46,9 +46,8 @@ def _sampled_step(record: Record) -> int | None:
 
 
 def _has_graphs_off(record: Record) -> bool:
-    return record.settings.get("cudagraph_mode") == "NONE" or bool(
-        record.settings.get("enforce_eager")
-    )
+    asked = record.settings.get("cudagraph_mode") == "NONE" or record.settings.get("enforce_eager")
+    return bool(asked) and not record.observed.cuda_graph_bytes  # engine V0 ignores the mode
 
 
 def _idle_bytes_outside_pool(record: Record) -> int | None:

@@ -1,10 +1,10 @@
 """A sweep's progress on stderr: a live line in a terminal, and a line per phase in a job's log."""
 
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from typing import TextIO, cast
 
 from rich.console import Console
 from rich.live import Live
@@ -14,19 +14,25 @@ from rich.text import Text
 from profiler.core.figures import Phase
 from profiler.core.record import Record
 from profiler.core.units import format_bytes
+from profiler.report.streams import Messages
 from profiler.report.text import printable, show_value
 from profiler.runner.plan import PlannedRun
 from profiler.runner.progress import Progress
 
 
 class _ConsoleProgress(Progress):
-    def __init__(self, console: Console, spinner: Spinner | None) -> None:
+    def __init__(self, console: Console, live: Live | None) -> None:
         self._console = console
-        self._spinner = spinner
+        self._live = live
+        self._spinner = Spinner("dots")
         self._phase: Phase | None = None
         self._started = 0.0
         self._runs_left = 0
         self._memory_label = ""
+
+    def clear(self) -> None:
+        if self._live is not None:
+            self._live.stop()
 
     def message(self, text: str) -> None:
         self._console.print(Text(printable(text)), soft_wrap=True)
@@ -48,15 +54,16 @@ class _ConsoleProgress(Progress):
             f"{time.monotonic() - self._started:4.0f} s  {phase:<13}  "
             f"{self._memory_label} {memory}, runs left: {self._runs_left}"
         )
-        if self._spinner is not None:
+        if self._live is not None:
             self._spinner.update(text=Text(status))
+            self._live.update(self._spinner)
+            self._live.start()
         elif phase is not self._phase:
             self.message(f"  {status}")
         self._phase = phase
 
     def run_finished(self, record: Record, was_measured_now: bool) -> None:
-        if self._spinner is not None:
-            self._spinner.update(text=Text("working"))
+        self.clear()  # the record may now be printed to the same terminal
         if not was_measured_now:
             self.message(f"{record.id} was measured before: {record.outcome}")
             return
@@ -69,12 +76,13 @@ class _ConsoleProgress(Progress):
 
 @contextmanager
 def live_progress(quiet: bool = False) -> Iterator[Progress]:
-    console = Console(stderr=True, highlight=False)
     if quiet:
         yield Progress()
-    elif console.is_terminal:
-        spinner = Spinner("dots", "working")
-        with Live(spinner, console=console, transient=True, redirect_stdout=sys.stdout.isatty()):
-            yield _ConsoleProgress(console, spinner)
-    else:
-        yield _ConsoleProgress(console, None)
+        return
+    console = Console(file=cast(TextIO, Messages()), highlight=False)
+    live = Live(console=console, transient=True, redirect_stdout=False, redirect_stderr=False)
+    progress = _ConsoleProgress(console, live if console.is_terminal else None)
+    try:
+        yield progress
+    finally:
+        progress.clear()

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 
 import pandas as pd
 
-from profiler.core.figures import COMPONENTS, FIGURE_NAMES, Outcome
+from profiler.core.figures import FIGURE_NAMES, RESIDENT, Outcome
 from profiler.core.record import Record
+from profiler.core.spec import Workload
 from profiler.core.units import GIB, MIB, format_bytes
 from profiler.report.axes import runs_section
 from profiler.report.frame import baseline_errors, figure_frame, observed_need_bytes, relative_error
@@ -19,6 +20,7 @@ from profiler.report.text import (
     show_error,
     show_figure,
     show_ranges,
+    show_value,
 )
 
 Numbered = Sequence[tuple[int, Record]]
@@ -57,6 +59,7 @@ def _runs(records: Sequence[Record]) -> Section:
             "device": record.gpu or "CPU",
             **record.settings,
             **record.env,
+            **({"workload": _show_workload(record.workload)} if record.workload else {}),
             **({"extra_args": " ".join(record.extra_args)} if record.extra_args else {}),
             **({"compile_cache": record.compile_cache} if record.compile_cache else {}),
         }
@@ -69,25 +72,34 @@ def _runs(records: Sequence[Record]) -> Section:
     return runs_section("Runs", facts, trailing)
 
 
+def _show_workload(workload: Workload) -> str:
+    prompts = show_value(workload.prompt_tokens)
+    return f"{workload.concurrency}×({prompts}+{workload.output_tokens})"
+
+
 def _split(numbered: Numbered) -> Section:
     sizes = {
         number: [
-            *(getattr(record.observed, name) for name in COMPONENTS),
+            *(getattr(record.observed, name) for name in RESIDENT),
             record.unexplained_bytes,
             record.observed.device_peak_bytes,
+            record.observed.activation_bytes,
         ]
         for number, record in numbered
-        if any(getattr(record.observed, name) is not None for name in COMPONENTS)
+        if any(getattr(record.observed, name) is not None for name in RESIDENT)
     }
     largest = max((size or 0 for row in sizes.values() for size in row), default=0)
     unit, scale, pattern = ("GiB", GIB, ",.2f") if largest >= 8 * GIB else ("MiB", MIB, ",.1f")
     on_host = [n for n, r in numbered if n in sizes and r.sampling and r.sampling.kind == "host"]
-    lines = ["other: the sampled peak less the parts. A dash is unknown, not zero."]
+    lines = [
+        "other: the rest of the sampled peak. activation: the headroom that the engine keeps for a "
+        "full step. A dash is unknown, not zero."
+    ]
     if on_host:
         lines.append(f"Runs {show_ranges(on_host)}: the peak is host memory, not GPU memory.")
     return Section(
         f"Where the memory went ({unit} per device)",
-        header=["#", *(LABELS[name] for name in COMPONENTS), "other", "peak"],
+        header=["#", *(LABELS[name] for name in RESIDENT), "other", "peak", "activation"],
         rows=[
             [str(number), *(_number(size and size / scale, pattern) for size in row)]
             for number, row in sizes.items()

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from profiler.core.evidence import Evidence
+from profiler.core.figures import Phase
 from profiler.core.machine import Sampling
 from profiler.core.record import WorkloadResult
 
@@ -43,6 +44,9 @@ def about_the_start(
         asked = getattr(evidence.launched_settings, name)
         if asked is not None and effective[name] != asked:
             yield f"The engine changed {name} from {asked} to {effective[name]}."
+    was_captured = any(mark.phase is Phase.GRAPH_CAPTURE for mark in evidence.marks)
+    if was_captured and evidence.launched_settings.cudagraph_mode == "NONE":
+        yield "Graphs were captured despite cudagraph_mode NONE. Use enforce_eager on this engine."
     if "log" in evidence.problems:
         yield evidence.problems["log"]
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from profiler.core.evidence import Testimony
-from profiler.core.figures import COMPONENTS, FIGURE_NAMES, Figures, RankFigures
+from profiler.core.figures import FIGURE_NAMES, RESIDENT, Figures, RankFigures
 from profiler.core.units import GIB, format_bytes
 
 SAMPLERS = ("nvml", "host")
@@ -23,7 +23,7 @@ class Findings:
     def unexplained_bytes(self) -> int | None:
         if not {"device_peak_bytes", "weights_bytes", "kv_cache_bytes"} <= self.observed.keys():
             return None
-        explained = sum(self.observed.get(name, 0) for name in COMPONENTS)
+        explained = sum(self.observed.get(name, 0) for name in RESIDENT)
         return int(self.observed["device_peak_bytes"] - explained)
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from profiler.capture.install import ensure_installable, ensure_installed
 from profiler.core.errors import InputError
+from profiler.core.figures import Outcome
 from profiler.core.files import write_atomically
 from profiler.core.record import Record
 from profiler.runner.interpret import interpret
@@ -28,23 +29,37 @@ def run_sweep(
     wanted = [run for run in plan.runs if force or _finished_record(results, run) is None]
     for choice in {run.choice for run in wanted if not run.obstacle}:
         ensure_installable(choice)
+    if len(wanted) < len(plan.runs) and any(run.choice.version is None for run in plan.runs):
+        progress.message(
+            "The engine's version cannot be told before it starts. If it has changed since the "
+            "finished runs, give engine.version or --force."
+        )
     results.create()
     for position, run in enumerate(plan.runs, start=1):
         with results.claim(run.id) as draft:
             if draft is None:
                 progress.message(f"Run {run.id} is left to the other kvscope that is measuring it.")
                 continue
-            record = None if force else _finished_record(results, run)
-            was_measured_now = record is None
-            if record is None:
+            earlier = _finished_record(results, run)
+            if earlier is not None and not force:
+                record = _predicted_anew(earlier, results.finished(run.id), run)
+            else:
                 if not run.obstacle:
                     ensure_installed(run.choice, progress.message)
                 progress.run_started(run, position, len(plan.runs))
                 record = _measure_in_wanted_cache_state(run, draft, progress)
-                write_atomically(draft.record, record.model_dump_json(indent=2) + "\n")
-                results.publish(draft)
-        progress.run_finished(record, was_measured_now)
+                if earlier is None or _is_final(record):
+                    _store(record, draft)
+                    results.publish(draft)
+                else:
+                    progress.message(f"The earlier result stays. This try is in {draft.path}")
+        progress.run_finished(record, was_measured_now=earlier is None or force)
         yield record
+
+
+def _is_final(record: Record) -> bool:
+    """A failure beside another user of the GPU says nothing about the settings."""
+    return record.outcome is Outcome.OK or (record.outcome.is_result and not record.was_shared)
 
 
 def _finished_record(results: ResultsFolder, run: PlannedRun) -> Record | None:
@@ -52,7 +67,18 @@ def _finished_record(results: ResultsFolder, run: PlannedRun) -> Record | None:
         record = read_record(results.finished(run.id).record)
     except InputError:  # absent or damaged
         return None
-    return record if record.outcome.is_result else None
+    return record if _is_final(record) else None
+
+
+def _store(record: Record, folder: RunFolder) -> None:
+    write_atomically(folder.record, record.model_dump_json(indent=2) + "\n")
+
+
+def _predicted_anew(record: Record, folder: RunFolder, run: PlannedRun) -> Record:
+    if run.calibration is not None:
+        record = interpret(folder, run.calibration)
+        _store(record, folder)
+    return record
 
 
 def _measure_in_wanted_cache_state(run: PlannedRun, draft: RunFolder, progress: Progress) -> Record:

@@ -55,3 +55,22 @@ def test_a_short_secret_does_not_damage_figures():
 
 def test_the_home_folder_is_not_stored():
     assert Redactor({}).text(f'File "{Path.home()}/a.py"') == 'File "~/a.py"'
+
+
+def test_a_setting_with_token_in_its_name_is_no_secret():
+    args = (
+        "--long-prefill-token-threshold",
+        "512",
+        "-cc.prefill_cudagraph_capture_token_sizes=[8]",
+    )
+    assert Redactor({}, args).args(args) == args
+
+
+def test_secrets_inside_a_json_argument_are_found_there_and_in_the_log():
+    args = [
+        "--extra",
+        '{"s3_secret_access_key": "S3CRET-one", "api_key":"S3CRET-two", "region": "eu"}',
+    ]
+    redactor = Redactor({}, args)
+    assert "S3CRET" not in redactor.args(args)[1] + redactor.text("cannot sign with S3CRET-one")
+    assert '"region": "eu"' in redactor.args(args)[1]

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -113,3 +114,17 @@ def test_graphs_cost_the_same_whether_or_not_they_are_budgeted(with_graphs):
 )
 def test_only_a_like_run_is_the_graphs_off_match(other):
     assert graph_overheads([idle(22, 10), other])[0].difference_bytes is None
+
+
+def test_a_run_that_captured_graphs_all_the_same_is_no_graphs_off_match():
+    off = idle(21, 10, cudagraph_mode="NONE")
+    captured = off.model_copy(update={"observed": replace(off.observed, cuda_graph_bytes=GIB)})
+    assert graph_overheads([idle(22, 10), captured])[0].difference_bytes is None
+
+
+def test_runs_that_differ_only_in_their_workload_are_told_apart():
+    records = [
+        make_record(workload={"concurrency": count, "prompt_tokens": 20}) for count in (2, 8)
+    ]
+    assert "8×(20+16)" in text(records)
+    assert run_frame(records)["concurrency"].tolist() == [2, 8]

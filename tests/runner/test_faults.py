@@ -1,7 +1,10 @@
 """Servers and machines that misbehave, through the real command."""
 
+import json
+import os
 import signal
 import subprocess
+from contextlib import suppress
 
 import pytest
 
@@ -183,3 +186,48 @@ def test_force_replaces_a_finished_run(workspace):
     assert second["id"] == first["id"]
     assert second["started_at"] > first["started_at"]
     assert json_lines(workspace.kvscope("report", "out", "--json")) == [second]
+
+
+def test_a_forced_try_that_breaks_leaves_the_result_alone(workspace):
+    workspace.scenario()
+    (good,) = workspace.run()
+    workspace.env["STAND_IN_FAULT"] = "crash"
+    assert workspace.run("--force", status=3)[0]["outcome"] == "error"
+    assert workspace.run() == [good]
+
+
+def test_a_failure_beside_a_neighbour_is_tried_again(gpu_workspace, nvml):
+    gpu_workspace.scenario()
+    nvml.devices[0].set_used(70 * server.GIB)
+    gpu_workspace.env["STAND_IN_FAULT"] = "oom_load"
+    assert gpu_workspace.run()[0]["outcome"] == "oom_load"
+    nvml.devices[0].set_used(0)
+    del gpu_workspace.env["STAND_IN_FAULT"]
+    assert gpu_workspace.run()[0]["outcome"] == "ok"
+
+
+@pytest.mark.parametrize(("closed", "status", "finished"), [("stderr", 0, 2), ("stdout", 130, 1)])
+def test_a_closed_pipe(workspace, closed, status, finished):
+    workspace.scenario(repeats=2)
+    with workspace.start("run", "scenario.yaml", "--out", "out", "--json") as child:
+        getattr(child, closed).close()
+        (child.stderr if closed == "stdout" else child.stdout).read()
+    assert child.returncode == status
+    assert len(list(workspace.out.glob("*/record.json"))) == finished
+
+
+def test_a_terminal_gets_live_progress_and_whole_json_lines(workspace):
+    workspace.scenario()
+    workspace.env["TERM"] = "xterm"
+    ours, theirs = os.openpty()
+    child = workspace.start("run", "scenario.yaml", "--json", stdout=theirs, stderr=theirs)
+    os.close(theirs)
+    screen = b""
+    with os.fdopen(ours, "rb", buffering=0) as terminal, suppress(OSError):  # EIO at its end
+        while chunk := terminal.read(65536):
+            screen += chunk
+    assert child.wait() == 0
+    assert b"runs left" in screen
+    assert (
+        json.loads(screen[screen.index(b'{"schema_version"') :].splitlines()[0])["outcome"] == "ok"
+    )

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import shutil
 
 import pytest
 
@@ -61,6 +62,7 @@ def test_samples_are_of_the_chosen_gpu_above_its_baseline(sweep):
     pool = record["observed"]["kv_cache_bytes"]
     assert record["observed"]["device_peak_bytes"] == resident + pool
     assert record["witnesses"]["nvml"]["kv_cache_bytes"] == pool
+    assert record["unexplained_bytes"] == pytest.approx(server.CONTEXT, abs=0.0051 * server.GIB)
 
 
 def test_phases_are_marked(sweep):
@@ -104,8 +106,11 @@ def test_a_second_run_starts_nothing(sweep):
 def test_the_results_calibrate_the_model(sweep):
     workspace, _, _, record = sweep
     workspace.kvscope("calibrate", "out", "--out", "mine.json")
-    preview = ("run", "scenario.yaml", "--dry-run", "--json", "--calibration", "mine.json")
-    predicted = json_lines(workspace.kvscope(*preview))[-1]["predicted"]
+    shutil.copytree(workspace.out, workspace.path / "copy")
+    again = ("run", "scenario.yaml", "--out", "copy", "--json", "--calibration", "mine.json")
+    resumed = json_lines(workspace.kvscope(*again))[-1]
+    predicted = resumed["predicted"]
+    assert resumed["started_at"] == record["started_at"]
     assert record["predicted"]["non_torch_bytes"] != pytest.approx(server.NON_TORCH, rel=0.001)
     assert predicted["non_torch_bytes"] == pytest.approx(server.NON_TORCH, rel=0.001)
     assert predicted["cuda_graph_bytes"] == pytest.approx(server.GRAPHS, rel=0.02)

@@ -57,6 +57,8 @@ def test_an_id_changes_with_all_that_defines_the_run(plan):
         {"engine": {"command": STAND_IN_COMMAND, "version": "0.34.0"}},
         {"env": {"VLLM_X": "1"}},
         {"extra_args": ["--seed", "1"]},
+        {"extra_args": ["--long-prefill-token-threshold", "512"]},
+        {"extra_args": ["--long-prefill-token-threshold", "4096"]},
         {"workload": {"concurrency": 2}},
         {"compile_cache": "cold"},
     ]
@@ -80,3 +82,8 @@ def test_a_model_that_we_cannot_predict_is_still_run(plan):
     (run,) = plan(config={"model_type": "something_new"}).runs
     prediction, reason = run.predict()
     assert (prediction, reason.startswith("No prediction")) == (None, True)
+
+
+def test_data_parallelism_is_refused_rather_than_given_too_few_gpus(plan):
+    with pytest.raises(InputError, match="cannot follow"):
+        plan(gpu(), extra_args=["--data-parallel-size", "2"])

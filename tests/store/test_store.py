@@ -64,3 +64,11 @@ def test_a_failed_write_leaves_no_draft(tmp_path):
     with pytest.raises(MachineError, match="Cannot write"):
         write_atomically(tmp_path / "taken", "new")
     assert [path.name for path in tmp_path.iterdir()] == ["taken"]
+
+
+def test_links_to_results_are_followed_once(tmp_path):
+    store(tmp_path / "sweep", make_record())
+    (tmp_path / "all").mkdir()
+    (tmp_path / "all" / "sweep").symlink_to(tmp_path / "sweep")
+    (tmp_path / "all" / "loop").symlink_to(tmp_path / "all")
+    assert len(read_records([tmp_path / "all"])[0]) == 1

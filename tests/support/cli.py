@@ -43,10 +43,8 @@ class Workspace:
             [*KVSCOPE, *map(str, args)],
             cwd=self.path,
             env=inherited | {"PYTHONPATH": str(ROOT), "COLUMNS": "80"} | self.env,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
             text=True,
-            **options,
+            **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options,
         )
 
     def kvscope(self, *args, status=0):

@@ -12,6 +12,7 @@ from profiler.core.units import GIB, format_bytes
 from profiler.engines.base import Launch
 from profiler.engines.vllm.flags import serve_flags
 from profiler.engines.vllm.releases import traits_of
+from profiler.engines.vllm.serve_line import flags_with_effect
 
 CPU_POOL_BYTES = GIB
 """Left alone, vLLM would take 92% of the host's memory and touch all of it at once."""
@@ -50,6 +51,12 @@ def without_graph_settings(spec: RunSpec, machine: Machine) -> tuple[RunSpec, st
 
 
 def plan_launch(spec: RunSpec, version: str | None, machine: Machine) -> Launch:
+    for flag, effect in flags_with_effect(spec.extra_args):
+        if effect == "adds_ranks":
+            raise InputError(
+                f"{flag} starts ranks that kvscope cannot follow. Remove it from extra_args: "
+                "only tensor and pipeline parallelism are measured."
+            )
     traits = traits_of(version)
     settings, notes = _with_model_defaults(spec)
     env = _PRIVATE_ENV | {

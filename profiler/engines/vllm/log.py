@@ -153,7 +153,8 @@ class VllmLogReader:
 
 
 def _worker_of(line: str) -> tuple[int, int]:
-    worker = _WORKER.search(line, 0, 200)
-    if worker is None:
+    prefixes = list(_WORKER.finditer(line, 0, 200))
+    if not prefixes:
         return 0, 0
+    worker = prefixes[-1]  # 0.17 puts a bare one first
     return int(worker["stage"] or 0), int(worker["shard"] or worker["rank"] or 0)

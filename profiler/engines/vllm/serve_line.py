@@ -11,7 +11,7 @@ from profiler.core.errors import InputError, did_you_mean
 from profiler.core.settings import GRAPH_SETTINGS, SETTING_KINDS, SWITCHES, canonical_name
 from profiler.engines.vllm.flags import split_compilation_config
 
-Effect = Literal["none", "unknown", "takes_memory", "changes_layout"]
+Effect = Literal["none", "unknown", "takes_memory", "changes_layout", "adds_ranks"]
 
 _SHORT_FLAGS = {"q": "quantization", "dp": "data_parallel_size", "ep": "enable_expert_parallel"}
 _OPTIMIZATION_LEVELS: dict[str, dict[str, object]] = {
@@ -21,8 +21,9 @@ _OPTIMIZATION_LEVELS: dict[str, dict[str, object]] = {
     "3": {},
 }
 _EFFECTS: dict[Effect, str] = {
+    "adds_ranks": r"data_parallel_size|prefill_context_parallel_size|pcp|nnodes",
     "changes_layout": (
-        r"data_parallel_size|enable_expert_parallel|(de|pre)\w+_context_parallel_size|dcp|pcp"
+        r"enable_expert_parallel|decode_context_parallel_size|dcp"
         r"|cpu_offload_gb|offload_\w+|disable_hybrid_kv_cache_manager|disable_sliding_window"
         r"|kv_cache_dtype_skip_layers|mamba_\w+|runner|task|convert|rope_scaling"
     ),
@@ -35,7 +36,13 @@ _EFFECTS: dict[Effect, str] = {
         r"|enable_prompt_tokens_details|distributed_executor_backend|worker_extension_cls"
     ),
 }
-_NEUTRAL_VALUES = {"data_parallel_size": "1", "cpu_offload_gb": "0", "task": "generate"}
+_NEUTRAL_VALUES = {
+    **dict.fromkeys(("data_parallel_size", "nnodes", "dcp", "pcp"), "1"),
+    **dict.fromkeys(("decode_context_parallel_size", "prefill_context_parallel_size"), "1"),
+    "cpu_offload_gb": "0",
+    "task": "generate",
+    "runner": "generate",
+}
 _ASSIGNMENT = re.compile(r"[A-Z_][A-Z0-9_]*=")
 
 

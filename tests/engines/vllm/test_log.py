@@ -83,7 +83,7 @@ def test_ranks_are_told_apart_by_their_prefix():
     heard = read(
         [
             "\x1b[1;36m(Worker_PP1_TP0 pid=7)\x1b[0;0m Available KV cache memory: -1.25 GiB",
-            "(Worker_PP0_TP1 pid=6) Available KV cache memory: 3.0 GiB",
+            "(Worker pid=6) (Worker_PP0_TP1 pid=6) Available KV cache memory: 3.0 GiB",
         ],
         tp=2,
     )

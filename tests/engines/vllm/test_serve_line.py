@@ -68,7 +68,7 @@ def test_other_flags_are_sorted_by_what_they_do_to_memory():
     assert list(flags_with_effect(args.split())) == [
         ("--api-key", "none"),
         ("--enable-lora", "takes_memory"),
-        ("-dp", "changes_layout"),
+        ("-dp", "adds_ranks"),
         ("--speculative-config", "takes_memory"),
         ("--new", "unknown"),
     ]
