@@ -20,7 +20,7 @@ from profiler.core.figures import Outcome
 from profiler.core.units import MIB
 from profiler.engines.vllm.sizing.constants import CONSTANTS
 from profiler.engines.vllm.sizing.solution import Solution, solve
-from profiler.estimate.intervals import MARGIN_FIGURES
+from profiler.estimate.intervals import FEWEST_MODELS, MARGIN_FIGURES
 from profiler.estimate.rules import kv_rule, need_of, parameter_rule
 
 SCORED_FIGURES = (
@@ -32,7 +32,6 @@ SCORED_FIGURES = (
 )
 _SETUP_SCOPE = ("version", "budget_rule", "gpu", "compute_capability")
 _ANYWHERE = Setup("")
-_FEWEST_MODELS_FOR_A_MARGIN = 3
 _FEWEST_SETUPS_FOR_A_MARGIN = 3
 _SMALLEST_MARGIN_BYTES = 20 * MIB
 """Logs round each of several figures to 0.01 GiB."""
@@ -80,7 +79,11 @@ def calibrate(observations: Sequence[Observation], base: Calibration) -> Calibra
         }
         for figure in SCORED_FIGURES
     }
-    constants = [*fitted.constants, *_rule_factors(after), *_margins(by_model)]
+    constants = [
+        *_tied_to_their_gpus(fitted, observations, base),
+        *_rule_factors(after),
+        *_margins(by_model),
+    ]
     # A few set-ups say less about strangers than the shipped margins do.
     if not base.constants:
         constants += _transfer_margins(_held_out(observations, base, _setup_of), by_model)
@@ -90,6 +93,24 @@ def calibrate(observations: Sequence[Observation], base: Calibration) -> Calibra
         _undetermined(observations, fitted),
         by_model,
     )
+
+
+def _tied_to_their_gpus(
+    fitted: Calibration, observations: Sequence[Observation], base: Calibration
+) -> Iterator[Constant]:
+    """A few runs on one card must not displace, on other cards, what hundreds have shown."""
+    gpus = {
+        (each.problem.setup.gpu, each.problem.setup.compute_capability): None
+        for each in observations
+    }
+    for constant in fitted.constants:
+        if constant.setup.gpu or not base.constants:
+            yield constant
+            continue
+        for gpu, capability in gpus:
+            yield constant._replace(
+                setup=constant.setup._replace(gpu=gpu, compute_capability=capability)
+            )
 
 
 def _setup_of(observation: Observation) -> Setup:
@@ -156,7 +177,7 @@ def _margin(name: str, setup: Setup, residuals: Sequence[tuple[Observation, floa
 def _margins(by_model: Solved) -> Iterator[Constant]:
     for figure in MARGIN_FIGURES:
         for setup, residuals in _residuals(by_model, figure).items():
-            if len({each.shape for each, _ in residuals}) >= _FEWEST_MODELS_FOR_A_MARGIN:
+            if len({each.shape for each, _ in residuals}) >= FEWEST_MODELS:
                 yield _margin(f"margin.{figure}", setup, residuals)
 
 

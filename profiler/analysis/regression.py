@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[np.float64]
 
-_LEAST_NEW_DIRECTION = 0.05
+_LEAST_NEW_DIRECTION = 0.15
 """A column counts only if this share of it cannot be made from the columns before it."""
 _FULL_WEIGHT_RESIDUAL = 0.01
 _ROUNDS = 20

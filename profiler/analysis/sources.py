@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from profiler.analysis.fit import observed_room
 from profiler.analysis.observation import Observation
 from profiler.architecture import Config, load_config
 from profiler.core.errors import InputError, KvscopeError, did_you_mean
@@ -16,12 +17,15 @@ from profiler.core.request import Request
 from profiler.core.units import GIB
 from profiler.engines.vllm.serve_line import flags_with_effect
 from profiler.engines.vllm.sizing.problem import RefusedSettingsError
-from profiler.estimate import read_request
+from profiler.engines.vllm.sizing.solution import solve
+from profiler.estimate import load_calibration, read_request
 from profiler.estimate.prediction import problem_of
 from profiler.estimate.run_request import request_of_run
 from profiler.store import RunFolder, read_evidence, read_record, record_files
 
 _LARGEST_FIGURE = 2**50
+_LARGEST_GAP_BYTES = 5 * GIB
+_LARGEST_GAP_SHARE = 0.12
 
 
 @dataclass
@@ -76,7 +80,21 @@ def _observe(
     ranked = RankFigures.of({"rank": 0} | figures)
     if ranked.rank >= request.settings.device_count or ranked.rank < 0:
         return "the figures are of a rank that the settings do not have."
-    return Observation(name, problem, outcome, ranked, "rank" in figures)
+    observation = Observation(name, problem, outcome, ranked, "rank" in figures)
+    if _is_implausible(observation):
+        return "the pool is far from what the settings allow; check them, and the figures' units."
+    return observation
+
+
+def _is_implausible(observation: Observation) -> bool:
+    """No constant explains such a gap, and fitting one to it would spoil other predictions."""
+    stage = solve(observation.problem, load_calibration()).limiting_stage
+    room = observed_room(observation, stage.problem.block_bytes)
+    if room is None or stage.budget_bytes is None:
+        return False
+    limit = max(_LARGEST_GAP_BYTES, _LARGEST_GAP_SHARE * stage.budget_bytes)
+    is_overridden = observation.problem.request.settings.num_gpu_blocks_override is not None
+    return not is_overridden and abs(room - stage.available_bytes) > limit
 
 
 def _from_record(folder: RunFolder) -> Observation | str:
@@ -132,6 +150,10 @@ def _in_bytes(observed: dict[str, Any]) -> dict[str, Any]:
             continue
         if not isinstance(value, int | float) or not abs(value) < _LARGEST_FIGURE:
             raise InputError(f"{name}: expected a number, got {repr(value)[:60]}.")
+        if name.endswith("_bytes") and value != int(value):
+            raise InputError(
+                f"{name}: {value} is no number of bytes. For GiB, end the name in _gib."
+            )
         if name.endswith("_gib"):
             name, value = f"{name.removesuffix('_gib')}_bytes", value * GIB
         if name not in RankFigures.__dataclass_fields__:

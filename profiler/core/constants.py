@@ -17,6 +17,7 @@ _SAME_GENERATION = 0.3
 _OTHER_GENERATION = 1.5
 _OTHER_RANK_COUNT = 0.1
 _OTHER_PARALLELISM = 5.0
+_OTHER_INTERCONNECT = 10.0
 SAME_SETUP = _OTHER_DRIVER + _OTHER_PATCH_RELEASE
 """Up to this distance, a constant counts as fitted on the very set-up that is asked about."""
 
@@ -59,7 +60,14 @@ class Constant(NamedTuple):
             doublings = abs(int(own.layout[2:]).bit_length() - int(asked.layout[2:]).bit_length())
             distance += _OTHER_RANK_COUNT * max(doublings, 1)
             distance += _OTHER_PARALLELISM * (own.layout[:2] != asked.layout[:2])
+        if own.layout and _is_switched(own) != _is_switched(asked):
+            distance += _OTHER_INTERCONNECT
         return distance
+
+
+def _is_switched(setup: Setup) -> bool:
+    """vLLM sets up further all-reduce buffers on data-centre GPUs from Hopper on."""
+    return 9 <= (setup.compute_capability or 0) < 11
 
 
 @cache

@@ -10,7 +10,7 @@ from profiler.core.constants import SAME_SETUP, Calibration
 from profiler.core.figures import Figures, Outcome
 from profiler.core.units import GIB, format_bytes
 from profiler.engines.vllm.releases import NEWEST_RELEASE, release_of
-from profiler.engines.vllm.serve_line import flags_with_effect
+from profiler.engines.vllm.serve_line import effects_in
 from profiler.engines.vllm.sizing.budget import pool_bytes
 from profiler.engines.vllm.sizing.solution import Solution
 
@@ -21,6 +21,8 @@ MARGIN_FIGURES = (
     "cuda_graph_bytes",
     "cuda_graph_estimate_bytes",
 )
+FEWEST_MODELS = 3
+"""With fewer, a set-up has no held-out error of its own."""
 CALIBRATION_SCENARIO = "gpu-calibrate"
 
 _DOUBLING_DISTANCE = 3.0
@@ -47,8 +49,8 @@ class Doubts:
     warnings: list[str] = field(default_factory=list)
 
 
-def doubts_about(solution: Solution, warm: Solution | None, calibration: Calibration) -> Doubts:
-    """`warm` is the same start on a warm compile cache, where the request leaves that open."""
+def doubts_about(solution: Solution, kindest: Solution | None, calibration: Calibration) -> Doubts:
+    """`kindest` is the same start with the lighter case of what the request leaves open."""
     problem, stage = solution.problem, solution.limiting_stage
     weights = stage.problem.weights
     doubts = Doubts(warnings=[*problem.model.warnings, *weights.warnings])
@@ -65,8 +67,8 @@ def doubts_about(solution: Solution, warm: Solution | None, calibration: Calibra
     else:
         doubts.margins["kv_cache_bytes"] += doubts.margins["weights_bytes"]
     _add_what_is_not_modelled(doubts, solution)
-    if warm is not None:
-        _add_cache_state(doubts, solution, warm)
+    if kindest is not None:
+        _add_what_is_left_open(doubts, solution, kindest)
     _warn_of_a_close_call(doubts, solution)
     doubts.warnings = list(dict.fromkeys(doubts.warnings))
     return doubts
@@ -77,7 +79,13 @@ def _add_measured_margins(doubts: Doubts, solution: Solution, calibration: Calib
     (non_torch,) = stage.problem.overheads["non_torch_bytes"]
     found = [calibration.nearest(name, setup) for name in non_torch.fitted]
     distance = max(each[1] if each else _DOUBLING_DISTANCE for each in found)
-    doubts.is_calibrated = distance <= SAME_SETUP
+    resolved = solution.problem.resolved
+    is_own_setup = distance <= SAME_SETUP and 1 in (
+        resolved.tensor_parallel_size,
+        resolved.pipeline_parallel_size,
+    )
+    models = found[0][0].models if found[0] else 0
+    doubts.is_calibrated = is_own_setup and models >= FEWEST_MODELS
     growth = 1 + min(distance / _DOUBLING_DISTANCE, 1)
     for figure in MARGIN_FIGURES:
         own = calibration.nearest(f"margin.{figure}", setup)
@@ -96,13 +104,17 @@ def _add_measured_margins(doubts: Doubts, solution: Solution, calibration: Calib
         doubts.margins[figure] = max(
             doubts.margins[figure], scaled * stage.sizes["activation_bytes"]
         )
-    if not doubts.is_calibrated and found[0] and not solution.problem.resolved.is_extensible:
-        nearest = max(filter(None, found), key=lambda each: each[1])[0].setup
-        layout = f" with {setup.layout}" if setup.layout else ""
-        doubts.warnings.append(
-            f"vLLM {setup.version} on {setup.gpu}{layout} has not been calibrated. The nearest "
-            f"set-up is {nearest.version} on {nearest.gpu}, and the interval is wider."
-        )
+    if doubts.is_calibrated or not found[0] or resolved.is_extensible:
+        return
+    layout = f" with {resolved.tensor_parallel_size * resolved.pipeline_parallel_size} ranks"
+    nearest = max(filter(None, found), key=lambda each: each[1])[0].setup
+    state = f"has not been calibrated. The nearest set-up is {nearest.version} on {nearest.gpu}"
+    if is_own_setup:
+        state = f"is calibrated on {models} model{'s' * (models > 1)} only"
+    doubts.warnings.append(
+        f"vLLM {setup.version} on {setup.gpu}{layout if setup.layout else ''} {state}, "
+        "so the interval is wider."
+    )
 
 
 def _add_unmeasured_parts(doubts: Doubts, solution: Solution, calibration: Calibration) -> None:
@@ -122,7 +134,7 @@ def _add_unmeasured_parts(doubts: Doubts, solution: Solution, calibration: Calib
             doubts.less_room += _UNMEASURED_WARMUP_BYTES + (graphs and margins["cuda_graph_bytes"])
             doubts.warnings.append(
                 f"These figures are uncalibrated: vLLM {resolved.version} sizes its pool after "
-                f"warm-up, and no such start has been measured on {problem.setup.gpu}. To "
+                f"warm-up, and that has not been calibrated on {problem.setup.gpu}. To "
                 f"calibrate, run scenarios/{CALIBRATION_SCENARIO}.yaml (`kvscope init "
                 f"{CALIBRATION_SCENARIO}`), then `kvscope calibrate`."
             )
@@ -140,7 +152,7 @@ def _add_unmeasured_parts(doubts: Doubts, solution: Solution, calibration: Calib
 def _add_what_is_not_modelled(doubts: Doubts, solution: Solution) -> None:
     problem, stage = solution.problem, solution.limiting_stage
     whole = stage.budget_bytes or 0
-    for flag, effect in dict(flags_with_effect(problem.request.extra_args)).items():
+    for flag, effect in effects_in(problem.request).items():
         if effect == "takes_memory":
             # A draft model has cache layers too, so even a fixed pool holds fewer tokens.
             doubts.less_room = max(
@@ -167,16 +179,20 @@ def _widen(doubts: Doubts, size_bytes: float) -> None:
     doubts.margins["kv_cache_bytes"] = max(doubts.margins["kv_cache_bytes"], size_bytes)
 
 
-def _add_cache_state(doubts: Doubts, cold: Solution, warm: Solution) -> None:
-    gain = warm.limiting_stage.available_bytes - cold.limiting_stage.available_bytes
+def _add_what_is_left_open(doubts: Doubts, solution: Solution, kindest: Solution) -> None:
+    gain = kindest.limiting_stage.available_bytes - solution.limiting_stage.available_bytes
     if gain <= 0:
         return
     doubts.less_activation = gain
     doubts.more_room += gain
-    if gain > GIB // 10:
-        doubts.warnings.append(
-            f"This is a first start. A warm compile cache adds {format_bytes(gain)} to the pool."
+    lighter = "This is a first start. A warm compile cache adds"
+    if solution.problem.resolved.sampler_is_assumed:
+        lighter = (
+            "This is with PyTorch's sampler. FlashInfer's, which this release takes wherever it is "
+            "installed (--env VLLM_USE_FLASHINFER_SAMPLER=1), adds"
         )
+    if gain > GIB // 10:
+        doubts.warnings.append(f"{lighter} {format_bytes(gain)} to the pool.")
 
 
 def _warn_of_a_close_call(doubts: Doubts, solution: Solution) -> None:

@@ -1,5 +1,6 @@
 """From a request to a prediction."""
 
+import re
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -10,16 +11,16 @@ from profiler.core.constants import Calibration
 from profiler.core.errors import InputError
 from profiler.core.figures import Figures, Outcome
 from profiler.core.prediction import Prediction
-from profiler.core.request import CPU, Request
+from profiler.core.request import CPU, Request, parse_request
 from profiler.engines.vllm.releases import NEWEST_RELEASE, OLDEST_RELEASE, release_of
-from profiler.engines.vllm.serve_line import flags_with_effect
+from profiler.engines.vllm.serve_line import effects_in, parse_serve_line
 from profiler.engines.vllm.sizing.budget import longest_context
 from profiler.engines.vllm.sizing.problem import (
     Problem,
     RefusedSettingsError,
+    at_its_kindest,
     pose,
     rests_on_assumed_cold_cache,
-    warmed,
 )
 from profiler.engines.vllm.sizing.solution import Solution, solve
 from profiler.estimate.calibration_file import shipped_calibration
@@ -50,6 +51,12 @@ def predict(
 
 def problem_of(request: Request, config: Config | None = None) -> Problem:
     """Raises RefusedSettingsError where the engine would refuse the settings."""
+    if request.extra_args:  # a setting may hide among the flags, as -O0 or -tp 2
+        line = parse_serve_line([request.model, *request.extra_args])
+        request = parse_request(
+            request._asdict()
+            | {"settings": request.settings.given() | line.settings, "extra_args": line.extra_args}
+        )
     _refuse_what_is_not_modelled(request)
     gpu = None if request.on_cpu else find_gpu(request.gpu, request.gpu_total_bytes)
     return pose(request, architecture_of(request, config), gpu, request.compile_cache != "warm")
@@ -85,7 +92,11 @@ def _refuse_what_is_not_modelled(request: Request) -> None:
     if release_of(version) < release_of(oldest):
         where = " on a CPU" if request.on_cpu else ""
         raise InputError(f"vLLM {version}{where} is not modelled; the oldest that is, is {oldest}.")
-    for flag, effect in flags_with_effect(request.extra_args):
+    if re.search(r"\b(amd|radeon|instinct|mi\d{3}|gaudi|tpu)", request.gpu, re.I):
+        raise InputError(f"Only NVIDIA GPUs are modelled, and '{request.gpu}' is not one.")
+    for flag, effect in effects_in(request).items():
+        if flag == "--config":
+            raise InputError("--config is not read. Give the file's settings as flags.")
         if effect in ("changes_layout", "adds_ranks"):
             raise InputError(
                 f"{flag} changes how memory is laid out, and is not modelled. "
@@ -97,9 +108,9 @@ def prediction_of(problem: Problem, calibration: Calibration) -> Prediction:
     solution = solve(problem, calibration)
     resolved = problem.resolved
     peak = solution.peak(calibration)
-    is_open = peak is not None and rests_on_assumed_cold_cache(problem, peak)
-    warm = solve(warmed(problem), calibration) if is_open else None
-    doubts = doubts_about(solution, warm, calibration)
+    is_open = peak and (resolved.sampler_is_assumed or rests_on_assumed_cold_cache(problem, peak))
+    kindest = solve(at_its_kindest(problem), calibration) if is_open else None
+    doubts = doubts_about(solution, kindest, calibration)
     by_stage = [solution.stage_figures(index) for index in range(len(solution.stages))]
     figures = Figures.of(vars(by_stage[solution.limiting]))
     return Prediction(

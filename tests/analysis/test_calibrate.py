@@ -144,6 +144,7 @@ def test_the_nearest_set_up_lends_its_constant():
     ("content", "message"),
     [
         ("{", "not valid JSON"),
+        (json.dumps({"request": REQUESTS[0], "observed": {"kv_cache_bytes": 5.1}}), "_gib"),
         ('{"request": {}}', 'needs "request" and "observed"'),
         (json.dumps({"request": REQUESTS[0], "observed": {"wieghts_gib": 1}}), "weights_bytes"),
         (
@@ -174,3 +175,29 @@ def test_a_wrong_calibration_file_is_explained(tmp_path, content, message):
     (path := tmp_path / "calibration.json").write_text(content)
     with pytest.raises(InputError, match=message):
         load_calibration(path)
+
+
+def test_one_model_does_not_make_a_set_up_calibrated(tmp_path):
+    result = calibrate(measure(tmp_path, planted(0), REQUESTS[:4]), load_calibration())
+    prediction = predict(
+        read_request(REQUESTS[0]), calibration=result.calibration.over(load_calibration())
+    )
+    assert (prediction.is_calibrated, "uncalibrated" in prediction.warnings[0]) == (False, True)
+
+
+def test_runs_on_one_card_leave_a_calibrated_other_card_alone(tmp_path):
+    older = [each | {"engine_version": "0.19.0"} for each in REQUESTS]
+    result = calibrate(
+        measure(tmp_path, planted(0) | {"triton_bytes_per_logit": 8}, older), load_calibration()
+    )
+    assert values_of(result)["triton_bytes_per_logit"] == pytest.approx(8, rel=0.01)
+    other = read_request(older[0] | {"gpu": "h100"})
+    mine = result.calibration.over(load_calibration())
+    assert predict(other, calibration=mine).predicted == predict(other).predicted
+
+
+def test_a_pool_that_no_constant_could_explain_is_left_out(tmp_path):
+    def spoil(rows):
+        rows[0]["observed"]["kv_cache_bytes"] //= 4
+
+    assert len(measure(tmp_path, planted(0), spoil=spoil)) == len(REQUESTS) - 1

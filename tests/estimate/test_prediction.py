@@ -142,6 +142,7 @@ def test_the_default_release_says_that_it_is_uncalibrated_and_how_to_mend_that()
     ("change", "named"),
     [
         ({"gpu": "b200"}, "B200"),
+        ({"env": {"VLLM_ATTENTION_BACKEND": "FLASHINFER"}}, "VLLM_ATTENTION_BACKEND"),
         ({"enable_lora": True}, "--enable-lora"),
         ({"speculative_config": {"method": "eagle"}}, "--speculative-config"),
         ({"hf_overrides": {"model_type": "novel", "architectures": ["NovelForCausalLM"]}}, "Novel"),
@@ -206,3 +207,94 @@ def test_every_shared_config_gets_a_prediction():
         assert (prediction.outcome, prediction.predicted.kv_cache_tokens > 0) == ("ok", True), (
             path.name
         )
+
+
+@pytest.mark.parametrize(
+    ("model", "change", "message"),
+    [
+        ("deepseek-ai/DeepSeek-V2-Lite", {"version": "0.6.6"}, "full heads"),
+        ("deepseek-ai/DeepSeek-V2-Lite", {"env": {"VLLM_MLA_DISABLE": "1"}}, "VLLM_MLA_DISABLE"),
+        (LLAMA_8B, {"env": {"VLLM_PP_LAYER_PARTITION": "4,28"}}, "VLLM_PP_LAYER_PARTITION"),
+        (LLAMA_8B, {"config": "serve.yaml"}, "--config is not read"),
+        (LLAMA_8B, {"gpu": "AMD Instinct MI300X", "gpu_total_bytes": "192GiB"}, "Only NVIDIA"),
+        ("openai/gpt-oss-20b", {"version": "0.10.0"}, "no code for GptOss"),
+    ],
+)
+def test_another_layout_than_ours_is_refused(model, change, message):
+    with pytest.raises(InputError, match=message):
+        ask(model, **change)
+
+
+@pytest.mark.parametrize("settings", [{"kv_cache_memory_bytes": "1GiB"}, {"max_model_len": "auto"}])
+def test_a_setting_that_came_later_is_invalid(settings):
+    assert ask(version="0.9.2", **settings).outcome == "invalid_settings"
+
+
+@pytest.mark.parametrize(
+    ("flags", "name", "value"),
+    [
+        (["-tp", "2"], "tensor_parallel_size", 2),
+        (["--gpu-memory-util", "0.5"], "gpu_memory_utilization", 0.5),
+        (["--performance-mode", "throughput"], "max_num_seqs", 2048),
+        (["-O0"], "cudagraph_mode", "NONE"),
+    ],
+)
+def test_a_setting_among_the_flags_is_honoured(flags, name, value):
+    prediction = predict(read_request({"model": LLAMA_8B, "gpu": "h100", "extra_args": flags}))
+    assert prediction.settings[name] == value
+    assert "not modelled" not in " ".join(prediction.warnings)
+
+
+@pytest.mark.parametrize(
+    ("version", "gpu", "settings", "name", "value"),
+    [
+        ("0.10.1", "l40s", {"enable_chunked_prefill": False}, "max_num_batched_tokens", 2048),
+        ("0.12.0", "l40s", {"enable_chunked_prefill": False}, "max_num_batched_tokens", 4096),
+        ("0.10.0", "l40s", {"kv_cache_dtype": "fp8"}, "cudagraph_mode", "FULL_DECODE_ONLY"),
+        ("0.10.0", "h100", {"kv_cache_dtype": "fp8"}, "cudagraph_mode", "PIECEWISE"),
+        ("0.8.5", "h100", {"dtype": "float32"}, "cudagraph_mode", "FULL_DECODE_ONLY"),
+    ],
+)
+def test_what_a_release_overrides_or_hands_to_engine_v0(version, gpu, settings, name, value):
+    assert (
+        ask_tiny(models.LLAMA, version, gpu, max_model_len=4096, **settings).settings[name] == value
+    )
+
+
+def test_a_family_that_refuses_float16_runs_in_float32_on_an_old_gpu():
+    prediction = ask("google/gemma-3-1b-it", "t4", "0.29.0")
+    assert (prediction.outcome, prediction.settings["dtype"]) == ("ok", "float32")
+
+
+def test_a_sampler_that_depends_on_the_installation_is_inside_the_interval():
+    unstated = ask(version="0.11.0")
+    flashinfer = ask(version="0.11.0", env={"VLLM_USE_FLASHINFER_SAMPLER": "1"}).predicted
+    assert unstated.predicted.kv_cache_bytes + GIB < flashinfer.kv_cache_bytes
+    assert flashinfer.kv_cache_bytes <= unstated.interval["kv_cache_bytes"][1]
+    assert "FlashInfer" in " ".join(unstated.warnings)
+
+
+def test_latent_attention_sets_the_peak_of_a_small_batch():
+    small = {"max_num_seqs": 32, "max_num_batched_tokens": 2048, "compile_cache": "warm"}
+    figures = ask("deepseek-ai/DeepSeek-V2-Lite", max_model_len=32768, **small).predicted
+    assert figures.activation_bytes > 65536 * 16 * 256 * 2
+
+
+def test_without_scheduling_ahead_a_window_holds_one_batch_less():
+    fixed = {"num_gpu_blocks_override": 4000, "max_model_len": 8192, "max_num_batched_tokens": 1024}
+    request = {
+        "model": "m",
+        "gpu": "h100",
+        "settings": fixed,
+        "extra_args": ["--no-async-scheduling"],
+    }
+    figures = predict(read_request(request), models.GEMMA3).predicted
+    assert figures.max_concurrency == 4000 / (128 + 3 * (21 + 1))
+
+
+def test_an_h100_s_communication_buffers_are_not_charged_to_an_a100():
+    on_h100, on_a100 = (
+        ask(gpu=gpu, tensor_parallel_size=2).predicted for gpu in ("h100", "a100-80gb")
+    )
+    assert on_a100.non_torch_bytes < GIB < on_h100.non_torch_bytes
+    assert not ask(tensor_parallel_size=2, pipeline_parallel_size=2).is_calibrated

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from profiler.core.errors import InputError
-from profiler.core.settings import GRAPH_SETTINGS, Settings
+from profiler.core.settings import AUTO_FIT, GRAPH_SETTINGS, Settings
 from profiler.engines.vllm.releases import Traits, first_release_with, traits_of
 
 _COMPILATION_FLAGS = ("--compilation-config", "--compilation_config", "-cc")
@@ -13,6 +13,9 @@ _OFF_BY_DEFAULT = frozenset({"enforce_eager", "trust_remote_code", "skip_tokeniz
 _NEEDED_TRAITS = {
     "kv_cache_memory_bytes": "has_fixed_kv_size",
     "enable_extensible_kv_cache": "has_extensible_kv_cache",
+    "max_model_len auto": "has_auto_fit",
+}
+_NEEDED_KEYS = {
     "cudagraph_capture_sizes": "has_capture_sizes_key",
     "max_cudagraph_capture_size": "has_capture_sizes_key",
 }
@@ -23,12 +26,8 @@ def serve_flags(
 ) -> tuple[str, ...]:
     traits = traits_of(version)
     given = settings.given()
-    for name, trait in _NEEDED_TRAITS.items():
-        if name in given and not getattr(traits, trait):
-            raise InputError(
-                f"vLLM {version} has no {name}: it needs {first_release_with(trait)} or later. "
-                "Remove the setting, or leave that version out with `exclude`."
-            )
+    if lack := missing_from_release(settings, version, _NEEDED_TRAITS | _NEEDED_KEYS):
+        raise InputError(f"{lack} Remove the setting, or leave that version out with `exclude`.")
 
     compilation, other_args = split_compilation_config(extra_args)
     if clash := next((name for name in GRAPH_SETTINGS if name in compilation), None):
@@ -47,6 +46,17 @@ def serve_flags(
     if compilation:
         flags += ["--compilation-config", _compact(compilation)]
     return (*flags, *other_args)
+
+
+def missing_from_release(
+    settings: Settings, version: str | None, needed: dict[str, str] = _NEEDED_TRAITS
+) -> str | None:
+    """A sentence on the first setting that came after this release."""
+    given = {*settings.given(), "max_model_len auto" if settings.max_model_len == AUTO_FIT else ""}
+    for name, trait in needed.items():
+        if name in given and not getattr(traits_of(version), trait):
+            return f"vLLM {version} has no {name}: it needs {first_release_with(trait)} or later."
+    return None
 
 
 def _compact(value: object) -> str:

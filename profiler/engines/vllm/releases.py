@@ -38,6 +38,8 @@ class Traits(NamedTuple):
     has_max_capture_size_key: bool = False
     has_fixed_kv_size: bool = False
     has_extensible_kv_cache: bool = False
+    has_auto_fit: bool = False
+    forces_chunked_prefill: bool = False
     negates_chunked_prefill: bool = False
     """Takes `--no-enable-chunked-prefill` and not `--enable-chunked-prefill=False`."""
 
@@ -68,6 +70,8 @@ class Traits(NamedTuple):
     # The budget
     budget_rule: BudgetRule = BudgetRule.V0_DEVICE
     can_fall_back_to_v0: bool = True
+    v1_runs_float32: bool = False
+    v1_fp8_cache_generations: tuple[int, ...] = ()
     sets_up_nccl_before_counting: bool = False
     estimates_graphs: bool = False
     subtracts_graph_estimate: bool = False
@@ -78,11 +82,15 @@ class Traits(NamedTuple):
 
     # The profile run
     sampler: str = "sort"
+    takes_flashinfer_if_installed: bool = False
     runner_v2_samples_in_full: bool = False
+    latent_context_tokens: int = 0
+    """The most cached tokens that MLA expands at once; 0 where the profile run leaves that out."""
     compile_copies_embedding: bool = False
     keeps_expert_workspace: bool = False
 
     # The KV layout
+    has_latent_cache: bool = False
     groups_layers: bool = False
     groups_chunked_layers: bool = False
     largest_group_ratio: float = 0
@@ -102,7 +110,10 @@ _BY_SWITCHES: GraphModeOptions = (
 _CHANGES: dict[str, dict[str, Any]] = {
     "0.6.4": {"budget_rule": BudgetRule.V0},
     "0.6.6": {"has_capture_sizes_key": True},
+    "0.7.1": {"has_latent_cache": True},
     "0.8.0": {
+        "forces_chunked_prefill": True,
+        "takes_flashinfer_if_installed": True,
         "budget_rule": BudgetRule.DEVICE,
         "graph_mode_options": _PIECEWISE_ONLY,
         "graph_mode": "PIECEWISE",
@@ -111,6 +122,7 @@ _CHANGES: dict[str, dict[str, Any]] = {
         "counted_as_small": ("a100",),
     },
     "0.8.5": {
+        "v1_fp8_cache_generations": (9,),
         "negates_chunked_prefill": True,
         "small_gpu_batch": (2048, 256),
         "counted_as_small": (),
@@ -121,9 +133,9 @@ _CHANGES: dict[str, dict[str, Any]] = {
         "breakdown_log_level": "DEBUG",
         "groups_layers": True,
     },
-    "0.9.2": {"graph_mode_options": _BY_SWITCHES},
+    "0.9.2": {"v1_runs_float32": True, "graph_mode_options": _BY_SWITCHES},
     "0.10.0": {"caps_capture_at_twice_the_batch": True},
-    "0.10.1": {"has_graph_mode_key": True},
+    "0.10.1": {"v1_fp8_cache_generations": (9, 10), "has_graph_mode_key": True},
     "0.10.2": {
         "has_fixed_kv_size": True,
         "has_probe_route": True,
@@ -133,8 +145,11 @@ _CHANGES: dict[str, dict[str, Any]] = {
         "graph_mode": "FULL_AND_PIECEWISE",
         "can_fall_back_to_v0": False,
         "sets_up_nccl_before_counting": True,
+        "latent_context_tokens": 2**16,
     },
     "0.11.1": {
+        "forces_chunked_prefill": False,
+        "takes_flashinfer_if_installed": False,
         "has_max_capture_size_key": True,
         "has_coarse_capture_grid": True,
         "caps_batched_tokens": True,
@@ -142,6 +157,7 @@ _CHANGES: dict[str, dict[str, Any]] = {
     },
     "0.12.0": {"largest_group_ratio": 1.25},
     "0.13.0": {"compile_copies_embedding": True, "keeps_expert_workspace": True},
+    "0.14.0": {"has_auto_fit": True},
     "0.17.0": {"sampler": "triton", "groups_chunked_layers": True},
     "0.18.0": {
         "estimates_graphs": True,

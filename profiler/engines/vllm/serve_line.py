@@ -3,11 +3,13 @@
 import json
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, Literal
 
 from profiler.core.errors import InputError, did_you_mean
+from profiler.core.request import Request
 from profiler.core.settings import GRAPH_SETTINGS, SETTING_KINDS, SWITCHES, canonical_name
 from profiler.engines.vllm.flags import split_compilation_config
 
@@ -25,7 +27,7 @@ _EFFECTS: dict[Effect, str] = {
     "changes_layout": (
         r"enable_expert_parallel|decode_context_parallel_size|dcp"
         r"|cpu_offload_gb|offload_\w+|disable_hybrid_kv_cache_manager|disable_sliding_window"
-        r"|kv_cache_dtype_skip_layers|mamba_\w+|runner|task|convert|rope_scaling"
+        r"|kv_cache_dtype_skip_layers|mamba_\w+|runner|task|convert|rope_scaling|config"
     ),
     "takes_memory": (r"speculative_\w+|num_speculative_tokens|\w*loras?(_\w+)?"),
     "none": (
@@ -34,6 +36,7 @@ _EFFECTS: dict[Effect, str] = {
         r"|\w*_log(_\w+)?|log_\w+|allow\w+|root_path|generation_config|override_generation_config"
         r"|config_format|code_revision|scheduling_policy|api_server_count|otlp_traces_endpoint"
         r"|enable_prompt_tokens_details|distributed_executor_backend|worker_extension_cls"
+        r"|async_scheduling|performance_mode"  # these two are modelled
     ),
 }
 _NEUTRAL_VALUES = {
@@ -43,6 +46,15 @@ _NEUTRAL_VALUES = {
     "task": "generate",
     "runner": "generate",
 }
+_HARMLESS_VARIABLE = (
+    r"VLLM_(\w*(USAGE|LOGGING|TIMEOUT|MULTIPROC|_ROOT|_DIR|_PATH)\w*|HOST_IP|PORT|API_KEY|CPU_\w+"
+    r"|SERVER_DEV_MODE|DO_NOT_TRACK|USE_MODELSCOPE"
+    # These are modelled.
+    r"|USE_V1|USE_V2_MODEL_RUNNER|USE_FLASHINFER_SAMPLER|ALLOW_LONG_MAX_MODEL_LEN"
+    r"|MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS)"
+)
+_LAYOUT_VARIABLES = ("VLLM_MLA_DISABLE", "VLLM_PP_LAYER_PARTITION")
+_SHELL_OPERATOR = re.compile(r"\d?[|&;>]")
 _ASSIGNMENT = re.compile(r"[A-Z_][A-Z0-9_]*=")
 
 
@@ -66,6 +78,24 @@ def flags_with_effect(args: Sequence[str]) -> Iterator[tuple[str, Effect]]:
         is_off = name.startswith("no_") and effect_of(name[3:]) != "unknown"
         if flag and not is_off and values != [_NEUTRAL_VALUES.get(name)]:
             yield flag.partition(".")[0], effect_of(name)
+
+
+def effects_in(request: Request) -> dict[str, Effect]:
+    """By flag and variable, what it does to memory beyond what is modelled."""
+    return dict([*flags_with_effect(request.extra_args), *_variables_with_effect(request.env)])
+
+
+def _variables_with_effect(env: Mapping[str, str]) -> Iterator[tuple[str, Effect]]:
+    for name, value in env.items():
+        if name in _LAYOUT_VARIABLES:
+            yield name, "none" if value in ("", "0") else "changes_layout"
+        elif name.startswith("VLLM_") and not re.fullmatch(_HARMLESS_VARIABLE, name):
+            yield name, "unknown"
+
+
+def values_of(args: Sequence[str], name: str) -> list[str] | None:
+    """The words after a flag; None if it is absent."""
+    return next((values for flag, values in _flags(args) if flag and _name(flag) == name), None)
 
 
 def parse_serve_line(words: Sequence[str]) -> ServeLine:
@@ -96,7 +126,8 @@ def _as_words(words: Sequence[str]) -> list[str]:
                 raise InputError(f"Cannot read the vllm serve line: {error}.") from error
         else:
             split.append(word)
-    return [word for word in split if word.strip()]
+    command = takewhile(lambda word: not _SHELL_OPERATOR.match(word), split)
+    return [word for word in command if word.strip()]
 
 
 def _without_the_program(words: list[str], line: ServeLine) -> list[str]:
@@ -126,6 +157,10 @@ def _flags(words: Sequence[str]) -> list[tuple[str, list[str]]]:
 
 def _name(flag: str) -> str:
     name = canonical_name(flag)
+    if flag.startswith("--") and name not in SETTING_KINDS and effect_of(name) == "unknown":
+        # vLLM takes any unambiguous start of a flag, such as --tensor-parallel.
+        longer = [known for known in SETTING_KINDS if known.startswith(name)]
+        name = longer[0] if len(longer) == 1 else name
     return _SHORT_FLAGS.get(name, name)
 
 
@@ -143,8 +178,11 @@ def _take_flag(flag: str, values: list[str], line: ServeLine) -> list[str]:
         return values[1:]
     if name != "model" and name not in SETTING_KINDS:
         _refuse_a_typo(flag, name)
-        line.extra_args += [flag, *values]
-        return []
+        # A switch has no value, so a word after it is the model.
+        is_switch = name.startswith(("enable_", "disable_", "no_")) or name == "async_scheduling"
+        own = [each for each in values if not is_switch or each.lower() in ("true", "false")]
+        line.extra_args += [flag, *own]
+        return values[len(own) :]
     if not values:
         raise InputError(f"{flag} needs a value.")
     if name == "model":

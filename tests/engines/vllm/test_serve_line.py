@@ -72,3 +72,8 @@ def test_other_flags_are_sorted_by_what_they_do_to_memory():
         ("--speculative-config", "takes_memory"),
         ("--new", "unknown"),
     ]
+
+
+def test_a_switch_does_not_swallow_the_model_and_the_shell_s_part_is_dropped():
+    line = parse_serve_line(["vllm serve --enable-auto-tool-choice a/b --seed 1 2>&1 | tee log"])
+    assert (line.model, line.extra_args) == ("a/b", ["--enable-auto-tool-choice", "--seed", "1"])

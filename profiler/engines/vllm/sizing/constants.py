@@ -9,7 +9,7 @@ from profiler.core.units import MIB
 _SETUP = ("version", "budget_rule", "gpu", "compute_capability")
 _DRIVER = (*_SETUP, "total_mib")
 _LAYOUT = (*_SETUP, "layout")
-_ANY_RUN = "any start with the default KV size"
+_ANY_RUN = "any start with the default KV size and a stated compile_cache"
 
 
 def _sampler(needs: str, first_guess: float) -> ConstantSpec:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from profiler.architecture.model import Architecture, LatentAttention, Mixer, StateSpace
 from profiler.core.errors import InputError
-from profiler.engines.vllm.releases import traits_of
+from profiler.engines.vllm.releases import first_release_with, traits_of
 from profiler.engines.vllm.sizing.resolve import Resolved
 
 _LATENT_ALIGNMENT = 128
@@ -105,7 +105,7 @@ def lay_out(model: Architecture, resolved: Resolved) -> KvLayout:
     options = CacheOptions(*(getattr(resolved, name) for name in CacheOptions._fields))
     batches = 1
     if resolved.traits.counts_batches_in_flight:
-        batches = resolved.pipeline_parallel_size + (resolved.gpu is not None)
+        batches = resolved.pipeline_parallel_size + resolved.schedules_ahead
     layout = _pages(model, options)
     return layout._replace(
         # With no attention at all, a block stands for a whole request.
@@ -129,6 +129,11 @@ def _pages(model: Architecture, options: CacheOptions) -> KvLayout:
     if not kinds:
         raise InputError(f"{model.name} keeps no cache, so there is no pool to predict.")
     has_latent = any(isinstance(layer.mixer, LatentAttention) for layer in model.distinct_layers)
+    if has_latent and not traits_of(options.version).has_latent_cache:
+        raise InputError(
+            f"vLLM {options.version} caches latent attention as full heads, which is not modelled. "
+            f"Use {first_release_with('has_latent_cache')} or later."
+        )
     block_size = _block_size(set(kinds.values()), options, has_latent)
     groups = tuple(_groups(kinds, block_size, options, len(model.layers)))
     smallest = min(group.block_size for group in groups)

@@ -2,7 +2,14 @@
 
 from typing import NamedTuple
 
-from profiler.architecture.model import Architecture, Attention, DenseMlp, Layer, Moe
+from profiler.architecture.model import (
+    Architecture,
+    Attention,
+    DenseMlp,
+    LatentAttention,
+    Layer,
+    Moe,
+)
 from profiler.core.constants import Factors, Linear
 from profiler.engines.vllm.releases import BudgetRule
 from profiler.engines.vllm.sizing.resolve import Resolved
@@ -131,6 +138,9 @@ def _peaks(stage: Stage, width: int, kept: dict[str, Factors]) -> tuple[Linear, 
             copy = {"compile_embedding_factor": (rows, model.hidden_size, element)}
             peaks.append(Linear("cold compile", images, copy))
     peaks.append(Linear("forward pass", held, forward))
+    if expanded := _latent_context(stage):
+        hidden = {"hidden states": (tokens, _LIVE_HIDDEN_STATES * model.hidden_size, element)}
+        peaks.append(Linear("latent attention", held | hidden | expanded, workspace))
     if encoder:
         peaks.append(Linear("vision encoder", images | encoder, workspace))
     if stage.is_last:
@@ -141,6 +151,21 @@ def _peaks(stage: Stage, width: int, kept: dict[str, Factors]) -> tuple[Linear, 
             logits = {"logits": (rows, model.vocab_size, element)}
             peaks.append(Linear("prompt logprobs", held | logits, workspace))
     return tuple(peaks)
+
+
+def _latent_context(stage: Stage) -> dict[str, Factors]:
+    """The profile run sets aside room to expand a chunk of cached tokens into full heads."""
+    resolved = stage.resolved
+    mixers = (layer.mixer for layer in stage.distinct_layers)
+    mixer = next((each for each in mixers if isinstance(each, LatentAttention)), None)
+    if mixer is None or not resolved.traits.latent_context_tokens:
+        return {}
+    batch = resolved.max_num_seqs * resolved.block_size
+    wanted = max(8 * resolved.max_model_len, 4 * batch)
+    tokens = max(min(wanted, resolved.traits.latent_context_tokens), batch)
+    heads = mixer.heads // resolved.tensor_parallel_size
+    width = mixer.nope_head_size + mixer.value_head_size
+    return {"expanded context": (tokens, heads, width, resolved.element_bytes)}
 
 
 def _sampler(stage: Stage, held: dict[str, Factors]) -> Linear:

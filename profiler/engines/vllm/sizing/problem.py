@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 from profiler.architecture.model import Architecture
 from profiler.core.constants import Calibration, Linear, Setup
+from profiler.core.errors import InputError
 from profiler.core.request import Request
 from profiler.core.units import MIB
+from profiler.engines.vllm.flags import missing_from_release
 from profiler.engines.vllm.sizing.constants import CONSTANTS
 from profiler.engines.vllm.sizing.kv_layout import KvLayout, lay_out
 from profiler.engines.vllm.sizing.overheads import Overheads, Stage, overheads_of
@@ -17,6 +19,7 @@ from profiler.engines.vllm.weights import (
     layout_problem,
     stage_weights,
 )
+from profiler.engines.vllm.weights.rules import predates
 from profiler.hardware import Gpu
 
 _CPU_BLOCK_MULTIPLE = 32
@@ -51,6 +54,10 @@ class Problem(NamedTuple):
 def pose(request: Request, model: Architecture, gpu: Gpu | None, is_cold: bool) -> Problem:
     """Raises RefusedSettingsError, or InputError for what is not modelled."""
     resolved = resolve(request, model, gpu)
+    if predates(resolved.version, model):
+        raise InputError(
+            f"vLLM {resolved.version} has no code for {model.name}. Use a later release."
+        )
     loading = Loading(
         version=resolved.version,
         dtype=resolved.dtype,
@@ -80,11 +87,16 @@ def rests_on_assumed_cold_cache(problem: Problem, formula: Linear) -> bool:
     return is_cold_only and problem.request.compile_cache is None
 
 
-def warmed(problem: Problem) -> Problem:
-    """The same start on a warm compile cache."""
-    model, resolved = problem.model, problem.resolved
+def at_its_kindest(problem: Problem) -> Problem:
+    """The same start, with the lighter case of all that the request leaves open."""
+    resolved = problem.resolved
+    if resolved.sampler_is_assumed:
+        resolved = resolved._replace(sampler="flashinfer")
+    is_cold = problem.request.compile_cache == "cold"
     stages = (
-        stage._replace(overheads=overheads_of(Stage(model, resolved, stage.weights.layers, False)))
+        stage._replace(
+            overheads=overheads_of(Stage(problem.model, resolved, stage.weights.layers, is_cold))
+        )
         for stage in problem.stages
     )
     return problem._replace(stages=tuple(stages))
@@ -104,6 +116,8 @@ def _setup(resolved: Resolved) -> Setup:
 
 
 def _refusal(request: Request, model: Architecture, resolved: Resolved) -> str | None:
+    if lack := missing_from_release(request.settings, resolved.version):
+        return lack
     length, tokens = resolved.max_model_len, resolved.max_num_batched_tokens
     limit = context_limits(model, resolved.version).longest or length
     if length > limit and request.env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") != "1":

@@ -8,10 +8,13 @@ from profiler.core.request import Request
 from profiler.core.settings import AUTO_FIT, SETTING_KINDS, Settings
 from profiler.core.units import GIB
 from profiler.engines.vllm.releases import NEWEST_RELEASE, BudgetRule, Traits, traits_of
+from profiler.engines.vllm.serve_line import values_of
 from profiler.engines.vllm.weights import context_limits
+from profiler.engines.vllm.weights.rules import rules_of
 from profiler.hardware import Gpu
 
 _V0_RULES = (BudgetRule.V0_DEVICE, BudgetRule.V0)
+_FLASHINFER_VARIABLE = "VLLM_USE_FLASHINFER_SAMPLER"
 _V0_BATCH = (2048, 256)
 _V0_CHUNKS_ABOVE = 32768
 _CPU_BATCH_PER_RANK = (2048, 128)
@@ -34,7 +37,10 @@ class Resolved(NamedTuple):
     estimates_graphs: bool
     subtracts_graph_estimate: bool
     sampler: str
+    sampler_is_assumed: bool
+    """FlashInfer's would be taken if it were installed, which the request does not say."""
     is_compiled: bool
+    schedules_ahead: bool
 
     dtype: str
     kv_cache_dtype: str
@@ -65,7 +71,8 @@ class Resolved(NamedTuple):
 def resolve(request: Request, model: Architecture, gpu: Gpu | None) -> Resolved:
     asked, version = request.settings, request.engine_version or NEWEST_RELEASE
     traits = traits_of(version)
-    rule = _budget_rule(traits, request.env, gpu)
+    dtype, kv_cache_dtype = _dtype(asked, model, gpu, version), _kv_cache_dtype(asked, model)
+    rule = _budget_rule(traits, request.env, gpu, dtype, kv_cache_dtype)
     is_v0 = rule in _V0_RULES
     length = asked.max_model_len
     if length is None or length == AUTO_FIT:
@@ -76,9 +83,10 @@ def resolve(request: Request, model: Architecture, gpu: Gpu | None) -> Resolved:
     is_chunked = asked.enable_chunked_prefill
     if is_chunked is None:
         is_chunked = length > _V0_CHUNKS_ABOVE and model.vision is None if is_v0 else True
+    is_chunked |= traits.forces_chunked_prefill and not is_v0
     if gpu is None and has_latent:
         is_chunked = False
-    tokens, seqs = _batch_limits(asked, traits, gpu, length, is_v0, is_chunked)
+    tokens, seqs = _batch_limits(request, traits, gpu, length, is_v0, is_chunked)
     caches_prefixes = asked.enable_prefix_caching
     if caches_prefixes is None:
         caches_prefixes = not is_v0 and (traits.caches_state_prefixes or not has_state)
@@ -108,9 +116,14 @@ def resolve(request: Request, model: Architecture, gpu: Gpu | None) -> Resolved:
         subtracts_graph_estimate=estimates
         and (traits.subtracts_graph_estimate if subtracts is None else subtracts),
         sampler=_sampler(traits, request.env, runner_v2),
+        sampler_is_assumed=traits.takes_flashinfer_if_installed
+        and not is_v0
+        and _switch(request.env, _FLASHINFER_VARIABLE) is None,
+        schedules_ahead=gpu is not None
+        and values_of(request.extra_args, "no_async_scheduling") is None,
         is_compiled=not (is_v0 or asked.enforce_eager),
-        dtype=_dtype(asked, model, gpu),
-        kv_cache_dtype=_kv_cache_dtype(asked, model),
+        dtype=dtype,
+        kv_cache_dtype=kv_cache_dtype,
         tensor_parallel_size=asked.tensor_parallel_size or 1,
         pipeline_parallel_size=asked.pipeline_parallel_size or 1,
         max_model_len=length,
@@ -137,18 +150,27 @@ def _is_older_than(gpu: Gpu | None, capability: float) -> bool:
     return gpu is not None and (gpu.compute_capability or capability) < capability
 
 
-def _budget_rule(traits: Traits, env: Mapping[str, str], gpu: Gpu | None) -> BudgetRule:
+def _budget_rule(
+    traits: Traits, env: Mapping[str, str], gpu: Gpu | None, dtype: str, kv_cache_dtype: str
+) -> BudgetRule:
     wants_v1 = _switch(env, "VLLM_USE_V1")
     if traits.budget_rule in _V0_RULES or not traits.can_fall_back_to_v0:
         return traits.budget_rule
-    if wants_v1 is False or (wants_v1 is None and _is_older_than(gpu, _AMPERE)):
+    generation = int((gpu and gpu.compute_capability) or 0)
+    v1_cannot = (
+        _is_older_than(gpu, _AMPERE)
+        or (dtype == "float32" and not traits.v1_runs_float32)
+        or (kv_cache_dtype != "auto" and generation not in traits.v1_fp8_cache_generations)
+    )
+    if wants_v1 is False or (wants_v1 is None and v1_cannot):
         return BudgetRule.V0
     return traits.budget_rule
 
 
 def _batch_limits(
-    asked: Settings, traits: Traits, gpu: Gpu | None, length: int, is_v0: bool, is_chunked: bool
+    request: Request, traits: Traits, gpu: Gpu | None, length: int, is_v0: bool, is_chunked: bool
 ) -> tuple[int, int]:
+    asked = request.settings
     if gpu is None:
         tokens, seqs = (limit * asked.device_count for limit in _CPU_BATCH_PER_RANK)
     elif is_v0:
@@ -159,6 +181,8 @@ def _batch_limits(
         tokens, seqs = traits.small_gpu_batch
     else:
         tokens, seqs = traits.large_gpu_batch
+    if values_of(request.extra_args, "performance_mode") == ["throughput"]:
+        tokens, seqs = 2 * tokens, 2 * seqs
     seqs = asked.max_num_seqs or seqs
     if not is_chunked:
         tokens = max(tokens, length)
@@ -187,16 +211,18 @@ def _uses_runner_v2(
 def _sampler(traits: Traits, env: Mapping[str, str], runner_v2: bool) -> str:
     if runner_v2 and not traits.runner_v2_samples_in_full:
         return "logits_only"
-    flashinfer = _switch(env, "VLLM_USE_FLASHINFER_SAMPLER")
+    flashinfer = _switch(env, _FLASHINFER_VARIABLE)
     if flashinfer:
         return "flashinfer"
     return "triton" if flashinfer is False and traits.sampler == "flashinfer" else traits.sampler
 
 
-def _dtype(asked: Settings, model: Architecture, gpu: Gpu | None) -> str:
+def _dtype(asked: Settings, model: Architecture, gpu: Gpu | None, version: str) -> str:
     if asked.dtype not in (None, "auto"):
         return str(asked.dtype)
-    return "float16" if model.dtype == "float16" or _is_older_than(gpu, _AMPERE) else "bfloat16"
+    if _is_older_than(gpu, _AMPERE):
+        return "float32" if model.model_type in rules_of(version).no_float16 else "float16"
+    return "float16" if model.dtype == "float16" else "bfloat16"
 
 
 def _kv_cache_dtype(asked: Settings, model: Architecture) -> str:

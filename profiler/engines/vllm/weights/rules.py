@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from packaging.version import Version
 
+from profiler.architecture.model import Architecture
 from profiler.engines.vllm.releases import release_of
 
 _QWEN3_5 = {"qwen3_5_text", "qwen3_5_moe_text"}
@@ -95,6 +96,30 @@ _CHANGES: dict[str, dict[str, Any]] = {
         "removed": {"jamba", "mamba", "falcon_mamba"},
     },
 }
+
+
+_LAST_RELEASE_WITHOUT = {
+    "0.6.6": ("Mamba2For", "Qwen2_5_VLFor"),
+    "0.7.3": ("Gemma3For", "GraniteMoeSharedFor"),
+    "0.8.0": ("Glm4For", "Llama4For", "Mistral3For", "Qwen3For", "Qwen3MoeFor"),
+    "0.8.5": ("GraniteMoeHybridFor", "NemotronHFor"),
+    "0.9.2": ("ArceeFor", "Exaone4For", "Glm4MoeFor", "HunYuanDenseV1For"),
+    "0.10.0": ("GptOssFor",),
+    "0.10.1": ("Lfm2For", "Qwen3NextFor", "SeedOssFor"),
+    "0.10.2": ("Olmo3For", "Qwen3VLFor", "Qwen3VLMoeFor"),
+    "0.11.0": ("Lfm2MoeFor", "MiniMaxM2For"),
+    "0.13.0": ("Glm4MoeLiteFor", "Qwen3_5For", "Qwen3_5MoeFor"),
+    "0.18.0": ("Gemma4For",),
+}
+"""By the start of an architecture's name, the last release that we read whose registry lacks it."""
+
+
+def predates(version: str, architecture: Architecture) -> bool:
+    return any(
+        architecture.name.startswith(names)
+        and release_of(version).release[:3] <= release_of(last).release
+        for last, names in _LAST_RELEASE_WITHOUT.items()
+    )
 
 
 @cache
