@@ -26,7 +26,17 @@ def kvscope(tmp_path_factory):
     call(sys.executable, "-m", "pip", "wheel", "--no-deps", ROOT, folder=folder)
     (wheel,) = folder.glob("*.whl")
     call(find_uv_bin(), "venv", "--python", sys.executable, "venv", folder=folder)
-    call(sys.executable, "-m", "pip", "--python", "venv", "install", wheel, folder=folder)
+    call(
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        "venv",
+        "install",
+        "--no-compile",
+        wheel,
+        folder=folder,
+    )
     return lambda *args: call(folder / "venv" / "bin" / "kvscope", *args, folder=folder)
 
 

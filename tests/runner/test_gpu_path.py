@@ -12,11 +12,13 @@ from tests.support import vllm_stand_in as server
 from tests.support.cli import STAND_IN_COMMAND, Workspace, json_lines
 from tests.support.nvml import StandInNvml
 
+pytestmark = pytest.mark.slow
+
 WORKLOAD = {"concurrency": 3, "prompt_tokens": [17, 33, 65], "output_tokens": 8}
 USED_BLOCKS = 2 + 3 + 5
 
 
-@pytest.fixture(scope="module", params=["0.35.0", pytest.param("0.19.0", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["0.35.0", "0.19.0"])
 def sweep(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sweep")
     nvml = StandInNvml.create(folder, count=2)
@@ -102,7 +104,6 @@ def test_a_second_run_starts_nothing(sweep):
     assert workspace.run("--gpus", "1") == [off, on]
 
 
-@pytest.mark.slow
 def test_the_results_calibrate_the_model(sweep):
     workspace, _, _, record = sweep
     workspace.kvscope("calibrate", "out", "--out", "mine.json")
