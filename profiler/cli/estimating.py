@@ -10,13 +10,14 @@ from profiler.cli.output import print_json, say, terminal_width
 from profiler.core.constants import Calibration
 from profiler.core.errors import InputError, KvscopeError
 from profiler.core.json_lines import read_json_lines
+from profiler.core.prediction import Need
 from profiler.core.request import Request
 from profiler.core.units import GB, parse_bytes, parse_count
 from profiler.engines.vllm.sizing.problem import RefusedSettingsError
 from profiler.engines.vllm.sizing.solution import Solution, solve
 from profiler.estimate import predict, read_request
 from profiler.estimate.prediction import problem_of
-from profiler.estimate.rules import Need, kv_rule, need_of, parameter_rule
+from profiler.estimate.rules import kv_rule, need_of, parameter_rule
 from profiler.report.explanation import explanation_sections
 from profiler.report.layout import Section, to_text
 from profiler.report.prediction import checkpoint_section, prediction_sections, rules_section

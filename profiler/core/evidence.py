@@ -89,6 +89,7 @@ class Evidence(Data):
 class Failure:
     outcome: Outcome
     message: str
+    phase: Phase | None = None
 
 
 @dataclass
@@ -108,3 +109,5 @@ class Testimony:
     compile_cache: str | None = None
     not_applicable: dict[str, str] = field(default_factory=dict)
     """Figures that do not exist in this run, with the reason."""
+    warnings: list[str] = field(default_factory=list)
+    """Reasons to doubt what it says."""

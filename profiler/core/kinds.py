@@ -115,4 +115,5 @@ SWITCH = Kind(
 RELEASE = Kind(_release, typed_or_text("number", r"^v?[0-9]"))
 TEXT = Kind(_text, lambda: {"minLength": 1, "type": "string"})
 WORD = Kind(lambda value: _text(value).lower(), TEXT.schema)
-ENGINE = one_of("vllm")
+ENGINE_TITLES = {"vllm": "vLLM", "tgi": "TGI", "transformers": "Transformers"}
+ENGINE = one_of(*ENGINE_TITLES)

@@ -1,7 +1,7 @@
 """The analytical model's answer."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from profiler.core.figures import Figures, Outcome, RankFigures
 
@@ -28,6 +28,7 @@ class Prediction:
     """The largest max_model_len that the predicted pool and the model allow."""
     is_calibrated: bool = False
     """Whether the constants were fitted on this very release, GPU and layout."""
+    engine: str = "vllm"
     engine_version: str | None = None
     gpu: str | None = None
     gpu_total_bytes: int | None = None
@@ -40,3 +41,36 @@ class Prediction:
     def to_dict(self) -> dict[str, Any]:
         """Ready for `json.dumps`."""
         return asdict(self)
+
+
+class Need(NamedTuple):
+    """What serving one request of full length takes, on all ranks together."""
+
+    parameters: int
+    bits: int
+    context: int
+    kv_bytes_per_token: int
+    """Of the whole model, as the rule's users would look it up."""
+    device_bytes: int
+    """By our model."""
+
+    @property
+    def linear_kv_bytes(self) -> int:
+        return self.kv_bytes_per_token * self.context
+
+
+class Step(NamedTuple):
+    """One line of `--explain`."""
+
+    term: str
+    formula: str
+    result: str
+
+
+class Sizing(NamedTuple):
+    """A prediction, with what the rules of thumb and `--explain` need."""
+
+    prediction: Prediction
+    need: Need | None = None
+    """None where the engine refuses the settings."""
+    steps: tuple[Step, ...] = ()

@@ -1,9 +1,11 @@
 """The result of one run: what the evidence means."""
 
 from datetime import datetime
+from typing import Literal
 
 from pydantic import Field, JsonValue
 
+from profiler.core.diagnosis import Diagnosis
 from profiler.core.evidence import SCHEMA_VERSION
 from profiler.core.fields import Data
 from profiler.core.figures import Figures, Outcome, Phase, RankFigures
@@ -71,7 +73,17 @@ class Record(Data):
     workload: Workload | None = None
     workload_result: WorkloadResult | None = None
     prediction: Prediction | None = None
+    diagnosis: Diagnosis | None = None
 
+    made_by: Literal["run", "import", "attach"] = "run"
+    origin: str | None = None
+    """The log that was imported, or the server that was watched."""
+    last_phase: Phase | None = None
+    """The one in which the evidence ends, or the failure came."""
+    gpu_total_bytes: int | None = None
+    """As CUDA sees it."""
+    assumed_settings: tuple[str, ...] = ()
+    """Those that the evidence does not show, so that the prediction takes their defaults."""
     effective_settings: dict[str, JsonValue] = Field(default_factory=dict)
     """What we launched with, overlaid with what the engine says that it resolved."""
     env: dict[str, str] = Field(default_factory=dict)

@@ -1,14 +1,30 @@
-"""One folder per serving engine: its flags, evidence reader, probe and sizing rules."""
+"""One folder per serving engine: its flags, evidence reader, probe and sizing rules.
+
+The folders have the names in `core.kinds.ENGINE_TITLES`.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from profiler.architecture import Architecture
+    from profiler.core.constants import Calibration
+    from profiler.core.prediction import Sizing
+    from profiler.core.request import Request
     from profiler.engines.base import Engine
-
-_MODULES = {"vllm": "profiler.engines.vllm.engine"}
+    from profiler.hardware import Gpu
 
 
 def get_engine(name: str) -> "Engine":
-    engine: Engine = import_module(_MODULES[name]).ENGINE
+    engine: Engine = import_module(f"{__name__}.{name}.engine").ENGINE
     return engine
+
+
+def size_without_fitting(
+    request: "Request", model: "Architecture", gpu: "Gpu | None", calibration: "Calibration"
+) -> "Sizing":
+    """For the engines that `calibrate` does not fit, which is all but vLLM."""
+    sizing: Sizing = import_module(f"{__name__}.{request.engine}.sizing").size(
+        request, model, gpu, calibration
+    )
+    return sizing

@@ -10,8 +10,9 @@ from profiler.architecture import Architecture, Config, load_config, read_archit
 from profiler.core.constants import Calibration
 from profiler.core.errors import InputError
 from profiler.core.figures import Figures, Outcome
-from profiler.core.prediction import Prediction
+from profiler.core.prediction import Prediction, Sizing
 from profiler.core.request import CPU, Request, parse_request
+from profiler.engines import size_without_fitting
 from profiler.engines.vllm.releases import NEWEST_RELEASE, OLDEST_RELEASE, release_of
 from profiler.engines.vllm.serve_line import effects_in, parse_serve_line
 from profiler.engines.vllm.sizing.budget import longest_context
@@ -25,8 +26,8 @@ from profiler.engines.vllm.sizing.problem import (
 from profiler.engines.vllm.sizing.solution import Solution, solve
 from profiler.estimate.calibration_file import shipped_calibration
 from profiler.estimate.intervals import doubts_about, intervals
-from profiler.estimate.rules import need_of
-from profiler.hardware import find_gpu
+from profiler.estimate.rules import baselines_of, need_of
+from profiler.hardware import Gpu, find_gpu
 
 _OLDEST_CPU_RELEASE = "0.34.0"
 
@@ -35,6 +36,8 @@ def predict(
     request: Request, config: Config | None = None, calibration: Calibration | None = None
 ) -> Prediction:
     """Raises InputError for a bad request, and for one that is not modelled."""
+    if request.engine != "vllm":
+        return sizing_of(request, config, calibration).prediction
     try:
         problem = problem_of(request, config)
     except RefusedSettingsError as refusal:
@@ -49,6 +52,24 @@ def predict(
     return prediction_of(problem, calibration or shipped_calibration())
 
 
+def sizing_of(
+    request: Request, config: Config | None = None, calibration: Calibration | None = None
+) -> Sizing:
+    """For any engine but vLLM."""
+    gpu = _gpu_of(request)
+    prediction, need, steps = size_without_fitting(
+        request, architecture_of(request, config), gpu, calibration or shipped_calibration()
+    )
+    baselines = baselines_of(need) if need else None
+    return Sizing(replace(prediction, engine=request.engine, baselines=baselines), need, steps)
+
+
+def _gpu_of(request: Request) -> Gpu | None:
+    if re.search(r"\b(amd|radeon|instinct|mi\d{3}|gaudi|tpu)", request.gpu, re.I):
+        raise InputError(f"Only NVIDIA GPUs are modelled, and '{request.gpu}' is not one.")
+    return None if request.on_cpu else find_gpu(request.gpu, request.gpu_total_bytes)
+
+
 def problem_of(request: Request, config: Config | None = None) -> Problem:
     """Raises RefusedSettingsError where the engine would refuse the settings."""
     if request.extra_args:  # a setting may hide among the flags, as -O0 or -tp 2
@@ -58,7 +79,7 @@ def problem_of(request: Request, config: Config | None = None) -> Problem:
             | {"settings": request.settings.given() | line.settings, "extra_args": line.extra_args}
         )
     _refuse_what_is_not_modelled(request)
-    gpu = None if request.on_cpu else find_gpu(request.gpu, request.gpu_total_bytes)
+    gpu = _gpu_of(request)
     return pose(request, architecture_of(request, config), gpu, request.compile_cache != "warm")
 
 
@@ -92,8 +113,6 @@ def _refuse_what_is_not_modelled(request: Request) -> None:
     if release_of(version) < release_of(oldest):
         where = " on a CPU" if request.on_cpu else ""
         raise InputError(f"vLLM {version}{where} is not modelled; the oldest that is, is {oldest}.")
-    if re.search(r"\b(amd|radeon|instinct|mi\d{3}|gaudi|tpu)", request.gpu, re.I):
-        raise InputError(f"Only NVIDIA GPUs are modelled, and '{request.gpu}' is not one.")
     for flag, effect in effects_in(request).items():
         if flag == "--config":
             raise InputError("--config is not read. Give the file's settings as flags.")
@@ -129,7 +148,7 @@ def prediction_of(problem: Problem, calibration: Calibration) -> Prediction:
             for stage in by_stage
             for shard in range(resolved.tensor_parallel_size)
         ),
-        baselines=need_of(solution).baselines(),
+        baselines=baselines_of(need_of(solution)),
         warnings=tuple(doubts.warnings),
     )
 

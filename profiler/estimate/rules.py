@@ -1,8 +1,6 @@
 """The two rules of thumb that people size hardware with. Both give a total for all GPUs."""
 
-from typing import NamedTuple
-
-from profiler.core.prediction import Baselines
+from profiler.core.prediction import Baselines, Need
 from profiler.engines.vllm.sizing.solution import Solution
 
 PARAMETER_RULE_FACTOR = 1.2
@@ -19,27 +17,12 @@ def kv_rule(parameters: float, bits: float, kv_bytes: float, factor: float = KV_
     return round((parameters * bits / 8 + kv_bytes) * factor)
 
 
-class Need(NamedTuple):
-    """What serving one request of full length takes, on all ranks together."""
-
-    parameters: int
-    bits: int
-    context: int
-    kv_bytes_per_token: int
-    """Of the whole model, as the rule's users would look it up."""
-    device_bytes: int
-    """By our model."""
-
-    @property
-    def linear_kv_bytes(self) -> int:
-        return self.kv_bytes_per_token * self.context
-
-    def baselines(self) -> Baselines:
-        return Baselines(
-            model_bytes=self.device_bytes,
-            parameter_rule_bytes=parameter_rule(self.parameters, self.bits),
-            kv_rule_bytes=kv_rule(self.parameters, self.bits, self.linear_kv_bytes),
-        )
+def baselines_of(need: Need) -> Baselines:
+    return Baselines(
+        model_bytes=need.device_bytes,
+        parameter_rule_bytes=parameter_rule(need.parameters, need.bits),
+        kv_rule_bytes=kv_rule(need.parameters, need.bits, need.linear_kv_bytes),
+    )
 
 
 def need_of(solution: Solution) -> Need:

@@ -94,6 +94,7 @@ def interpret(folder: RunFolder, calibration: Calibration | None = None) -> Reco
         ),
         warnings=(
             *(f"The {witness} gave nothing: {reason}." for witness, reason in silent.items()),
+            *(warning for each in testimonies.values() for warning in each.warnings),
             *disagreements(findings),
             *caveats.about_the_start(evidence, version, logged.compile_cache, effective),
             *(caveats.about_sampling(evidence.sampling) if evidence.sampling else ()),

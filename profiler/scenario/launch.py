@@ -14,7 +14,6 @@ from profiler.scenario.keys import SETTINGS
 from profiler.scenario.models import beside
 from profiler.scenario.tree import Entries, Items, Node, Scalar, is_null, items_of
 
-_UNSUPPORTED_ENGINES = ("tgi", "transformers")
 _LOOPBACK = "kvscope serves plain HTTP on a free loopback port"
 _OWNED_FLAGS = {
     "host": _LOOPBACK,
@@ -33,12 +32,10 @@ def read_engine(node: Node | None, base: Path, check: Checker) -> EngineSpec:
     if node is None or is_null(node):
         return EngineSpec()
     if not isinstance(node, Entries):
-        _check_engine_name(node, check)
-        return EngineSpec()
+        return EngineSpec(name=_read_engine_name(node, check))
     entries = check.known_entries(node, "engine", [*EngineSpec.model_fields, "image"])
     given = {name: entry.value for name, entry in entries.items() if not is_null(entry.value)}
-    if "name" in given:
-        _check_engine_name(given["name"], check)
+    name = _read_engine_name(given.get("name"), check)
     if "image" in given:
         check.fault(
             entries["image"].line,
@@ -50,14 +47,12 @@ def read_engine(node: Node | None, base: Path, check: Checker) -> EngineSpec:
         version = check.field(EngineSpec, "version", given["version"], "engine.version")
     if "command" in given:
         command = _read_command(given["command"], base, check)
-    return EngineSpec(version=version, command=command)
+    return EngineSpec(name=name, version=version, command=command)
 
 
-def _check_engine_name(node: Node, check: Checker) -> None:
-    if isinstance(node, Scalar) and node.text.lower() in _UNSUPPORTED_ENGINES:
-        check.fault(node.line, f"engine: {node.text} is not supported in this release. Use vllm.")
-    else:
-        check.field(EngineSpec, "name", node, "engine")
+def _read_engine_name(node: Node | None, check: Checker) -> str:
+    name = None if node is None else check.field(EngineSpec, "name", node, "engine")
+    return name or EngineSpec().name
 
 
 def _read_command(node: Node, base: Path, check: Checker) -> tuple[str, ...] | None:

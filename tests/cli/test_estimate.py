@@ -87,7 +87,7 @@ def test_every_request_of_a_file_gets_an_answer_in_order(kvscope, workspace, enc
         ([LLAMA_70B], "Name the GPU"),
         (["70B", "--gpu", "h100"], "only for --rules"),
         ([LLAMA_70B, "--gpu", "h100", "--max-num-seqs", "0"], "max_num_seqs: must be more than 0"),
-        ([LLAMA_70B, "--gpu", "h100", "--engine", "tgi"], "engine"),
+        ([LLAMA_70B, "--gpu", "h100", "--engine", "sglang"], "engine"),
         ([LLAMA_70B, "--gpu", "h100", "--env", "X"], "NAME=VALUE"),
         (["70B", "--kv-quote", "14GB/32k"], "--max-model-len"),
         (["70B", "--kv-quote", "14GB"], "14GB/32k"),

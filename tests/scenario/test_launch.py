@@ -31,7 +31,7 @@ def test_neither_a_path_nor_a_hub_id(refusal, model):
     assert "nor a Hub id" in refusal("", model=model)
 
 
-@pytest.mark.parametrize("engine", ["tgi", "{name: Transformers}", "{image: vllm/vllm-openai}"])
+@pytest.mark.parametrize("engine", ["{image: vllm/vllm-openai}"])
 def test_engines_that_are_not_supported(refusal, engine):
     assert "not supported in this release" in refusal(f"engine: {engine}")
 

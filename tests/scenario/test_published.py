@@ -99,7 +99,7 @@ def test_the_schema_accepts_ordinary_spellings(load, schema_errors, text):
         "sweep: {tp: []}",
         "exclude: [{batch_size: 0}]",
         "workload: {concurrency: many}",
-        "engine: tgi",
+        "engine: sglang",
     ],
 )
 def test_the_schema_rejects_what_the_loader_rejects(refusal, schema_errors, text):

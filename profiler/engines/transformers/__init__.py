@@ -1,0 +1,1 @@
+"""Plain Transformers, with no server around it."""
