@@ -1,4 +1,4 @@
-"""Finds a vLLM to run, or installs one into kvscope's cache."""
+"""Finds an engine to run, or installs one into kvscope's cache."""
 
 from profiler.capture.install.choice import EngineChoice, choose_engine
 from profiler.capture.install.environment import cache_root

@@ -1,4 +1,4 @@
-"""Where a managed vLLM lives, and which Python it runs on."""
+"""Where a managed engine lives, and which Python it runs on."""
 
 import os
 import platform
@@ -10,6 +10,7 @@ from pathlib import Path
 from packaging.version import Version
 from platformdirs import user_cache_path
 
+from profiler.core.kinds import ENGINE_TITLES
 from profiler.core.machine import Backend
 
 # Raise a backend's number when environments made by the previous recipe must not be reused.
@@ -29,19 +30,24 @@ def cache_root() -> Path:
 
 @dataclass(frozen=True)
 class Environment:
-    """One vLLM release for one backend, installed or not."""
+    """One release of an engine for one backend, installed or not."""
 
     version: str
     backend: Backend
     python_version: str
     folder: Path
+    engine: str = "vllm"
 
     @classmethod
-    def for_release(cls, version: str, backend: Backend) -> "Environment":
-        python = _python_for(version)
-        key = f"vllm-{version}-{backend}-{platform.machine()}-py{python}"
+    def for_release(cls, version: str, backend: Backend, engine: str = "vllm") -> "Environment":
+        python = _python_for(version if engine == "vllm" else _NEWEST_PYTHON[0][0])
+        key = f"{engine}-{version}-{backend}-{platform.machine()}-py{python}"
         folder = cache_root() / "engines" / f"{key}-r{RECIPE_REVISION[backend]}"
-        return cls(version, backend, python, folder)
+        return cls(version, backend, python, folder, engine)
+
+    @property
+    def title(self) -> str:
+        return f"{ENGINE_TITLES[self.engine]} {self.version}"
 
     @property
     def venv(self) -> Path:
@@ -81,7 +87,8 @@ class Environment:
     def ready(self) -> bool:
         # `python` is a link, which dangles once the interpreter behind it has been removed.
         # Unlike Path.exists, os.path.exists answers False for a folder that we may not enter.
-        return all(map(os.path.exists, (self.receipt, self.python, self.vllm)))
+        program = self.vllm if self.engine == "vllm" else self.python
+        return all(map(os.path.exists, (self.receipt, self.python, program)))
 
     @property
     def base_python(self) -> str:

@@ -1,4 +1,4 @@
-"""Learns which vLLM a command would start, without running the command or importing vLLM."""
+"""Learns which engine a command would start, without running the command or importing it."""
 
 import re
 import shlex
@@ -19,7 +19,7 @@ _OTHER_HARDWARE = re.compile(r"cpu|rocm|xpu|tpu|neuron|gaudi|hpu|empty")
 # The working directory leaves the path first: a checkout of vLLM there is not what would run.
 _PRINT_VERSION = (
     "import sys; sys.path[:] = filter(None, sys.path); "
-    "from importlib.metadata import version; print(version('vllm'))"
+    "from importlib.metadata import version; print(version(sys.argv[1]))"
 )
 _QUERY_TIMEOUT_S = 20
 
@@ -37,7 +37,7 @@ def identify(command: Sequence[str]) -> Build | None:
     program = shutil.which(command[0])
     if program is None:
         return None
-    if _PYTHON_NAME.fullmatch(Path(program).name):
+    if is_python(program):
         python = program if _runs_vllm_module(command[1:]) else None
     else:
         python = _interpreter_of_entry_point(Path(program))
@@ -66,21 +66,30 @@ def _interpreter_of_entry_point(script: Path) -> str | None:
             words = shlex.split(second_line)[1:]
     except (OSError, ValueError):
         return None
-    python = next((word for word in words if _PYTHON_NAME.fullmatch(Path(word).name)), None)
+    python = next((word for word in words if is_python(word)), None)
     return shutil.which(python) if python else None
 
 
-def _installed_build(python: str) -> Build | None:
+def is_python(program: str) -> bool:
+    return bool(_PYTHON_NAME.fullmatch(Path(program).name))
+
+
+def installed_version(python: str, package: str) -> Version | None:
     try:
         answer = subprocess.run(
-            [python, "-c", _PRINT_VERSION],
+            [python, "-c", _PRINT_VERSION, package],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=_QUERY_TIMEOUT_S,
             check=True,
         )
-        version = Version(answer.stdout.decode(errors="replace").strip().rpartition("\n")[2])
+        return Version(answer.stdout.decode(errors="replace").strip().rpartition("\n")[2])
     except (OSError, subprocess.SubprocessError, InvalidVersion):
+        return None
+
+
+def _installed_build(python: str) -> Build | None:
+    if (version := installed_version(python, "vllm")) is None:
         return None
     if named := _OTHER_HARDWARE.search(version.local or ""):
         return Build(version.public, named[0])

@@ -24,7 +24,7 @@ def ensure_installable(choice: EngineChoice) -> None:
         return
     unmet = [f"{p.detail}. {p.next_step}" for p in prerequisites(environment) if p.next_step]
     if unmet:
-        raise MachineError(f"Cannot install vLLM {environment.version}: " + "\nAlso, ".join(unmet))
+        raise MachineError(f"Cannot install {environment.title}: " + "\nAlso, ".join(unmet))
 
 
 def ensure_installed(choice: EngineChoice, progress: Callable[[str], None]) -> None:
@@ -41,7 +41,7 @@ def ensure_installed(choice: EngineChoice, progress: Callable[[str], None]) -> N
                 _install(workshop)
     except OSError as error:
         raise MachineError(
-            f"Cannot install vLLM {environment.version} in {environment.folder}: {error}. "
+            f"Cannot install {environment.title} in {environment.folder}: {error}. "
             "Check the folder's free space and permissions, or set KVSCOPE_CACHE_DIR to another."
         ) from error
     except MachineError as error:
@@ -49,12 +49,12 @@ def ensure_installed(choice: EngineChoice, progress: Callable[[str], None]) -> N
 
 
 def _install(workshop: "Workshop") -> None:
-    from profiler.capture.install.recipes import install_cpu_build, install_official_wheel
+    from profiler.capture.install.recipes import install_transformers
 
     environment = workshop.environment
     began = time.monotonic()
     workshop.announce(
-        f"Installing vLLM {environment.version} for {environment.backend.upper()}, once, "
+        f"Installing {environment.title} for {environment.backend.upper()}, once, "
         f"in {environment.folder}"
     )
     environment.receipt.unlink(missing_ok=True)
@@ -62,6 +62,16 @@ def _install(workshop: "Workshop") -> None:
     if environment.venv.exists():
         shutil.rmtree(environment.venv)
     environment.scratch.mkdir(exist_ok=True)
+    (_install_vllm if environment.engine == "vllm" else install_transformers)(workshop)
+    write_atomically(environment.receipt, f"{environment.engine} {environment.version}\n")
+    shutil.rmtree(environment.scratch, ignore_errors=True)
+    workshop.announce(f"Installed {environment.title} in {time.monotonic() - began:.0f} s")
+
+
+def _install_vllm(workshop: "Workshop") -> None:
+    from profiler.capture.install.recipes import install_cpu_build, install_official_wheel
+
+    environment = workshop.environment
     if environment.backend == "cuda":
         install_official_wheel(workshop)
     else:
@@ -71,9 +81,6 @@ def _install(workshop: "Workshop") -> None:
             f"vLLM {environment.version} has no `vllm` command. Ask for a newer release."
         )
     _compile_bytecode(workshop)
-    write_atomically(environment.receipt, f"vllm {environment.version}\n")
-    shutil.rmtree(environment.scratch, ignore_errors=True)
-    workshop.announce(f"Installed vLLM {environment.version} in {time.monotonic() - began:.0f} s")
 
 
 def _compile_bytecode(workshop: "Workshop") -> None:

@@ -24,7 +24,7 @@ class Packages:
         if not self._uv("venv", *options, environment.venv):
             raise self.workshop.failure(
                 f"Cannot make a Python {environment.python_version} environment "
-                f"for vLLM {environment.version}",
+                f"for {environment.title}",
                 f"Install Python {environment.python_version} and put it on PATH.",
             )
 
@@ -36,7 +36,7 @@ class Packages:
     def install(self, *arguments: str | Path) -> None:
         if not self.try_install(*arguments):
             raise self.workshop.failure(
-                f"uv could not install the packages of vLLM {self.workshop.environment.version}",
+                f"uv could not install the packages of {self.workshop.environment.title}",
                 "Check the network, the free disk space and pip's or uv's index settings, "
                 "then try again.",
             )

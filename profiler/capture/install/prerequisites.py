@@ -32,6 +32,8 @@ class Prerequisite:
 
 def prerequisites(environment: Environment) -> list[Prerequisite]:
     """Stop at an unfit platform or release, where the rest would be beside the point."""
+    if environment.engine != "vllm":  # nothing is compiled, and PyTorch has wheels for most hosts
+        return _storage(environment)
     system = _platform(environment.backend)
     if system.next_step:
         return [system]

@@ -1,4 +1,4 @@
-"""The two ways to fill an environment: vLLM's official wheel, or a CPU build of its source."""
+"""The ways to fill an environment: vLLM's wheel, a CPU build of its source, or Transformers."""
 
 import shutil
 from collections.abc import Iterable
@@ -19,6 +19,7 @@ from profiler.core.errors import MachineError
 # needs packages that are on no index.
 _TORCH = "torch==2.13.0"
 _NUMBA = "numba==0.65.0"
+_BESIDE_TRANSFORMERS = (_TORCH, "accelerate==1.16.0", "bitsandbytes==0.50.2")
 
 
 def install_official_wheel(workshop: Workshop) -> None:
@@ -54,8 +55,7 @@ def install_cpu_build(workshop: Workshop) -> None:
 
     packages.create_environment()
     workshop.announce("Installing PyTorch and vLLM's other packages")
-    if not _install_cpu_torch(packages):
-        workshop.announce("Found no CPU build of PyTorch; taking the default one, about 3 GB")
+    _prefer_cpu_torch(packages)
     # The usual Triton has no CPU backend, and the build does without one.
     excluded = environment.scratch / "excluded.txt"
     excluded.write_text("triton\n")
@@ -68,6 +68,20 @@ def install_cpu_build(workshop: Workshop) -> None:
     # vLLM picks its CPU platform by the `+cpu` in its version.
     wheel = write_wheel(source, f"{environment.version}+cpu", environment.scratch)
     packages.install("--no-deps", "--no-index", "--no-cache", wheel)
+
+
+def install_transformers(workshop: Workshop) -> None:
+    environment = workshop.environment
+    packages = Packages(workshop, IndexSettings.read())
+    packages.create_environment()
+    wanted = [f"transformers=={environment.version}", *_BESIDE_TRANSFORMERS]
+    if environment.backend == "cuda":
+        workshop.announce("Downloading PyTorch, Transformers and bitsandbytes, about 3 GB")
+        wanted.append(_TORCH.replace("==", "!=") + "+cpu")  # one of the user's sources may have it
+    else:
+        workshop.announce("Installing PyTorch, Transformers and bitsandbytes")
+        _prefer_cpu_torch(packages)
+    packages.install(*wanted)
 
 
 def _fetch_source(workshop: Workshop, files: list[ReleaseFile], sources: Sources) -> Path:
@@ -92,6 +106,13 @@ def _fetch_source(workshop: Workshop, files: list[ReleaseFile], sources: Sources
         archive.unlink()  # Or the next try would fail on the same copy.
         raise
     return source
+
+
+def _prefer_cpu_torch(packages: Packages) -> None:
+    if not _install_cpu_torch(packages):
+        packages.workshop.announce(
+            "Found no CPU build of PyTorch; taking the default one, about 3 GB"
+        )
 
 
 def _install_cpu_torch(packages: Packages) -> bool:

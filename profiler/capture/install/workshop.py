@@ -73,9 +73,7 @@ class Workshop:
 def open_workshop(environment: Environment, progress: Progress) -> Iterator[Workshop]:
     environment.folder.mkdir(parents=True, exist_ok=True)
     with environment.lock.open("a") as lock:
-        _wait_for(
-            lock, f"Waiting for another kvscope to install vLLM {environment.version}", progress
-        )
+        _wait_for(lock, f"Waiting for another kvscope to install {environment.title}", progress)
         with (
             environment.log.open("a") as log,
             subprocess.Popen(

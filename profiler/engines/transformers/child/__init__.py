@@ -1,0 +1,1 @@
+"""What runs in the Python that has torch. It imports nothing of kvscope."""
