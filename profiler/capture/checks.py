@@ -52,6 +52,7 @@ def run_checks() -> list[Check]:
         *_install_needs(engine),
         *_driver_fit(engine, machine),
         *_run_time_compiling(engine, machine),
+        _transformers(machine),
         _hub_token(),
     ]
 
@@ -66,7 +67,7 @@ def _system() -> Check:
 def _gpus(machine: Machine) -> Iterator[Check]:
     if not machine.devices:
         next_step = nvml_problem() or "CUDA_VISIBLE_DEVICES hides every GPU. Unset it to use them."
-        yield Check("GPU", "warning", "none, so runs measure vLLM on the CPU", next_step)
+        yield Check("GPU", "warning", "none, so runs measure the engine on the CPU", next_step)
         return
     driver, cuda = machine.driver_version or "unknown", machine.cuda_version or "unknown"
     yield Check("NVML", "ok", f"driver {driver}, CUDA {cuda}")
@@ -163,6 +164,24 @@ def _run_time_compiling(engine: EngineChoice, machine: Machine) -> Iterator[Chec
         f"lacking {' and '.join(lacking)} for {who}",
         f"On Debian or Ubuntu: apt install gcc python{sysconfig.get_python_version()}-dev",
     )
+
+
+def _transformers(machine: Machine) -> Check:
+    """Never `missing`: the default run does without it."""
+    name, choice = "Transformers", choose_engine(EngineSpec(name="transformers"), machine.backend)
+    passed_over = "".join(f". {note.rstrip('.')}" for note in choice.notes)
+    if choice.environment and machine.devices and Version(machine.cuda_version or "13").major < 13:
+        detail = f"kvscope's PyTorch is built for CUDA 13; the driver has {machine.cuda_version}"
+        next_step = "Upgrade the driver, or set engine.command to a Python with a PyTorch for it."
+        return Check(name, "warning", detail, next_step)
+    if choice.environment is None or choice.ready:
+        place = shlex.quote(choice.command[0])
+        return Check(name, "ok", f"{choice.version} at {place}{passed_over}")
+    for need in prerequisites(choice.environment):
+        if need.next_step:
+            detail = f"{choice.version} cannot be installed: {need.detail}"
+            return Check(name, "warning", detail, need.next_step)
+    return Check(name, "ok", f"its first run installs {choice.version}{passed_over}")
 
 
 def _hub_token() -> Check:

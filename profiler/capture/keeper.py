@@ -4,6 +4,9 @@ It runs as a script and imports nothing of ours. Its standard input is a socket 
 request arrives on it, and `started PID` or `failed REASON`, then `exited STATUS`, go back. Closing
 the socket stops the server. The keeper's standard error becomes the server's output.
 
+A Docker container belongs to the daemon and outlives its client, so the request may hold a command
+that removes it. That runs last, however the server ended, and `left REASON` says that it failed.
+
 It signals only children that it has not reaped, whose ids cannot have passed to a stranger.
 """
 
@@ -22,6 +25,7 @@ _OUTPUT = 2
 _PR_SET_CHILD_SUBREAPER = 36
 _OWNER_CHECK_S = 0.2
 _ORPHAN_CHECK_S = 0.05
+_REMOVAL_TIMEOUT_S = 100
 
 
 class _Signals:
@@ -129,6 +133,25 @@ def _send(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
+def remove_container(command: list[str], env: dict[str, str]) -> str | None:
+    """Return the reason if the container may still be there."""
+    try:
+        done = subprocess.run(
+            command,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_REMOVAL_TIMEOUT_S,
+            start_new_session=True,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return str(error)
+    complaint = " ".join(done.stderr.decode(errors="replace").split())
+    if done.returncode == 0 or "no such container" in complaint.lower():
+        return None
+    return complaint or f"exit status {done.returncode}"
+
+
 def _report(line: str) -> None:
     with suppress(OSError):  # kvscope may be gone
         os.write(_CHANNEL, f"{line}\n".encode(errors="replace"))
@@ -151,6 +174,8 @@ def main() -> None:
         tree.terminate(request["grace_s"])
     finally:
         tree.kill()
+        if request["removal"] and (reason := remove_container(request["removal"], request["env"])):
+            _report(f"left {reason}")
 
 
 if __name__ == "__main__":

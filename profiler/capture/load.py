@@ -114,7 +114,7 @@ class Load:
                     raise ValueError(f"HTTP {response.status_code}: {body}")
                 async for line in response.aiter_lines():
                     if (payload := line.removeprefix("data:").strip()).startswith("{"):
-                        self._note_event(json.loads(payload), exchange)
+                        self._note_event(call.as_openai_event(json.loads(payload)), exchange)
                         events += 1
                         if events == 1 or events > self.output_tokens - _LAST_TOKENS:
                             near_peak.set()

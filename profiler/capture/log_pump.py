@@ -17,6 +17,7 @@ LOG_LIMIT_BYTES = 64 * MIB
 """Beyond this only the lines that say something about memory are kept, up to as much again."""
 
 _LONGEST_LINE = MIB
+_DOCKERS_WORDS = "port is already allocated"
 # A progress bar is drawn after a carriage return and ends with no line break at all.
 _LINE_END = re.compile(r"\r\n|[\r\n]|(?<=it/s\])|(?<=s/it\])")
 
@@ -57,7 +58,7 @@ class LogPump:
             is_informative = self._reader.feed(line)
             if self._reader.phase is not phase:
                 self._on_phase(self._reader.phase)
-            self.port_was_taken |= "ddress already in use" in line
+            self.port_was_taken |= "ddress already in use" in line or _DOCKERS_WORDS in line
             if self._written < LOG_LIMIT_BYTES * (2 if is_informative else 1):
                 self._write(line)
         self._output.close()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import socket
 import subprocess
@@ -14,10 +15,10 @@ from typing import BinaryIO, Self, cast
 
 import psutil
 
+from profiler.capture import keeper
 from profiler.capture.sampler.tree import ProcessTree
 from profiler.core.errors import MachineError
 
-_KEEPER = Path(__file__).with_name("keeper.py")
 # Unpinning hundreds of gigabytes takes a killed process a long time.
 _KILL_TIMEOUT_S = 120.0
 _TCP_LISTEN = "0A"
@@ -32,18 +33,28 @@ class KeptProcess:
     output: BinaryIO
     """The tree's stdout and stderr. It ends once the tree is gone, and its reader closes it."""
 
-    def __init__(self, command: Sequence[str], env: Mapping[str, str], grace_s: float) -> None:
+    def __init__(
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        grace_s: float,
+        removal: Sequence[str] = (),
+    ) -> None:
+        """`removal` is the command that removes a container which `command` makes."""
         if sys.platform != "linux":
             raise MachineError(
                 "Starting a server needs Linux. Run the scenario on a Linux host or in WSL2."
             )
         self._grace_s = grace_s
+        self._env = dict(env)
+        self._removal = list(removal)
+        self._removal_failure: str | None = None
         self._status: int | None = None
         self._gone = threading.Event()
         self._start_keeper()
         self._reports = self._channel.makefile(encoding="utf-8")
         try:
-            self.pid = self._start_server(command, env)
+            self.pid = self._start_server(command)
         except BaseException:
             self._ask_to_stop()
             self._keeper.wait()
@@ -81,6 +92,11 @@ class KeptProcess:
                 "are stuck in the GPU driver or on a network disk. Check `dmesg` and `nvidia-smi`."
             )
         self._channel.close()
+        if self._removal_failure:
+            raise MachineError(
+                f"The container may still be running: {self._removal_failure.rstrip('.')}. "
+                f"Remove it with: {shlex.join(self._removal)}"
+            )
 
     def listens_on(self, port: int) -> bool | None:
         """Whether a process of this tree listens on the TCP port; None if that cannot be told."""
@@ -99,7 +115,7 @@ class KeptProcess:
         try:
             # The server's environment travels in the request, so it cannot disturb the keeper.
             self._keeper = subprocess.Popen(
-                [sys.executable, "-I", "-S", str(_KEEPER)],
+                [sys.executable, "-I", "-S", keeper.__file__],
                 stdin=keepers_end.fileno(),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -114,10 +130,11 @@ class KeptProcess:
         self.keeper_pid = self._keeper.pid
         self.output = cast(BinaryIO, self._keeper.stdout)
 
-    def _start_server(self, command: Sequence[str], env: Mapping[str, str]) -> int:
+    def _start_server(self, command: Sequence[str]) -> int:
         request = {
             "command": [os.fspath(word) for word in command],
-            "env": dict(env),
+            "env": self._env,
+            "removal": self._removal,
             "grace_s": self._grace_s,
             "owner_pid": os.getpid(),
         }
@@ -143,12 +160,18 @@ class KeptProcess:
             server = psutil.Process(self.pid)
         with suppress(OSError), self._reports:
             for line in self._reports:
-                self._status = int(line.removeprefix("exited "))
-        self._keeper.wait()
-        if self._status is None:  # the keeper was itself killed
+                word, _, detail = line.strip().partition(" ")
+                if word == "exited":
+                    self._status = int(detail)
+                else:
+                    self._removal_failure = detail
+        was_killed = self._keeper.wait() != 0
+        if self._status is None:
             if server:
                 _kill_what_can_be_found(server)
             self._status = -signal.SIGKILL.value
+        if was_killed and self._removal:
+            self._removal_failure = keeper.remove_container(self._removal, self._env)
         self._gone.set()
 
 

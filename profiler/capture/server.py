@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Self
 
+from profiler.capture.container.runtimes import Container
 from profiler.capture.log_pump import LogPump
 from profiler.capture.process import KeptProcess
 from profiler.core.evidence import Ending
@@ -18,10 +19,12 @@ LOOPBACK = "127.0.0.1"
 _HEALTH_INTERVAL_S = 0.05
 
 
-def free_port() -> int:
-    with socket.socket() as listener:
-        listener.bind((LOOPBACK, 0))
-        return int(listener.getsockname()[1])
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:  # each stays bound meanwhile, so that no two are the same
+        listeners = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for listener in listeners:
+            listener.bind((LOOPBACK, 0))
+        return [listener.getsockname()[1] for listener in listeners]
 
 
 class Server:
@@ -35,17 +38,27 @@ class Server:
         log: Path,
         grace_s: float,
         on_phase: Callable[[Phase], None],
+        port_variables: Sequence[str] = (),
+        container: Container | None = None,
     ) -> None:
         self._engine = engine
-        self._port = free_port()
+        self._container = container
+        self._port, *other_ports = free_ports(1 + len(port_variables))
         self.url = f"http://{LOOPBACK}:{self._port}"
-        self.command = (*command, *engine.address_args(LOOPBACK, self._port))
+        redactor = Redactor(env, command)
+        env = {**env, **dict(zip(port_variables, map(str, other_ports), strict=True))}
+        host = container.listen_host if container else LOOPBACK
+        self._address_args = engine.address_args(host, self._port)
+        self.command = (*command, *self._address_args)
+        if container:
+            container.make_folders()
+            self.command = container.command(self.command, env, self._port)
+            env = container.client_environment(env)
+        removal = container.removal if container else ()
         self._reader = engine.new_log_reader()
         with ExitStack() as stack:
-            self.process = stack.enter_context(KeptProcess(self.command, env, grace_s))
-            self.log = LogPump(
-                self.process.output, log, self._reader, Redactor(env, command), on_phase
-            )
+            self.process = stack.enter_context(KeptProcess(self.command, env, grace_s, removal))
+            self.log = LogPump(self.process.output, log, self._reader, redactor, on_phase)
             stack.callback(self.log.finish)
             stack.callback(self.process.stop)
             from profiler.capture.client import Client  # httpx loads while the engine starts
@@ -58,6 +71,12 @@ class Server:
 
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
+
+    def root_pid(self) -> int | None:
+        """The process that all the server's descend from; None while it cannot be found."""
+        if self._container is None:
+            return self.process.keeper_pid
+        return self._container.root_pid(self.process.keeper_pid, self._address_args)
 
     def wait_until_ready(self, timeout_s: float, tick: Callable[[], None]) -> Ending | None:
         """Return None once it is healthy, or else how the wait ended."""

@@ -25,6 +25,7 @@ _OWNED_FLAGS = {
     "config": "its contents would be missing from the record; move them into this file",
 }
 _OTHER_SPELLINGS = {"q": "quantization", "cuda_graph_sizes": "cudagraph_capture_sizes"}
+_IMAGE_NAME = re.compile(r"[A-Za-z0-9](?:[\w.:/@-]|\{version\})*")
 _VARIABLE_NAME = re.compile(r"[A-Za-z_][\w.-]*")
 
 
@@ -33,21 +34,34 @@ def read_engine(node: Node | None, base: Path, check: Checker) -> EngineSpec:
         return EngineSpec()
     if not isinstance(node, Entries):
         return EngineSpec(name=_read_engine_name(node, check))
-    entries = check.known_entries(node, "engine", [*EngineSpec.model_fields, "image"])
+    entries = check.known_entries(node, "engine", EngineSpec.model_fields)
     given = {name: entry.value for name, entry in entries.items() if not is_null(entry.value)}
     name = _read_engine_name(given.get("name"), check)
-    if "image" in given:
-        check.fault(
-            entries["image"].line,
-            "engine.image: container images are not supported in this release. "
-            "Use `version` or `command`.",
-        )
-    version = command = None
+    version = command = image = runtime = None
     if "version" in given:
         version = check.field(EngineSpec, "version", given["version"], "engine.version")
     if "command" in given:
         command = _read_command(given["command"], base, check)
-    return EngineSpec(name=name, version=version, command=command)
+    if "image" in given:
+        image = _read_image(given["image"], name, base, check)
+    if "runtime" in given:
+        runtime = check.field(EngineSpec, "runtime", given["runtime"], "engine.runtime")
+        if "image" not in given:
+            check.fault(given["runtime"].line, "engine.runtime: give the `image` for it to run.")
+    return EngineSpec(name=name, version=version, command=command, image=image, runtime=runtime)
+
+
+def _read_image(node: Node, engine: str, base: Path, check: Checker) -> str | None:
+    text = check.text(node, "engine.image")
+    if text is None:
+        return None
+    if engine == "transformers":
+        check.fault(node.line, "engine.image: only vllm and tgi run in a container. Remove it.")
+    elif text.endswith(".sif") and "://" not in text:
+        return str(beside(base, text))
+    elif not _IMAGE_NAME.fullmatch(text):
+        check.fault(node.line, "engine.image: expected NAME:TAG, or the path of a .sif file.")
+    return text
 
 
 def _read_engine_name(node: Node | None, check: Checker) -> str:

@@ -21,6 +21,7 @@ _WORD = {"type": ["string", "number", "boolean"]}
 def scenario_schema() -> _Schema:
     engine = _fields(EngineSpec)
     engine["command"]["anyOf"] = [_TEXT, _list(_WORD)]
+    engine["image"]["anyOf"] = [_TEXT, _NULL]
     workload = _fields(Workload)
     workload["prompt_tokens"]["anyOf"] = _one_or_more(_ref("count"))
     values = _axis_values(engine["version"])

@@ -31,9 +31,22 @@ def test_neither_a_path_nor_a_hub_id(refusal, model):
     assert "nor a Hub id" in refusal("", model=model)
 
 
-@pytest.mark.parametrize("engine", ["{image: vllm/vllm-openai}"])
-def test_engines_that_are_not_supported(refusal, engine):
-    assert "not supported in this release" in refusal(f"engine: {engine}")
+@pytest.mark.parametrize(
+    ("engine", "cause"),
+    [
+        ("{image: --privileged}", "expected NAME:TAG"),
+        ("{image: a b}", "expected NAME:TAG"),
+        ("{name: transformers, image: a}", "only vllm and tgi"),
+        ("{runtime: docker}", "give the `image`"),
+        ("{image: a, runtime: dokcer}", "Did you mean 'docker'"),
+    ],
+)
+def test_a_bad_image(refusal, engine, cause):
+    assert cause in refusal(f"engine: {engine}")
+
+
+def test_an_image_file_starts_from_the_scenarios_folder(load, tmp_path):
+    assert load("engine: {image: tgi.sif}").runs[0].engine.image == str(tmp_path / "tgi.sif")
 
 
 @pytest.mark.parametrize("command", ["[my-vllm, serve, a b, 1.0]", "my-vllm serve 'a b' 1.0"])

@@ -53,6 +53,7 @@ class Sampler:
         self._changed = threading.Condition()
         self._report: Report | None = None
         self._ended = False
+        self.is_watching = False
         self._last_words = ""
         self._released: list[bool | None] = [None] * len(self._ids)
         self._errors: list[str] = []
@@ -97,8 +98,16 @@ class Sampler:
             self._errors.append(f"The sampler ended early: {cause}.")
 
     def watch(self, keeper_pid: int) -> None:
-        """Name the keeper whose descendants are the server. Its own memory is not counted."""
+        """Name the keeper, or a container's init, whose descendants are the server."""
+        self.is_watching = True
         self._send(f"{keeper_pid}\n")
+
+    def give_up_on_server(self, reason: str) -> None:
+        """A GPU can be sampled without knowing the server's processes, but the host cannot."""
+        if not self._uuids:
+            self._errors.append(f"Nothing was sampled: {reason}.")
+            self._discard_process()
+            self._report = None
 
     def latest_bytes(self) -> int | None:
         """Use above the baseline on the fullest device, up to a quarter of a second ago."""

@@ -1,0 +1,1 @@
+"""Runs an engine in its container image, through Docker or Apptainer."""

@@ -1,0 +1,96 @@
+"""Which image a scenario means, and which program runs it. Nothing is pulled here."""
+
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from profiler.capture.devices import visibility_env
+from profiler.core.errors import InputError, MachineError
+from profiler.core.machine import Device
+
+RUNTIMES = ("docker", "apptainer")
+
+_PLACEHOLDER = "{version}"
+# All three parts: a tag such as 3.3 moves, and one such as 25.09 is a vendor's date.
+_RELEASE_TAG = re.compile(r":v?(\d\.\d+\.\d+(?:\.post\d+)?)(?:-[\w.-]+)?(?:@.*)?$")
+_REMOTE_DAEMON = re.compile(r"(ssh|tcp)://(?!(localhost|127\.0\.0\.1)(:|$))")
+
+
+@dataclass(frozen=True)
+class Image:
+    name: str
+    """A reference to a registry, or the path of a .sif file."""
+    runtime: str
+    program: str
+    folder: Path
+    """Ours, for what is kept between starts: compile caches and Apptainer's copy of the image."""
+    entry_point_folder: str | None = None
+    """Where to run the image's own entry point. With None, the command replaces it."""
+
+    @property
+    def file(self) -> Path:
+        """What Apptainer runs."""
+        return Path(self.name) if self.name.startswith("/") else self.folder / "image.sif"
+
+    @property
+    def compile_cache(self) -> Path:
+        return self.folder / "compiled"
+
+    def visibility_env(self, devices: Sequence[Device]) -> dict[str, str]:
+        """Docker's container has only the given GPUs, and numbers them anew in the host's order."""
+        names = [device.visible_as for device in devices]
+        if self.runtime == "docker" and all(map(str.isdigit, names)):
+            order = sorted(names, key=int)
+            devices = [
+                device.model_copy(update={"visible_as": str(order.index(device.visible_as))})
+                for device in devices
+            ]
+        return visibility_env(devices)
+
+
+def find_image(
+    written: str, runtime: str | None, version: str | None, cache: Path
+) -> tuple[Image, str | None]:
+    """The image, and the engine's version if the scenario or the tag gives it."""
+    if _PLACEHOLDER in written and version is None:
+        raise InputError(
+            f"engine.image has {_PLACEHOLDER} in it. Give engine.version, or sweep engine_version."
+        )
+    name = written.replace(_PLACEHOLDER, version or "")
+    tag = _RELEASE_TAG.search(name)
+    if tag and version and tag[1] != version:
+        raise InputError(
+            f"engine.image is release {tag[1]}, and the scenario asks for {version}. "
+            f"Leave the version out, or write {_PLACEHOLDER} in the image's tag."
+        )
+    if name.startswith("/") and not Path(name).is_file():
+        raise InputError(f"engine.image: {name} does not exist. Make it with `apptainer pull`.")
+    runtime, program = _find_runtime(name, runtime)
+    folder = cache / "containers" / hashlib.sha256(name.encode()).hexdigest()[:12]
+    return Image(name, runtime, program, folder), tag[1] if tag else version
+
+
+def _find_runtime(name: str, asked: str | None) -> tuple[str, str]:
+    is_apptainers = name.startswith("/") or "://" in name
+    if is_apptainers and asked == "docker":
+        raise InputError(
+            "engine.image: Docker takes NAME:TAG, and this form is Apptainer's. "
+            "Change the image or engine.runtime."
+        )
+    candidates = ("apptainer",) if is_apptainers else (asked,) if asked else RUNTIMES
+    for runtime in candidates:
+        if program := shutil.which(runtime):
+            if runtime == "docker" and _REMOTE_DAEMON.match(os.environ.get("DOCKER_HOST", "")):
+                raise MachineError(
+                    "DOCKER_HOST names another machine, whose memory cannot be sampled from here. "
+                    "Unset it, or run kvscope on that machine."
+                )
+            return runtime, str(Path(program).absolute())
+    raise MachineError(
+        f"engine.image needs {' or '.join(candidates)} on PATH. Install it or load its module, "
+        "or replace the image with engine.command."
+    )

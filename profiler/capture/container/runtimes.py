@@ -1,0 +1,154 @@
+"""One start in a container, in the words of Docker or Apptainer."""
+
+import os
+import secrets
+import subprocess
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar
+
+from profiler.capture.container.image import Image
+from profiler.core.errors import MachineError
+from profiler.core.machine import Device
+
+_SHARED_MEMORY = "16g"
+"""A limit, not a reservation. Docker's own 64 MB is too little for ranks to talk through."""
+_INSPECT_TIMEOUT_S = 10
+
+
+@dataclass
+class Container(ABC):
+    image: Image
+    devices: Sequence[Device]
+    read_only: Sequence[Path]
+    writable: Sequence[Path]
+    scratch: Path | None
+    """The server may write there, and nothing of it is kept."""
+    listen_host: ClassVar[str]
+
+    @abstractmethod
+    def command(
+        self, inner: Sequence[str], env: Mapping[str, str], port: int | None = None
+    ) -> tuple[str, ...]:
+        """The values of `env` travel in `client_environment`, since anyone may read a command."""
+
+    @abstractmethod
+    def client_environment(self, env: Mapping[str, str]) -> dict[str, str]: ...
+
+    @property
+    def removal(self) -> tuple[str, ...]:
+        """The command that ends the container, if ending our own processes does not."""
+        return ()
+
+    def root_pid(self, keeper_pid: int, last_args: Sequence[str]) -> int | None:
+        return keeper_pid
+
+    def make_folders(self) -> None:
+        """Neither runtime mounts a folder that does not exist."""
+        for folder in self.writable:
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise MachineError(
+                    f"Cannot make {folder} for the container: {error.strerror}. "
+                    "Set HF_HOME or KVSCOPE_CACHE_DIR to a folder that you can write to."
+                ) from error
+
+    def _mounts(self, *more_writable: Path) -> Iterator[str]:
+        modes = dict.fromkeys(self.read_only, ",readonly")
+        modes |= dict.fromkeys((*self.writable, *more_writable), "")
+        for path, mode in sorted(modes.items()):  # a folder comes before those inside it
+            yield "--mount"
+            yield f"type=bind,{_csv(f'source={path}')},{_csv(f'destination={path}')}{mode}"
+
+
+@dataclass
+class Docker(Container):
+    """The daemon starts the container, so it is not among the keeper's processes."""
+
+    listen_host = "0.0.0.0"  # of the container's own network; the host publishes it on loopback
+    name: str = field(default_factory=lambda: f"kvscope-{secrets.token_hex(6)}")
+    _init_pid: int = 0
+
+    def command(
+        self, inner: Sequence[str], env: Mapping[str, str], port: int | None = None
+    ) -> tuple[str, ...]:
+        # With an init, SIGTERM reaches the server, and all its processes have one ancestor.
+        options = ["--name", self.name, "--init", "--shm-size", _SHARED_MEMORY]
+        if self.devices:
+            options += ["--gpus", _csv("device=" + ",".join(each.uuid for each in self.devices))]
+        if port:
+            options += ["--publish", f"127.0.0.1:{port}:{port}"]
+        if self.scratch:  # what root wrote to the host's folder, we could not delete
+            options += ["--mount", f"type=volume,{_csv(f'destination={self.scratch}')}"]
+        options += self._mounts()
+        for name in sorted(env):
+            options += ["--env", f"{name}={env[name]}" if _steers_docker(name) else name]
+        if not self.image.entry_point_folder:
+            options += ["--entrypoint", inner[0]]
+            inner = inner[1:]
+        return (self.image.program, "run", *options, self.image.name, *inner)
+
+    def client_environment(self, env: Mapping[str, str]) -> dict[str, str]:
+        return os.environ | {name: env[name] for name in env if not _steers_docker(name)}
+
+    @property
+    def removal(self) -> tuple[str, ...]:
+        return self.image.program, "rm", "--force", "--volumes", self.name
+
+    def root_pid(self, keeper_pid: int, last_args: Sequence[str]) -> int | None:
+        query = (self.image.program, "container", "inspect", "--format", "{{.State.Pid}}")
+        with suppress(OSError, ValueError, subprocess.SubprocessError):
+            self._init_pid = self._init_pid or int(
+                subprocess.check_output(
+                    (*query, self.name), stderr=subprocess.DEVNULL, timeout=_INSPECT_TIMEOUT_S
+                )
+            )
+            # A daemon in a virtual machine, or outside our own container, has other process ids.
+            words = Path(f"/proc/{self._init_pid}/cmdline").read_text().split("\0")[:-1]
+            if words[-len(last_args) :] == list(last_args):
+                return self._init_pid
+        return None
+
+
+class Apptainer(Container):
+    """It has no daemon: the container is our descendant, and shares the host's network."""
+
+    listen_host = "127.0.0.1"
+
+    def command(
+        self, inner: Sequence[str], env: Mapping[str, str], port: int | None = None
+    ) -> tuple[str, ...]:
+        folder = self.image.entry_point_folder
+        return (
+            self.image.program,
+            *(("run", "--pwd", folder) if folder else ("exec",)),  # it ignores an image's WORKDIR
+            "--cleanenv",
+            "--no-eval",
+            *(("--nv",) if self.devices else ()),
+            *self._mounts(*filter(None, [self.scratch])),
+            str(self.image.file),
+            *inner,
+        )
+
+    def client_environment(self, env: Mapping[str, str]) -> dict[str, str]:
+        prefixes = ("APPTAINERENV_", "SINGULARITYENV_")
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(prefixes)}
+        # The home folder is mounted, and its Python packages would hide the image's.
+        inner = {"PYTHONNOUSERSITE": "1", **env}
+        return inherited | {prefixes[0] + name: value for name, value in inner.items()}
+
+
+CONTAINERS: dict[str, type[Docker | Apptainer]] = {"docker": Docker, "apptainer": Apptainer}
+
+
+def _steers_docker(name: str) -> bool:
+    return name in ("PATH", "HOME") or name.startswith(("DOCKER_", "LD_", "XDG_"))
+
+
+def _csv(text: str) -> str:
+    """Both programs read these options as a row of CSV."""
+    return '"' + text.replace('"', '""') + '"' if "," in text or '"' in text else text

@@ -1,0 +1,93 @@
+"""The lines of TGI's log that we understand."""
+
+from profiler.core.figures import Outcome, Phase
+from profiler.engines.logs.rules import Grammar, Rule, Step
+
+_LOADING = (Phase.STARTUP, Phase.LOAD)
+
+RULES = (
+    # Every release
+    Rule("Args {", r"(?:model_id|$)", step=Step.ARGUMENTS),
+    Rule("Starting check and download process for ", r"(?P<model>[\w./~-]{1,300})", yields=True),
+    Rule("Sharding model on ", "<<tensor_parallel_size>> processes"),
+    Rule("Starting shard", "(?:rank=|$)", Phase.LOAD, (Phase.STARTUP,)),
+    Rule("Waiting for shard to be ready", "", Phase.LOAD, (Phase.STARTUP,)),
+    Rule("Shard ready in", step=Step.WEIGHTS),
+    Rule("Starting Webserver", "", Phase.PROFILE, _LOADING),
+    Rule("Warming up model", "$", Phase.PROFILE, _LOADING, step=Step.WEIGHTS),
+    Rule("warmup{", r".{0,80}?max_prefill_tokens=<<max_num_batched_tokens>>", yields=True),
+    Rule("warmup{", r".{0,160}?max_total_tokens=(?:Some\()?<<max_model_len>>", yields=True),
+    Rule("Model does not support automatic max batch total tokens", states=("has_pool", "no")),
+    Rule("Inferred max batch total tokens: ", "<<kv_cache_tokens>>", must_match=True),
+    Rule(
+        "Setting max batch total tokens to ",
+        "<<kv_cache_tokens>>",
+        Phase.WARMUP,
+        step=Step.POOL,
+        must_match=True,
+    ),
+    Rule("Connected", "$", Phase.IDLE, step=Step.END),
+    Rule("Not enough memory to handle ", "<<max_num_batched_tokens>> prefill", yields=True),
+    Rule("Not enough memory to handle `max_total_tokens=", "<<max_model_len>>"),
+    Rule("must be <= `max_batch_total_tokens`. Given: ", r"\d+ and <<smaller_pool>>"),
+    # From 1.4
+    Rule("Cuda Graphs are enabled for sizes ", r"(?P<sizes>\[[\d,]{1,999}\])", Phase.GRAPH_CAPTURE),
+    Rule("Cuda Graphs are disabled", states=("cudagraph_mode", "NONE")),
+    Rule("Decode cuda graph warmup failed", states=("lacks_graphs", "yes")),
+    # From 2.0
+    Rule("Default `max_input_tokens` to ", "<<max_input_tokens>>"),
+    Rule("Default `max_total_tokens` to ", "<<max_model_len>>"),
+    Rule("Default `max_batch_prefill_tokens` to ", "<<max_num_batched_tokens>>"),
+    # From 2.4
+    Rule("compute for card ", r"(?P<gpu>[\w-]{1,80})"),
+    Rule(
+        "KV-cache blocks: ",
+        "<<first_shard_blocks>>, size: <<block_size>>",
+        Phase.KV_ALLOCATION,
+        step=Step.POOL,
+        must_match=True,
+    ),
+    Rule("Maximum input tokens defaulted to ", "<<max_input_tokens>>"),
+    Rule("Maximum total tokens defaulted to ", "<<max_model_len>>"),
+)
+
+GRAMMAR = Grammar(
+    engine="tgi",
+    rules=RULES,
+    failures={
+        "You need to decrease `--max-batch-": Outcome.OOM_PROFILE,
+        "Not enough memory to handle `max_total_tokens=": Outcome.KV_CACHE_TOO_SMALL,
+        "must be <= `max_batch_total_tokens`": Outcome.KV_CACHE_TOO_SMALL,
+        "ArgumentValidation(": Outcome.INVALID_SETTINGS,
+        "NotEnoughCUDADevices(": Outcome.INVALID_SETTINGS,
+        "must be divisible by `num_shards`": Outcome.INVALID_SETTINGS,
+        "is not compatible with sharding on": Outcome.INVALID_SETTINGS,
+        "sharded is not supported for": Outcome.INVALID_SETTINGS,
+        "error: unexpected argument '": Outcome.INVALID_SETTINGS,
+        "error: invalid value '": Outcome.INVALID_SETTINGS,
+    },
+    traces={
+        "Error when initializing model": Phase.LOAD,
+        "failed to start": Phase.LOAD,
+        "ShardCannotStart": Phase.LOAD,
+        "Method Warmup encountered": Phase.PROFILE,
+        "warmup{": Phase.PROFILE,
+        "Warmup(Generation": Phase.PROFILE,
+        "Method Prefill encountered": Phase.IDLE,
+        "Method Decode encountered": Phase.IDLE,
+        "ERROR batch{": Phase.IDLE,
+        "Request failed during generation": Phase.IDLE,
+    },
+    aftermath=("Error: Shard", "Error: Web", "Error: Backend(", "Error: Warmup(", "DownloadError"),
+    signature="text_generation_server/",
+)
+
+MARKS_OF_RELEASES = {
+    "prometheus_port": "3.3.0",
+    "graceful_termination_timeout": "3.2.2",
+    "enable_prefill_logprobs": "3.0.0",
+    "kv_cache_dtype": "2.4.0",
+    "usage_stats": "2.3.0",
+    "disable_usage_stats": "2.2.0",
+}
+"""TGI does not log its version. These are arguments, each with the first release to have it."""

@@ -1,0 +1,44 @@
+"""Hears TGI's two accounts of one run: the log and `/info`."""
+
+from collections.abc import Iterable, Mapping
+
+from profiler.core.evidence import Evidence, Testimony
+from profiler.engines.tgi.info import read_info
+from profiler.engines.tgi.log import TgiLogReader
+
+INFO_FILE = "info.json"
+
+_UNREPORTED = {
+    **dict.fromkeys(
+        ("weights_bytes", "activation_bytes", "non_torch_bytes", "budget_bytes"),
+        "TGI does not report it",
+    ),
+    **dict.fromkeys(("kv_cache_bytes", "kv_bytes_per_token"), "TGI states its pool in tokens only"),
+    "kv_cache_used_peak_bytes": "TGI has no gauge of KV use",
+    "cuda_graph_bytes": "TGI does not report it; compare with a run that has cudagraph_mode NONE",
+    "cuda_graph_estimate_bytes": "TGI makes no estimate of its graphs",
+}
+
+
+def hear_witnesses(
+    evidence: Evidence, log: Iterable[str], documents: Mapping[str, str]
+) -> tuple[dict[str, Testimony], dict[str, str]]:
+    reader = TgiLogReader()
+    for line in log:
+        reader.feed(line)
+    logged = reader.testimony()
+    logged.not_applicable = _UNREPORTED | logged.not_applicable
+    heard, silent = {"log": logged}, {}
+    if INFO_FILE in documents:
+        try:
+            heard["info"] = read_info(documents[INFO_FILE], evidence.engine_version)
+        except ValueError as error:
+            silent["info"] = f"{INFO_FILE} is unreadable: {error}"
+        else:
+            if (
+                "kv_cache_tokens" in logged.not_applicable
+            ):  # only the log says that there is no pool
+                heard["info"].shared = {}
+    elif INFO_FILE in evidence.problems:
+        silent["info"] = evidence.problems[INFO_FILE]
+    return heard, silent
