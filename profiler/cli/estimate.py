@@ -12,7 +12,7 @@ from profiler.core.errors import InputError
 @click.argument("words", nargs=-1, metavar="MODEL [vllm serve flags]")
 @click.option("--gpu", metavar="NAME", help="h100, A100-80GB, 24GiB, cpu, ...")
 @click.option("--gpu-total-bytes", "total", metavar="SIZE", help="What CUDA sees, if you know it.")
-@click.option("--engine", metavar="NAME", help="Only vllm so far.")
+@click.option("--engine", metavar="NAME", help="vllm, tgi or transformers.  [default: vllm]")
 @click.option("--engine-version", "version", metavar="VERSION", help="[default: the newest]")
 @click.option("--compile-cache", "cache", metavar="cold|warm", help="[default: a first start]")
 @click.option("--env", multiple=True, metavar="NAME=VALUE", help="A variable of the engine's.")
@@ -43,12 +43,19 @@ def estimate(
 ) -> None:
     """Predict where the memory will go, with no GPU and no weights.
 
-    MODEL is a Hub id, a folder or a config file. A whole `vllm serve` line works too.
+    MODEL is a Hub id, a folder or a config file. A whole `vllm serve` line works too, and so
+    do the flags of TGI's launcher with --engine tgi.
     """
     from profiler.cli import estimating
     from profiler.engines.vllm.serve_line import parse_serve_line
     from profiler.estimate import load_calibration
 
+    if engine is None and any("text-generation-launcher" in word for word in words):
+        engine = "tgi"
+    if engine is not None and engine.strip().lower() == "tgi":
+        from profiler.engines.tgi.sizing.line import respelled
+
+        words = tuple(respelled(words))
     line = parse_serve_line(words)
     if bad := next((pair for pair in env if "=" not in pair), None):
         raise InputError(f"--env takes NAME=VALUE, got '{bad}'.")

@@ -1,7 +1,6 @@
 """Answers the requests of `kvscope estimate`, and prints the answers."""
 
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,11 +13,11 @@ from profiler.core.prediction import Need
 from profiler.core.request import Request
 from profiler.core.units import GB, parse_bytes, parse_count
 from profiler.engines.vllm.sizing.problem import RefusedSettingsError
-from profiler.engines.vllm.sizing.solution import Solution, solve
+from profiler.engines.vllm.sizing.solution import solve
 from profiler.estimate import predict, read_request
-from profiler.estimate.prediction import problem_of
+from profiler.estimate.prediction import problem_of, sizing_of
 from profiler.estimate.rules import kv_rule, need_of, parameter_rule
-from profiler.report.explanation import explanation_sections
+from profiler.report.explanation import explanation_sections, steps_section
 from profiler.report.layout import Section, to_text
 from profiler.report.prediction import checkpoint_section, prediction_sections, rules_section
 
@@ -77,10 +76,9 @@ def answer_one(fields: dict[str, Any], view: View) -> None:
         view.show(_answer(read_request(fields), view))
     elif view.rules:
         request = read_request(fields | {"gpu": _ANY_GPU})
-        try:
-            need = need_of(solve(problem_of(request), view.calibration))
-        except RefusedSettingsError as refusal:
-            raise InputError(str(refusal)) from refusal
+        need, _ = _details(request, view.calibration)
+        if need is None:
+            raise InputError(str(predict(request, calibration=view.calibration).reason))
         view.show(_rules_for_a_model(need, view, None))
     else:
         raise InputError("Name the GPU, as in --gpu h100, --gpu 24GiB or --gpu cpu.")
@@ -132,19 +130,29 @@ def _answer(request: Request, view: View) -> Answer:
         elif view.fetch_headers:
             say(f"The safetensors headers of {request.model} could not be read.")
     if view.explain or view.rules:
-        with suppress(RefusedSettingsError):  # the verdict has said so
-            _add_details(solve(problem_of(request), view.calibration), view, (data, sections))
+        _add_details(request, view, (data, sections))
     return data, sections
 
 
-def _add_details(solution: Solution, view: View, answer: Answer) -> None:
+def _details(request: Request, calibration: Calibration) -> tuple[Need | None, list[Section]]:
+    """What one request needs, and the explanation. Refused settings have neither."""
+    if request.engine != "vllm":
+        sizing = sizing_of(request, calibration=calibration)
+        return sizing.need, [steps_section("The sums", sizing.steps)] if sizing.steps else []
+    try:
+        solution = solve(problem_of(request), calibration)
+    except RefusedSettingsError:
+        return None, []
+    return need_of(solution), explanation_sections(solution, calibration)
+
+
+def _add_details(request: Request, view: View, answer: Answer) -> None:
     data, sections = answer
-    if view.explain:
-        explanation = explanation_sections(solution, view.calibration)
+    need, explanation = _details(request, view.calibration)
+    if view.explain and explanation:
         data["explanation"] = {section.title: section.rows for section in explanation}
         sections += explanation
-    if view.rules:
-        need = need_of(solution)
+    if view.rules and need:
         rules_data, rules_sections = _rules_for_a_model(need, view, need.device_bytes)
         data |= rules_data
         sections += rules_sections

@@ -65,8 +65,9 @@ def _preview(plan: "Plan", as_json: bool) -> None:
     from profiler.report.preview import describe_run, preview_sections
     from profiler.report.text import printable
 
-    missing = sorted({str(each.choice.version) for each in plan.runs if not each.choice.ready})
-    for note in (*plan.notes, *(f"vLLM {each} would be installed first." for each in missing)):
+    managed = filter(None, (each.choice.environment for each in plan.runs))
+    missing = sorted({each.title for each in managed if not each.ready})
+    for note in (*plan.notes, *(f"{each} would be installed first." for each in missing)):
         say(note)
     if as_json:
         for each in plan.runs:

@@ -102,6 +102,8 @@ class Testimony:
     limiting_rank: int | None = None
     used_blocks: int | None = None
     """KV blocks in use at the workload's peak."""
+    peak_kv_usage: float | None = None
+    """The same as a share of the pool, from a witness that does not know the blocks."""
     settings: dict[str, object] = field(default_factory=dict)
     """As the engine resolved them."""
     versions: dict[str, str] = field(default_factory=dict)

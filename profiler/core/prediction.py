@@ -67,10 +67,24 @@ class Step(NamedTuple):
     result: str
 
 
+class Room(NamedTuple):
+    """How near a start comes to each way of failing, in bytes on the fullest device."""
+
+    loaded: int
+    """Free once the weights are in; negative if they do not fit."""
+    activation: int
+    spare: int
+    """Free at the peak, with the pool and the graphs in place."""
+    pool: int = 0
+    request: int = 0
+    """What one request of full length takes of the pool."""
+
+
 class Sizing(NamedTuple):
-    """A prediction, with what the rules of thumb and `--explain` need."""
+    """A prediction, with what the rules of thumb, `--explain` and a diagnosis need."""
 
     prediction: Prediction
     need: Need | None = None
     """None where the engine refuses the settings."""
     steps: tuple[Step, ...] = ()
+    room: Room | None = None

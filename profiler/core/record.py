@@ -50,7 +50,7 @@ class Record(Data):
     engine_version: str | None
     model: str
     gpu: str | None
-    """None on a CPU."""
+    """None on a CPU, and where the evidence does not name it."""
     settings: dict[str, JsonValue]
     """What the scenario asked for."""
     outcome: Outcome
@@ -67,6 +67,8 @@ class Record(Data):
     """All that each witness said, whether or not it was chosen."""
     unexplained_bytes: int | None = None
     """The sampled peak less weights, non-torch memory, graphs and pool."""
+    peak_kv_usage: float | None = None
+    """The highest share of the pool that was seen in use."""
     limiting_rank: int | None = None
     ranks: tuple[RankFigures, ...] = ()
     phases: tuple[PhaseMemory, ...] = ()
@@ -78,6 +80,8 @@ class Record(Data):
     made_by: Literal["run", "import", "attach"] = "run"
     origin: str | None = None
     """The log that was imported, or the server that was watched."""
+    backend: str | None = None
+    """`cuda`, `cpu`, `rocm` and so on, where the evidence tells."""
     last_phase: Phase | None = None
     """The one in which the evidence ends, or the failure came."""
     gpu_total_bytes: int | None = None
@@ -100,6 +104,10 @@ class Record(Data):
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     """Reasons to doubt a figure."""
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.backend == "cpu" or (self.made_by == "run" and self.gpu is None)
 
     @property
     def was_shared(self) -> bool:

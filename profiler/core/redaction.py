@@ -20,6 +20,8 @@ _SECRET_SHAPES = re.compile(
     r"|(?<=Bearer )[\w.~+/=-]+"
     r"|(?<=://)[^/\s@]{1,500}(?=@)"
     r"|(?<=api_key['\"]: \[)[^\]]{1,2000}"
+    r"|(?<=api_key=\[)[^\]]{1,2000}"
+    r"|(?:(?<=api_key: Some\()|(?<=authtoken: Some\())[^)]{1,2000}"
 )
 _QUOTED_FIELD = re.compile(
     r"\b(?P<name>[\w-]{1,80})(?:['\"]: ?|=)(?P<quote>['\"])(?P<value>[^'\"]{1,2000})(?P=quote)"

@@ -2,15 +2,22 @@
 
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+)
 
 from profiler.core.fields import Count, Data, Release, Seconds, read_as
 from profiler.core.kinds import ENGINE, as_list, one_of
 from profiler.core.settings import Settings
 
 CompileCacheChoice = Annotated[str, read_as(one_of("cold", "warm", "shared"))]
+ContainerRuntime = Annotated[str, read_as(one_of("docker", "apptainer"))]
 
 
 class _Strict(Data):
@@ -21,8 +28,19 @@ class EngineSpec(_Strict):
     name: Annotated[str, read_as(ENGINE)] = "vllm"
     version: Release | None = Field(None, description="Installed on demand if it is not at hand.")
     command: tuple[str, ...] | None = Field(
-        None, description="Replaces `vllm serve`; the model and flags are appended."
+        None,
+        description="Replaces `vllm serve` or TGI's launcher; the model and flags are appended.",
     )
+    image: str | None = Field(None, description="A container image of vLLM or TGI, or a .sif file.")
+    runtime: ContainerRuntime | None = Field(
+        None, description="What runs the image. By default Docker, or else Apptainer."
+    )
+
+    @model_serializer(mode="wrap")
+    def _without_unused_container_keys(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        """A run outside a container is stored as it was before these keys existed."""
+        fields = serialize(self).items()
+        return {name: value for name, value in fields if value or name not in ("image", "runtime")}
 
 
 class Workload(_Strict):

@@ -1,6 +1,6 @@
 """What the rest of kvscope needs from an engine. All of it is pure."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -21,6 +21,12 @@ class Launch:
     args: tuple[str, ...]
     env: dict[str, str]
     notes: tuple[str, ...] = ()
+    port_variables: tuple[str, ...] = ()
+    """Each start sets these to free ports of its own."""
+    socket_variables: tuple[str, ...] = ()
+    """Each start sets these to paths in a folder of its own."""
+    folders: tuple[Path, ...] = ()
+    """Those of ours that the server reads, which a container has to mount."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,8 @@ class Call:
     path: str
     body: dict[str, Any] | None = None
     headers: dict[str, str] = field(default_factory=dict)
+    as_openai_event: Callable[[dict[str, Any]], dict[str, Any]] = dict
+    """Translates each event of a streamed answer."""
 
 
 class LogReader(Protocol):

@@ -33,7 +33,7 @@ _UNKNOWN_FLAG_SHARE = 0.05
 _HUNGRY_FLAG_SHARE = 0.3
 _NEWER_RELEASE_SHARE = 0.05
 _GENERIC_LAYOUT_SHARE = 0.25
-_TIGHT_SHARE_OF_PEAK = 0.75
+TIGHT_SHARE_OF_PEAK = 0.75
 """In published failures, torch held 0.6 of the peak activation as reserved but unusable."""
 
 
@@ -214,7 +214,7 @@ def _warn_of_a_tight_warmup(doubts: Doubts, solution: Solution) -> None:
     if spare is None or solution.problem.resolved.is_extensible:
         return
     spare -= round(min(doubts.margins["cuda_graph_bytes"], sizes.get("cuda_graph_bytes", 0)))
-    if spare < _TIGHT_SHARE_OF_PEAK * sizes["activation_bytes"]:
+    if spare < TIGHT_SHARE_OF_PEAK * sizes["activation_bytes"]:
         doubts.warnings.append(
             f"As little as {format_bytes(max(spare, 0))} stays free, and fragmentation can then "
             "fail the warm-up. A smaller pool is safer."

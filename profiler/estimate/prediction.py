@@ -57,11 +57,12 @@ def sizing_of(
 ) -> Sizing:
     """For any engine but vLLM."""
     gpu = _gpu_of(request)
-    prediction, need, steps = size_without_fitting(
+    sizing = size_without_fitting(
         request, architecture_of(request, config), gpu, calibration or shipped_calibration()
     )
-    baselines = baselines_of(need) if need else None
-    return Sizing(replace(prediction, engine=request.engine, baselines=baselines), need, steps)
+    baselines = baselines_of(sizing.need) if sizing.need else None
+    prediction = replace(sizing.prediction, engine=request.engine, baselines=baselines)
+    return sizing._replace(prediction=prediction)
 
 
 def _gpu_of(request: Request) -> Gpu | None:

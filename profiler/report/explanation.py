@@ -1,7 +1,7 @@
 """`estimate --explain`: each term's formula, with the numbers filled in."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from profiler.core.constants import Calibration, Factors, Linear, Setup
 from profiler.core.units import format_bytes
@@ -38,10 +38,7 @@ def explanation_sections(solution: Solution, calibration: Calibration) -> list[S
         "Overheads": overheads,
         "The KV pool": list(_pool_rows(solution)),
     }
-    sections = [
-        Section(title, ["term", "formula", "result"], rows, text_columns=frozenset({0, 1}))
-        for title, rows in tables.items()
-    ]
+    sections = [steps_section(title, rows) for title, rows in tables.items()]
     origins = [_origin(name, calibration, setup) for name in used]
     sections.append(
         Section(
@@ -49,6 +46,10 @@ def explanation_sections(solution: Solution, calibration: Calibration) -> list[S
         )
     )
     return [section for section in sections if section.rows]
+
+
+def steps_section(title: str, steps: Sequence[Sequence[str]]) -> Section:
+    return Section(title, ["term", "formula", "result"], steps, text_columns=frozenset({0, 1}))
 
 
 def _spelled_out(formula: Linear, calibration: Calibration, setup: Setup) -> str:

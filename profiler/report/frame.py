@@ -27,6 +27,8 @@ def relative_error(observed: float | None, predicted: float | None) -> float | N
 
 def observed_need_bytes(record: Record) -> int | None:
     """On all ranks together, with a pool cut down to one request of full length."""
+    if record.engine == "transformers" and record.observed.max_concurrency != 1:
+        return None  # its activation grows with the batch, and was not measured for one request
     total = 0.0
     for rank in record.ranks:
         if not (rank.weights_bytes and rank.kv_cache_bytes and rank.max_concurrency):

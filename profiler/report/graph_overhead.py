@@ -27,7 +27,10 @@ def graph_overheads(records: Sequence[Record]) -> list[GraphOverhead]:
             without_graphs[_all_but_graphs(record)].append(size)
 
     def overhead(record: Record) -> GraphOverhead:
-        if record.gpu is None or _has_graphs_off(record):
+        failed_capture = (
+            record.engine == "transformers" and record.observed.cuda_graph_bytes is None
+        )
+        if record.gpu is None or _has_graphs_off(record) or failed_capture:
             return GraphOverhead()
         size = _idle_bytes_outside_pool(record)
         matches = without_graphs.get(_all_but_graphs(record))
@@ -54,6 +57,8 @@ def _idle_bytes_outside_pool(record: Record) -> int | None:
     """Whether graphs come on top of the pool or out of it depends on the release."""
     idle = next((phase.end_bytes for phase in record.phases if phase.phase is Phase.IDLE), None)
     pool = record.observed.kv_cache_bytes
+    if record.engine == "tgi":  # its graphs come on top, and only runs with equal pools are matched
+        pool = 0 if record.observed.kv_cache_tokens else None
     if record.outcome is not Outcome.OK or idle is None or pool is None:
         return None
     return idle - pool
@@ -67,4 +72,7 @@ def _all_but_graphs(record: Record) -> str:
     if not settings.get("enforce_eager"):
         settings.pop("enforce_eager", None)
     context = [record.model, record.engine, record.engine_version, record.gpu, record.extra_args]
-    return json.dumps([*context, settings, record.env, record.compile_cache], sort_keys=True)
+    tokens = record.observed.kv_cache_tokens if record.engine == "tgi" else None
+    return json.dumps(
+        [*context, settings, record.env, record.compile_cache, tokens], sort_keys=True
+    )

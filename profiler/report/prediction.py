@@ -3,6 +3,7 @@
 from profiler.architecture import Checkpoint
 from profiler.core.constants import Calibration, Setup
 from profiler.core.figures import Outcome
+from profiler.core.kinds import ENGINE_TITLES
 from profiler.core.prediction import Prediction
 from profiler.core.units import GB, format_bytes
 from profiler.estimate.rules import KV_RULE_FACTOR, PARAMETER_RULE_FACTOR, kv_rule, parameter_rule
@@ -31,6 +32,7 @@ _SHOWN_SETTINGS = (
     "gpu_memory_utilization",
     "dtype",
     "kv_cache_dtype",
+    "quantization",
     "block_size",
     "tensor_parallel_size",
     "pipeline_parallel_size",
@@ -45,11 +47,9 @@ def prediction_sections(model: str, prediction: Prediction) -> list[Section]:
         device = f"{count}{device} ({format_bytes(prediction.gpu_total_bytes)})"
     settings = prediction.settings
     shown = (f"{name}={show_value(settings[name])}" for name in _SHOWN_SETTINGS if name in settings)
+    engine = f"{ENGINE_TITLES[prediction.engine]} {prediction.engine_version or ''}".strip()
     sections = [
-        Section(
-            f"{model} on {device}, vLLM {prediction.engine_version}",
-            lines=[" ".join(shown), _verdict(prediction)],
-        ),
+        Section(f"{model} on {device}, {engine}", lines=[" ".join(shown), _verdict(prediction)]),
         _figures(prediction),
         _stages(prediction),
         Section("Warnings", lines=prediction.warnings),
@@ -62,6 +62,8 @@ def _verdict(prediction: Prediction) -> str:
         return "Whether it starts cannot be told."
     if prediction.outcome is not Outcome.OK:
         return f"It does not start ({prediction.outcome}). {prediction.reason}"
+    if prediction.longest_context is None:
+        return "It starts."
     return f"It starts. The longest context that fits is {prediction.longest_context:,} tokens."
 
 

@@ -4,18 +4,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from profiler.analysis.diagnose import diagnose
 from profiler.architecture.config import load_config
 from profiler.core.constants import Calibration
 from profiler.core.evidence import Evidence, Failure, Testimony
-from profiler.core.figures import FIGURE_NAMES, Figures, Outcome, RankFigures
+from profiler.core.figures import Outcome
 from profiler.core.record import PhaseMemory, Record
 from profiler.core.samples import read_samples
 from profiler.engines import get_engine
 from profiler.estimate.run_request import predict_run, request_of_run
 from profiler.runner import caveats
-from profiler.runner.reconcile import disagreements, findings_for, limiting_rank
+from profiler.runner.reconcile import disagreements, figure_fields
 from profiler.runner.timeline import sampled_figures, split_into_phases
-from profiler.runner.verdict import judge, summarize_load
+from profiler.runner.verdict import judge, last_phase, summarize_load
 from profiler.store import RunFolder, read_evidence
 
 
@@ -31,13 +32,15 @@ def interpret(folder: RunFolder, calibration: Calibration | None = None) -> Reco
     if evidence.sampling is not None:
         testimonies[evidence.sampling.kind] = _sampled_testimony(evidence, timelines)
 
-    rank = limiting_rank(testimonies)
-    per_rank = [
-        findings_for(each, testimonies, launched.tensor_parallel_size or 1)
-        for each in range(max(launched.device_count, rank + 1))
-    ]
-    findings = per_rank[rank]
     failure = judge(evidence, logged.failure)
+    figures, findings = figure_fields(
+        testimonies,
+        launched.tensor_parallel_size or 1,
+        lambda name: (
+            logged.not_applicable.get(name) or _why_unknown(name, evidence, failure, silent)
+        ),
+        launched.device_count,
+    )
     effective: dict[str, Any] = launched.given()
     versions = {"kvscope": evidence.kvscope_version}
     for testimony in reversed(testimonies.values()):
@@ -49,7 +52,7 @@ def interpret(folder: RunFolder, calibration: Calibration | None = None) -> Reco
     prediction, no_prediction = predict_run(request, config, calibration)
     load = evidence.load and summarize_load(evidence.load)
 
-    return Record(
+    record = Record(
         id=evidence.id,
         engine=spec.engine.name,
         engine_version=version,
@@ -58,24 +61,15 @@ def interpret(folder: RunFolder, calibration: Calibration | None = None) -> Reco
         settings=spec.settings.given(),
         outcome=failure.outcome if failure else Outcome.OK,
         reason=failure.message if failure else None,
-        observed=Figures.of(findings.observed),
         predicted=prediction.predicted if prediction else None,
-        sources={name: findings.sources[name] for name in FIGURE_NAMES if name in findings.sources},
-        unknown={
-            name: logged.not_applicable.get(name) or _why_unknown(name, evidence, failure, silent)
-            for name in FIGURE_NAMES
-            if name not in findings.observed
-        },
-        witnesses=findings.witnesses,
         unexplained_bytes=findings.unexplained_bytes if evidence.was_ready else None,
-        limiting_rank=rank,
-        ranks=tuple(
-            RankFigures.of(each.observed | {"rank": index}) for index, each in enumerate(per_rank)
-        ),
-        phases=timelines.get(rank if machine.devices else 0, ()),
+        phases=timelines.get(figures["limiting_rank"] if machine.devices else 0, ()),
         workload=spec.workload,
         workload_result=load,
         prediction=prediction,
+        backend=machine.backend,
+        last_phase=last_phase(evidence),
+        gpu_total_bytes=request.gpu_total_bytes,
         effective_settings=effective,
         env=spec.env,
         extra_args=spec.extra_args,
@@ -100,7 +94,10 @@ def interpret(folder: RunFolder, calibration: Calibration | None = None) -> Reco
             *(caveats.about_sampling(evidence.sampling) if evidence.sampling else ()),
             *(caveats.about_the_workload(evidence, load, effective) if load else ()),
         ),
+        **figures,
     )
+    diagnosis = diagnose(record, request if prediction else None, config, calibration)
+    return record.model_copy(update={"diagnosis": diagnosis})
 
 
 def _lines(log: Path) -> Iterator[str]:

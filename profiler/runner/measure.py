@@ -6,10 +6,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from profiler.capture.container.pull import ensure_pulled
 from profiler.capture.sampler import Sampler
 from profiler.capture.server import Server
 from profiler.core.evidence import Ending, Evidence, LoadTrace, Mark
@@ -32,6 +34,8 @@ _DYING_S = 5
 
 def measure(run: PlannedRun, folder: RunFolder, progress: Progress) -> None:
     """Fill `folder` with the evidence of one start."""
+    if run.choice.image and not run.obstacle:
+        ensure_pulled(run.choice.image, progress.message)
     for _ in range(_PORT_TRIES):
         folder.empty()
         start = _Start(run, folder, progress)
@@ -102,7 +106,7 @@ class _Start:
     def _observe(self) -> dict[str, Any]:
         run, timeouts = self._run, self._run.spec.timeouts
         with (
-            self._scratch_files() as model,
+            self._scratch_files() as (scratch, model),
             Sampler(run.machine.devices, self._folder.samples, origin=self._origin) as sampler,
         ):
             self._mark(Phase.STARTUP)
@@ -113,12 +117,16 @@ class _Start:
                 self._folder.log,
                 timeouts.shutdown,
                 self._mark_from_log,
+                run.launch.port_variables,
+                run.container(Path(model) if run.spec.model_path else None, scratch),
             ) as server:
-                sampler.watch(server.process.keeper_pid)
+                self._tick(server, sampler)
                 ending, load = self._exercise(server, sampler, model)
                 exit_status = server.process.poll()
                 self._mark(Phase.SHUTDOWN)
-                self._tick(sampler)
+                self._tick(server, sampler)
+            if not sampler.is_watching:
+                sampler.give_up_on_server("the container's processes cannot be seen from here")
             sampler.wait_for_release(timeouts.release)
         if server.log.write_error:
             raise server.log.write_error
@@ -135,21 +143,25 @@ class _Start:
         }
 
     @contextmanager
-    def _scratch_files(self) -> Iterator[str]:
-        """Make what this start alone needs, and yield the model to hand to the engine."""
+    def _scratch_files(self) -> Iterator[tuple[Path, str]]:
+        """Make what this start alone needs. Yields its folder, and the model for the engine."""
         run, path = self._run, self._run.spec.model_path
         with tempfile.TemporaryDirectory(prefix="kvscope-", ignore_cleanup_errors=True) as name:
+            scratch = Path(name)
+            self._env |= {each: str(scratch / each.lower()) for each in run.launch.socket_variables}
             if run.spec.compile_cache == "cold":
-                self._env |= run.engine.empty_cache_env(Path(name))
+                self._env |= run.engine.empty_cache_env(scratch)
             if path is None or path.is_dir() or run.config is None:
-                yield run.spec.model_source
+                yield scratch, run.spec.model_source
                 return
-            model_folder = Path(name, path.stem)  # engines take a folder, not a config file
+            model_folder = scratch / path.stem  # engines take a folder, not a config file
             model_folder.mkdir()
             (model_folder / "config.json").write_text(json.dumps(run.config))
-            yield str(model_folder)
+            yield scratch, str(model_folder)
 
-    def _tick(self, sampler: Sampler) -> None:
+    def _tick(self, server: Server, sampler: Sampler) -> None:
+        if not sampler.is_watching and (root_pid := server.root_pid()):
+            sampler.watch(root_pid)
         self._progress.run_advanced(self._marks[-1].phase, sampler.latest_bytes())
 
     def _exercise(
@@ -158,10 +170,11 @@ class _Start:
         spec = self._run.spec
         self._progress.engine_launched()
         _prepare_for_later()
-        if ending := server.wait_until_ready(spec.timeouts.startup, lambda: self._tick(sampler)):
+        tick = partial(self._tick, server, sampler)
+        if ending := server.wait_until_ready(spec.timeouts.startup, tick):
             return ending, None
         self._mark(Phase.IDLE)
-        self._tick(sampler)
+        tick()
         time.sleep(_IDLE_S)
         self._fetch_documents(server)
         load = self._apply(spec.workload, server, sampler, model) if spec.workload else None
@@ -193,7 +206,7 @@ class _Start:
         ]
 
         def server_lives() -> bool:
-            self._tick(sampler)
+            self._tick(server, sampler)
             return server.process.poll() is None
 
         self._mark(Phase.WORKLOAD)

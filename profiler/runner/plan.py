@@ -5,8 +5,11 @@ import json
 import os
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from pathlib import Path
 
 from profiler.architecture.config import Config, load_config
+from profiler.capture.container.runtimes import CONTAINERS, Container
+from profiler.capture.container.shared import hub_folders, hub_variables, model_folders
 from profiler.capture.devices import visibility_env
 from profiler.capture.install import EngineChoice, choose_engine
 from profiler.core.constants import Calibration
@@ -60,6 +63,8 @@ class PlannedRun:
             "gpus": [device.name for device in self.machine.devices],
             "local_config": self.config if self.spec.model_path else None,
         }
+        if image := self.spec.engine.image:  # a file's name, like a model's, is free of its place
+            definition["image"] = Path(image).name if image.startswith("/") else image
         return hashlib.sha256(json.dumps(definition, sort_keys=True).encode()).hexdigest()[:12]
 
     def command(self, model: str) -> tuple[str, ...]:
@@ -68,15 +73,37 @@ class PlannedRun:
     @property
     def shown_command(self) -> tuple[str, ...]:
         command = self.command(self.spec.model_source)
+        env = self.environment()
+        if container := self.container(self.spec.model_path):
+            command = container.command(command, env)
         return Redactor(self.spec.env, command, hides_home=False).args(command)
 
     def environment(self) -> dict[str, str]:
+        """The server's own. A container inherits only what it needs to reach the Hub."""
+        if image := self.choice.image:
+            inherited = hub_variables(os.environ | self.spec.env)
+            inherited |= self.engine.empty_cache_env(image.compile_cache)
+            env = self.engine.environment(inherited, self.launch)
+            return env | image.visibility_env(self.machine.devices)
         env = self.engine.environment(os.environ, self.launch)
         if self.choice.bin_dir:
             env["PATH"] = os.pathsep.join([str(self.choice.bin_dir), env.get("PATH", os.defpath)])
         if self.machine.devices:
             env |= visibility_env(self.machine.devices)
         return env
+
+    def container(self, model: Path | None, scratch: Path | None = None) -> Container | None:
+        """A new one for each start. `model` is where the model is, if it is local."""
+        image = self.choice.image
+        if image is None:
+            return None
+        return CONTAINERS[image.runtime](
+            image,
+            self.machine.devices,
+            read_only=(*self.launch.folders, *(model_folders(model) if model else ())),
+            writable=(*hub_folders(os.environ | self.spec.env), image.compile_cache),
+            scratch=scratch,
+        )
 
     def predict(self) -> tuple[Prediction | None, str | None]:
         env = self.engine.memory_variables(self.environment())

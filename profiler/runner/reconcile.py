@@ -1,6 +1,8 @@
 """Chooses each figure from the most trusted witness that speaks of it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from profiler.core.evidence import Testimony
 from profiler.core.figures import FIGURE_NAMES, RESIDENT, Figures, RankFigures
@@ -27,12 +29,37 @@ class Findings:
         return int(self.observed["device_peak_bytes"] - explained)
 
 
+def figure_fields(
+    testimonies: dict[str, Testimony],
+    ranks_per_stage: int,
+    why_unknown: Callable[[str], str],
+    device_count: int | None = None,
+) -> tuple[dict[str, Any], Findings]:
+    """A record's figures and all about them, and the findings on the rank that limits capacity."""
+    limiting = limiting_rank(testimonies)
+    ranks = set(range(device_count or 0)) | {limiting}
+    ranks |= {each.rank for testimony in testimonies.values() for each in testimony.ranks}
+    by_rank = {rank: findings_for(rank, testimonies, ranks_per_stage) for rank in sorted(ranks)}
+    findings = by_rank[limiting]
+    fields = {
+        "observed": Figures.of(findings.observed),
+        "sources": {n: findings.sources[n] for n in FIGURE_NAMES if n in findings.sources},
+        "unknown": {n: why_unknown(n) for n in FIGURE_NAMES if n not in findings.observed},
+        "witnesses": findings.witnesses,
+        "peak_kv_usage": next(filter(None, (t.peak_kv_usage for t in testimonies.values())), None),
+        "limiting_rank": limiting,
+        "ranks": tuple(RankFigures.of(f.observed | {"rank": n}) for n, f in by_rank.items()),
+    }
+    return fields, findings
+
+
 def limiting_rank(testimonies: dict[str, Testimony]) -> int:
     for testimony in testimonies.values():
         if testimony.limiting_rank is not None:
             return testimony.limiting_rank
-    logged = [each for each in testimonies["log"].ranks if each.kv_cache_bytes is not None]
-    return min(logged, key=lambda each: each.kv_cache_bytes or 0).rank if logged else 0
+    ranks = testimonies["log"].ranks if "log" in testimonies else []
+    sized = [each for each in ranks if each.kv_cache_bytes is not None] or ranks[:1]
+    return min(sized, key=lambda each: each.kv_cache_bytes or 0).rank if sized else 0
 
 
 def findings_for(rank: int, testimonies: dict[str, Testimony], ranks_per_stage: int) -> Findings:
@@ -60,13 +87,18 @@ def _said_of(rank: int, testimony: Testimony, ranks_per_stage: int) -> dict[str,
 
 
 def _add_used_bytes(findings: Findings, testimonies: dict[str, Testimony]) -> None:
-    used_blocks = testimonies["metrics"].used_blocks if "metrics" in testimonies else None
     figures = RankFigures.of(findings.observed | {"rank": 0})
-    if used_blocks is None or not figures.kv_cache_blocks or not figures.kv_cache_bytes:
+    pool, blocks = figures.kv_cache_bytes or 0, figures.kv_cache_blocks
+    for witness, said in testimonies.items() if pool > 0 else ():
+        if said.used_blocks is not None and blocks:
+            used = said.used_blocks * (figures.kv_block_bytes or pool / blocks)
+        elif said.peak_kv_usage is not None:
+            used = said.peak_kv_usage * pool
+        else:
+            continue
+        findings.observed["kv_cache_used_peak_bytes"] = round(used)
+        findings.sources["kv_cache_used_peak_bytes"] = witness
         return
-    block_bytes = figures.kv_block_bytes or figures.kv_cache_bytes / figures.kv_cache_blocks
-    findings.observed["kv_cache_used_peak_bytes"] = round(used_blocks * block_bytes)
-    findings.sources["kv_cache_used_peak_bytes"] = "metrics"
 
 
 def disagreements(findings: Findings) -> list[str]:

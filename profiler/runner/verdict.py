@@ -32,15 +32,16 @@ def _failed_requests(load: LoadTrace | None) -> Failure | None:
     )
 
 
-def _last_phase(evidence: Evidence) -> Phase:
-    return [mark.phase for mark in evidence.marks if mark.phase is not Phase.SHUTDOWN][-1]
+def last_phase(evidence: Evidence) -> Phase | None:
+    phases = (mark.phase for mark in reversed(evidence.marks))
+    return next((phase for phase in phases if phase is not Phase.SHUTDOWN), None)
 
 
 def _timeout(evidence: Evidence) -> Failure:
     key = "workload" if evidence.was_ready else "startup"
     return Failure(
         Outcome.TIMEOUT,
-        f"Still in phase {_last_phase(evidence)} after {getattr(evidence.spec.timeouts, key):g} s. "
+        f"Still in phase {last_phase(evidence)} after {getattr(evidence.spec.timeouts, key):g} s. "
         f"See engine.log, or raise timeouts.{key}.",
     )
 
@@ -55,7 +56,7 @@ def _silent_death(evidence: Evidence) -> str:
         how = f"died of signal {-status}"
     else:
         how = f"exited with status {status}"
-    return f"The server {how} in phase {_last_phase(evidence)}. See engine.log."
+    return f"The server {how} in phase {last_phase(evidence)}. See engine.log."
 
 
 def summarize_load(load: LoadTrace) -> WorkloadResult:

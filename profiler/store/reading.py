@@ -35,8 +35,13 @@ def read_records(sources: Iterable[Path]) -> tuple[list[Record], list[str]]:
             problems.append(str(error))
     if not records:
         raise InputError("\n".join([*problems, "No record could be read."]))
-    records.sort(key=lambda record: record.started_at.timestamp() if record.started_at else 0)
-    return records, problems
+    return sorted(records, key=_place_in_time), problems
+
+
+def _place_in_time(record: Record) -> tuple[float, str, int, str]:
+    """vLLM's log has no year, so imported start-ups keep the order of their files."""
+    log, _, number = (record.origin or "").rpartition("#")
+    return record.started_at.timestamp() if record.started_at else 0, log, len(number), number
 
 
 def record_files(source: Path) -> list[Path]:

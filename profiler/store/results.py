@@ -37,6 +37,11 @@ class RunFolder:
     def model_config(self) -> Path:
         return self.path / "config.json"
 
+    @property
+    def request(self) -> Path:
+        """What the model was asked, for an engine that we did not start."""
+        return self.path / "request.json"
+
     def empty(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
         self.path.mkdir()

@@ -11,6 +11,15 @@ from tests.support.cli import ROOT
 FOLDERS = [RunFolder(path.parent) for path in sorted(ROOT.glob("results/*/*/record.json"))]
 
 
+def cut_to(stored, read):
+    """`read` without the fields, at any depth, that were added after `stored` was written."""
+    if isinstance(stored, dict) and isinstance(read, dict):
+        return {name: cut_to(stored[name], value) for name, value in read.items() if name in stored}
+    if isinstance(stored, list) and isinstance(read, list):
+        return [cut_to(*pair) for pair in zip(stored, read, strict=True)]
+    return read
+
+
 def test_there_are_stored_results():
     assert len(FOLDERS) >= 4
 
@@ -18,7 +27,8 @@ def test_there_are_stored_results():
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.path.name)
 def test_every_stored_field_is_read(folder):
     for path, read in ((folder.record, read_record), (folder.evidence, read_evidence)):
-        assert read(path).model_dump(mode="json").items() >= json.loads(path.read_text()).items()
+        stored = json.loads(path.read_text())
+        assert cut_to(stored, read(path).model_dump(mode="json")) == stored
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.path.name)

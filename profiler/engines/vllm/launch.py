@@ -21,6 +21,7 @@ PROBE_FOLDER = Path(__file__).parent / "probe"
 _PROBE_CLASS = "kvscope_probe.Probe"
 _CPU_POOL_VARIABLE = "VLLM_CPU_KVCACHE_SPACE"
 _TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model", "tekken.json")
+_OTHER_ENGINES_QUANTIZATION = ("bitsandbytes-8bit", "bitsandbytes-fp4")
 
 _PRIVATE_ENV = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -57,6 +58,11 @@ def plan_launch(spec: RunSpec, version: str | None, machine: Machine) -> Launch:
                 f"{flag} starts ranks that kvscope cannot follow. Remove it from extra_args: "
                 "only tensor and pipeline parallelism are measured."
             )
+    if spec.settings.quantization in _OTHER_ENGINES_QUANTIZATION:
+        raise InputError(
+            f"vLLM has no quantization {spec.settings.quantization}. Its `bitsandbytes` is 4-bit "
+            "NF4: use that, or a checkpoint that is already quantized."
+        )
     traits = traits_of(version)
     settings, notes = _with_model_defaults(spec)
     env = _PRIVATE_ENV | {
@@ -71,7 +77,7 @@ def plan_launch(spec: RunSpec, version: str | None, machine: Machine) -> Launch:
     if traits.has_probe_route:
         args += ("--worker-extension-cls", _PROBE_CLASS)
         env["VLLM_SERVER_DEV_MODE"] = "1"
-    return Launch(settings, args, env | spec.env, tuple(notes))
+    return Launch(settings, args, env | spec.env, tuple(notes), folders=(PROBE_FOLDER,))
 
 
 def _with_model_defaults(spec: RunSpec) -> tuple[Settings, list[str]]:

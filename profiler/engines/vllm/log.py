@@ -1,160 +1,252 @@
 """Reads vLLM's log: its phases, figures and failure."""
 
 import re
-from collections import defaultdict
+from dataclasses import replace
+from math import log2
+from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
+from profiler.core.account import Account, valid_settings
 from profiler.core.evidence import Failure, Testimony
-from profiler.core.figures import Outcome, Phase, RankFigures
+from profiler.core.figures import Outcome, Phase
 from profiler.core.units import GIB
-from profiler.engines.vllm import log_rules
+from profiler.engines.logs.entries import Entry
+from profiler.engines.logs.reader import TableReader
+from profiler.engines.logs.rules import Rule, Step
+from profiler.engines.vllm import log_arguments as arguments
+from profiler.engines.vllm.log_ranks import Workers, rank_figures
+from profiler.engines.vllm.log_rules import GRAMMAR
 from profiler.engines.vllm.releases import traits_of
 
-_COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}[A-Za-z]")
-_WORKER = re.compile(
-    r"\((?:VllmWorker rank=(?P<rank>\d+)"
-    r"|Worker(?:_DP\d+)?(?:_PP(?P<stage>\d+))?(?:_PCP\d+)?(?:_TP(?P<shard>\d+))?)"
+_COUNTS = ("kv_cache_blocks", "kv_cache_tokens", "max_concurrency")
+_ESTIMATE = "VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS"
+_SHAPING_SETTINGS = (
+    "max_model_len",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "gpu_memory_utilization",
+    "tensor_parallel_size",
 )
-_PREFIX = re.compile(
-    r"(?:\([^()]{1,60} pid=\d+\) ?)*(?:(?P<level>[A-Z]{4,8}) [^\[]{0,30}\[[^]]+\] )?"
+_ALWAYS_ASKED = (
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
+    "enforce_eager",
+    "kv_cache_dtype",
 )
-_EXCEPTION = re.compile(r"(?:[\w.]{0,80}(?:Error|Exception): |\s*Value error, )\S")
-_HARMLESS_LEVELS = ("DEBUG", "INFO", "WARNING")
-_LONGEST_MESSAGE = 600
-_SHARED_FIGURES = ("kv_cache_blocks", "kv_cache_tokens", "max_concurrency")
-_COUNT_SETTINGS = ("max_model_len", "max_num_batched_tokens")
-_TEXT_SETTINGS = ("dtype", "cudagraph_mode")
+_FIGURE_LIKE = re.compile(
+    r"(?i)(?:kv.cache|model load|weights? (?:took|take|memory)|graph (?:capturing|memory|pool))"
+    r".{0,80}?\d ?(?:Gi?B|MiB)|KV cache size|# \w+ blocks"
+)
+_NO_FIGURE = re.compile(r"first-capture|Unsloth|Checkpoint size|(?i:cpu|host|offload|lmcache|swap)")
+_UNTAGGED_BUILD = (0, 1)
+"""The version that a build from a checkout without tags gives itself."""
 
 
-class VllmLogReader:
-    """Reads the log of one start-up."""
+class VllmLogReader(TableReader):
+    grammar = GRAMMAR
 
     def __init__(self) -> None:
-        self.phase = Phase.STARTUP
-        self._facts: dict[str, str] = {}
-        self._sizes: dict[tuple[int, int], dict[str, int]] = defaultdict(dict)
-        """By pipeline stage and rank within it."""
-        self._failure: Failure | None = None
-        self._last_exception: str | None = None
+        super().__init__()
+        self._workers = Workers()
+        self._provisional: set[str] = set()
+        self._given: dict[str, Any] | None = None
+        self._lists_defaults = False
+        self._config: dict[str, Any] = {}
 
-    def feed(self, line: str) -> bool:
-        if "\x1b" in line:
-            line = _COLOUR.sub("", line)
-        understood = False
-        for rule in log_rules.RULES:
-            at = line.find(rule.keyword)
-            if at >= 0 and (match := rule.pattern.match(line, at + len(rule.keyword))):
-                self._apply(rule, match, line)
-                understood = True
-        return self._note_failure(line) or understood
+    def take(self, entry: Entry) -> bool:
+        if "Received request" in entry.text[:400]:
+            return False  # a prompt can hold anything
+        if entry.process and entry.process.lower().startswith("apiserver"):
+            self.facts["is_server"] = "yes"
+        if "_DP1" in (entry.process or ""):
+            self.facts["has_several_engines"] = "yes"
+        return super().take(entry)
 
-    def _apply(self, rule: log_rules.Rule, match: re.Match[str], line: str) -> None:
-        for name, text in match.groupdict().items():
-            if text is None:
-                continue
-            text = text.replace(",", "")
-            if not name.endswith("_gib"):
-                self._note_fact(name, text)
-            elif not (name == "cuda_graph_gib" and self.phase is Phase.PROFILE):
-                self._sizes[_worker_of(line)][name.removesuffix("_gib")] = round(float(text) * GIB)
-        if rule.states:
-            self._note_fact(*rule.states)
-        if rule.begins and (not rule.only_in or self.phase in rule.only_in):
-            self.phase = rule.begins
-            if rule.begins is Phase.IDLE:
-                self._failure = None  # whatever went wrong, the server got over it
-            self._last_exception = None
+    def _note(self, rule: Rule, stated: dict[str, str], entry: Entry) -> None:
+        if rule.step in (Step.ARGUMENTS, Step.ENGINE):
+            self._note_object(rule.step, entry.text)
+        if "pool_is_final" in stated and "pool_is_final" not in self.facts:
+            self._provisional = set(_COUNTS)
+        sizes = {n.removesuffix("_gib"): _bytes(stated.pop(n)) for n in list(stated) if "_gib" in n}
+        if self.phase is Phase.PROFILE and rule.begins is Phase.WARMUP:
+            sizes.pop("cuda_graph", None)  # a trial capture
+        if "free" in sizes and "less than" not in entry.text:
+            sizes["context"] = _bytes(stated["device_total"]) - sizes["free"]
+        for name, size in sizes.items():
+            own = self._workers.sizes_of(entry)
+            # Engine V0 logs a draft model's weights second, in the same words.
+            is_second = name == "weights" and name in own and not rule.yields
+            if not is_second and not (rule.yields and self._workers.has(name)):
+                own[name] = size
+        super()._note(
+            rule, {n: text for n, text in stated.items() if self._is_news(n, text)}, entry
+        )
 
-    def _note_fact(self, name: str, text: str) -> None:
-        earlier = self._facts.get(name)
-        if name == "compile_cache" and earlier == "cold":
-            return  # a cold start also loads graphs that it has just compiled
-        if name in _SHARED_FIGURES and earlier is not None and float(earlier) < float(text):
-            return  # old releases print these per rank, and the smallest holds for all
-        self._facts[name] = text
+    def _is_news(self, name: str, text: str) -> bool:
+        earlier = self.facts.get(name)
+        if earlier is None or name in self._provisional:
+            self._provisional.discard(name)
+            return True
+        if name in _COUNTS:  # old releases print these per rank, and the smallest holds for all
+            return float(text.replace(",", "")) < float(earlier)
+        if name == "kv_usage_percent":
+            return float(text.replace(",", "")) > float(earlier)
+        # A cold start also loads graphs that it has just compiled.
+        return (name, earlier) != ("compile_cache", "cold")
 
-    def _note_failure(self, line: str) -> bool:
-        prefix = _PREFIX.match(line)
-        assert prefix is not None  # every part is optional
-        if prefix["level"] in _HARMLESS_LEVELS:
-            return False
-        message = line[prefix.end() :].rstrip()
-        is_exception = _EXCEPTION.match(message) is not None
-        if is_exception and not any(text in message for text in log_rules.AFTERMATH):
-            self._last_exception = message.strip()[:_LONGEST_MESSAGE]
-        if message.startswith("    "):
-            return False  # source code in a traceback
-        outcome = next((kind for text, kind in log_rules.FAILURES.items() if text in message), None)
-        if outcome is None and any(text in message for text in log_rules.OUT_OF_MEMORY):
-            outcome = log_rules.OUT_OF_MEMORY_OUTCOMES[self.phase]
-        if outcome is not None and self._failure is None:
-            self._failure = Failure(outcome, message.strip()[:_LONGEST_MESSAGE])
-        return is_exception or outcome is not None
+    def _note_object(self, step: Step, text: str) -> None:
+        opening = re.search(r"Namespace\(|args: ?\{|with ?config: ?", text)
+        fields = arguments.read_fields(text[opening.end() :]) if opening else {}
+        fields |= arguments.graph_settings(text)
+        if step is Step.ARGUMENTS:
+            self._given, self._lists_defaults = fields, "Namespace(" in text
+            return
+        self._config = fields
+        for name in fields.keys() & self.facts.keys():  # this word on them is the later one
+            del self.facts[name]
+
+    def _resembles_a_figure(self, entry: Entry) -> bool:
+        message = entry.message[:1000]
+        is_own = entry.level in ("INFO", None) and self.phase is not Phase.IDLE
+        return is_own and bool(_FIGURE_LIKE.search(message)) and not _NO_FIGURE.search(message)
 
     @property
     def version(self) -> str | None:
         try:
-            return Version(self._facts.get("version", "")).public
+            version = Version(self.facts.get("version", "").partition("+")[0])
         except InvalidVersion:
             return None
+        return None if version.release[:2] <= _UNTAGGED_BUILD else version.public
 
-    def testimony(self, tensor_parallel_size: int) -> Testimony:
-        facts = self._facts
-        failure = self._failure
-        if failure is None and self._last_exception is not None:
-            failure = Failure(Outcome.ERROR, self._last_exception)
+    @property
+    def _device(self) -> str | None:
+        """ROCm calls itself cuda in the config."""
+        detected = self.facts.get("platform") or self.facts.get("device")
+        return detected or str(self._config.get("device_config") or "") or None
+
+    def _settings(self) -> dict[str, Any]:
+        rounded = {"gpu_memory_utilization": self.facts.get("rounded_utilization")}
+        return (
+            valid_settings(rounded)
+            | arguments.settings_in(self._given or {})
+            | arguments.settings_in(self._config)
+            | valid_settings(self.facts)
+        )
+
+    def _counts(self, settings: dict[str, Any]) -> dict[str, float]:
+        counts = {name: float(self.facts[name]) for name in _COUNTS if name in self.facts}
+        is_one_engine = "has_several_engines" not in self.facts and (
+            self._config.get("data_parallel_size") or (self._given or {}).get("data_parallel_size")
+        ) in (None, 1)
+        blocks = self._number("cpu_blocks") if self._device == "cpu" else None
+        if blocks := blocks or (self._number("blocks_of_all_engines") if is_one_engine else None):
+            counts.setdefault("kv_cache_blocks", blocks)
+        if "is_v0" in self.facts and (size := _v0_block_size(counts, settings)):
+            counts.setdefault("kv_cache_tokens", counts["kv_cache_blocks"] * size)
+        return counts
+
+    def _estimate_is_added(self) -> bool:
+        if self.facts.get(_ESTIMATE) == "0":
+            return False
+        if self._workers.has("consumed"):
+            return _ESTIMATE in self.facts or self._workers.has("cuda_graph_estimate")
+        is_added = self.version and traits_of(self.version).activation_includes_graph_estimate
+        return bool(is_added) and _ESTIMATE in self.facts
+
+    def _verdict(self) -> Failure | None:
+        failure = self._failure.verdict(self.phase)
+        if failure and failure.outcome is Outcome.OOM_WARMUP and self._has_started():
+            return replace(failure, outcome=Outcome.OOM_SERVING, phase=Phase.IDLE)
+        if failure and "warming up sampler" in failure.message and failure.phase is Phase.STARTUP:
+            return replace(failure, outcome=Outcome.OOM_WARMUP, phase=Phase.WARMUP)
+        return failure
+
+    def _has_started(self) -> bool:
+        if self.phase is Phase.IDLE or "is_server" in self.facts:
+            return self.phase is Phase.IDLE
+        # Engine V0 has nothing left to do after the capture, and at first said no more.
+        return "engine_started" in self.facts or (
+            "is_v0" in self.facts and self.phase is Phase.WARMUP
+        )
+
+    def _doubts(self, settings: dict[str, Any]) -> list[str]:
+        doubts = self._warnings()
+        is_extensible = (
+            self.version
+            and traits_of(self.version).has_extensible_kv_cache
+            and self._device != "cpu"
+            and settings.get("enable_extensible_kv_cache") is not False
+        )
+        is_sized = "pool_is_final" in self.facts or "kv_cache_tokens" in self.facts
+        if is_extensible and self._workers.has("kv_cache") and not is_sized:
+            doubts.append("The KV size is provisional: the log lacks the sizing after warm-up.")
+        if "died" in self.facts and self.phase is Phase.IDLE and not self._failure.cause:
+            doubts.append("The engine died while serving, and the log blames no lack of memory.")
+        return doubts
+
+    def testimony(self, tensor_parallel_size: int | None = None) -> Testimony:
+        settings = self._settings()
+        shards = tensor_parallel_size or settings.get("tensor_parallel_size")
+        by_rank = self._workers.by_rank(shards or self._workers.shards_seen)
+        usage = float(self.facts.get("kv_usage_percent", 0)) / 100
         return Testimony(
-            shared={name: float(facts[name]) for name in _SHARED_FIGURES if name in facts},
+            shared=self._counts(settings),
             ranks=[
-                self._rank_figures(stage * tensor_parallel_size + shard, sizes)
-                for (stage, shard), sizes in sorted(self._sizes.items())
+                rank_figures(rank, sizes, self._device == "cpu", self._estimate_is_added())
+                for rank, sizes in sorted(by_rank.items())
             ],
-            settings={name: int(facts[name]) for name in _COUNT_SETTINGS if name in facts}
-            | {name: facts[name] for name in _TEXT_SETTINGS if name in facts},
+            peak_kv_usage=usage if 0 < usage <= 1 else None,
+            settings=settings,
             versions={"vllm": self.version} if self.version else {},
-            failure=failure,
-            compile_cache=facts.get("compile_cache"),
+            failure=self._verdict(),
+            compile_cache=self.facts.get("compile_cache"),
+            warnings=self._doubts(settings),
         )
 
-    def _rank_figures(self, rank: int, sizes: dict[str, int]) -> RankFigures:
-        weights = sizes.get("weights")
-        if self._facts.get("device") == "cpu":
-            weights = None  # on a CPU the line gives the growth of the whole process
-        non_torch = sizes.get("non_torch")
-        if "consumed" in sizes and weights is not None:
-            non_torch = sizes["consumed"] - weights
-        return RankFigures(
-            rank=rank,
-            weights_bytes=weights,
-            activation_bytes=self._activation(sizes),
-            non_torch_bytes=non_torch,
-            cuda_graph_bytes=sizes.get("cuda_graph"),
-            cuda_graph_estimate_bytes=sizes.get("cuda_graph_estimate"),
-            kv_cache_bytes=sizes.get("kv_cache"),
-            budget_bytes=sizes.get("budget"),
-            context_bytes=sizes["total"] - sizes["free"] if "free" in sizes else None,
+    def account(self) -> Account:
+        given, shown = self._given or {}, self._settings()
+        asked = arguments.settings_in(given)
+        if self._given is None:
+            asked = {name: shown[name] for name in _ALWAYS_ASKED if name in shown}
+        if self._given is None or self._lists_defaults:
+            asked = arguments.without_defaults(asked)
+        flags = arguments.unmodelled_flags(given or self._config, self._lists_defaults or not given)
+        # What the arguments leave out has the default of `vllm serve`, or else that of `LLM()`.
+        at_default: tuple[str, ...] = _SHAPING_SETTINGS if given else ()
+        if "is_server" not in self.facts:
+            at_default = tuple(name for name in at_default if name != "max_num_batched_tokens")
+        models = (self._config.get("model"), given.get("model_tag"), given.get("model"))
+        total = self.facts.get("device_total")
+        return Account(
+            engine="vllm",
+            version=self.version,
+            model=next(
+                (each for each in (*models, self.facts.get("model")) if _is_text(each)), None
+            ),
+            gpu=self.facts.get("gpu", "").replace("_", " ") or None,
+            gpu_total_bytes=_bytes(total) if total and float(total) > 0 else None,
+            backend=self._device,
+            asked=asked,
+            extra_args=tuple(flags),
+            env={name: value for name, value in self.facts.items() if name.startswith("VLLM_")},
+            unshown=tuple(n for n in _SHAPING_SETTINGS if n not in shown and n not in at_default),
+            has_started=self._has_started(),
         )
 
-    def _activation(self, sizes: dict[str, int]) -> int | None:
-        if "final_activation" in sizes:
-            return sizes["final_activation"]
-        stated = sizes.get("stated_activation")
-        if stated is None:
-            return sizes.get("activation")
-        includes_estimate = "graph_estimate_applied" in self._facts and (
-            "consumed" in sizes
-            or (self.version and traits_of(self.version).activation_includes_graph_estimate)
-        )
-        if not includes_estimate:
-            return stated
-        estimate = sizes.get("cuda_graph_estimate")
-        return sizes.get("activation") if estimate is None else stated - estimate
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str) and bool(value.strip())
 
 
-def _worker_of(line: str) -> tuple[int, int]:
-    prefixes = list(_WORKER.finditer(line, 0, 200))
-    if not prefixes:
-        return 0, 0
-    worker = prefixes[-1]  # 0.17 puts a bare one first
-    return int(worker["stage"] or 0), int(worker["shard"] or worker["rank"] or 0)
+def _bytes(gib: str) -> int:
+    return round(float(gib.replace(",", "")) * GIB)
+
+
+def _v0_block_size(counts: dict[str, float], settings: dict[str, Any]) -> int | None:
+    """Engine V0 logs no token count, but its concurrency gives the size of a block away."""
+    tokens = counts.get("max_concurrency", 0) * settings.get("max_model_len", 0)
+    if tokens > 0 and counts["kv_cache_blocks"] > 0:
+        size: int = 2 ** round(log2(tokens / counts["kv_cache_blocks"]))
+        return size if abs(size * counts["kv_cache_blocks"] / tokens - 1) < 0.02 else None
+    return settings.get("block_size")

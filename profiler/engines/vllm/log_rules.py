@@ -1,169 +1,264 @@
-"""The lines of vLLM's log that we understand.
+"""The lines of vLLM's log that we understand, by the releases that print them.
 
-A group's name is the fact that it states. A name that ends in `_gib` is a size on the rank that
-printed the line; vLLM means GiB even where it writes GB.
+vLLM means GiB even where it writes GB. Where a line's meaning changed and its words did not, the
+release's `Traits` decide.
 """
 
-import re
-from dataclasses import dataclass
+from functools import partial
 
 from profiler.core.figures import Outcome, Phase
-
-_PLACEHOLDER = re.compile(r"<<(\w+)>>")
-
-
-@dataclass(frozen=True)
-class Rule:
-    keyword: str
-    """Plain text that the line must hold. The pattern is matched from its end."""
-    pattern: re.Pattern[str]
-    begins: Phase | None = None
-    only_in: tuple[Phase, ...] = ()
-    """The phases from which `begins` is entered; any if empty."""
-    states: tuple[str, str] | None = None
-
-
-def _rule(
-    keyword: str,
-    rest: str = "",
-    begins: Phase | None = None,
-    only_in: tuple[Phase, ...] = (),
-    states: tuple[str, str] | None = None,
-) -> Rule:
-    """`<<name>>` in `rest` stands for a number."""
-    pattern = _PLACEHOLDER.sub(r"(?P<\1>-?\\d[\\d,]{0,20}(?:\\.\\d{1,20})?)", rest)
-    return Rule(keyword, re.compile(pattern), begins, only_in, states)
-
+from profiler.engines.logs.rules import Grammar, Rule, Step
 
 _BEFORE_POOL = (Phase.STARTUP, Phase.LOAD, Phase.PROFILE)
 # A capture during the profile run is only a trial.
-_AFTER_POOL = (Phase.KV_ALLOCATION, Phase.WARMUP)
+_AFTER_POOL = (Phase.STARTUP, Phase.KV_ALLOCATION, Phase.WARMUP)
+_VERSION = r"(?P<version>\d[\w.+!-]{1,80}|dev)"
+_NUMBER = r"[\d.-]{1,30}"
 _COLD = ("compile_cache", "cold")
 _WARM = ("compile_cache", "warm")
+_SERVER = ("is_server", "yes")
+_STARTED = ("engine_started", "yes")
+_FINAL = ("pool_is_final", "yes")
 
-RULES = (
-    _rule("LLM engine (v", r"(?P<version>[^)\s]{1,60})\) with config"),
-    _rule("max_seq_len=", "<<max_model_len>>,"),
-    _rule("dtype=torch.", r"(?P<dtype>\w{1,20}), max_seq_len"),
-    _rule("device_config=", r"(?P<device>\w{1,10}),"),
-    _rule("'cudagraph_mode': <CUDAGraphMode.", r"(?P<cudagraph_mode>[A-Z_]{1,30})"),
-    _rule("setting cudagraph_mode=", r"(?P<cudagraph_mode>[A-Z_]{1,30})"),
-    _rule("Chunked prefill is enabled with max_num_batched_tokens=", "<<max_num_batched_tokens>>"),
-    _rule("Starting to load model", begins=Phase.LOAD, only_in=(Phase.STARTUP,)),
-    _rule("Loading model from scratch", begins=Phase.LOAD, only_in=(Phase.STARTUP,)),
-    _rule("Loading model weights took ", "<<weights_gib>> GB", Phase.PROFILE, _BEFORE_POOL),
-    _rule("Model loading took ", "<<weights_gib>> Gi?B", Phase.PROFILE, _BEFORE_POOL),
-    _rule("Compiling a graph for", states=_COLD),
-    _rule("Cache the graph", states=_COLD),
-    _rule("Directly load", states=_WARM),
-    # Engine V0
-    _rule("x gpu_memory_utilization (", r"[\d.]{1,20}\) = <<budget_gib>>GiB"),
-    _rule(
+_figure = partial(Rule, must_match=True)
+_weights = partial(_figure, begins=Phase.PROFILE, only_in=_BEFORE_POOL, step=Step.WEIGHTS)
+_pool = partial(_figure, begins=Phase.KV_ALLOCATION, only_in=_BEFORE_POOL, step=Step.POOL)
+_capture = partial(Rule, begins=Phase.GRAPH_CAPTURE, only_in=_AFTER_POOL)
+_ready = partial(Rule, begins=Phase.IDLE, step=Step.END)
+_loading = partial(Rule, begins=Phase.LOAD, only_in=(Phase.STARTUP,))
+
+USAGE_LINE = "KV cache usage: "
+
+_EVERY_RELEASE = (
+    Rule("vLLM API server version ", _VERSION, states=_SERVER, step=Step.BANNER),
+    Rule("args: Namespace(", states=_SERVER, step=Step.ARGUMENTS),
+    Rule("LLM engine ", rf"(?:\(v{_VERSION}\))? with config", step=Step.ENGINE),
+    Rule("Automatically detected platform ", "(?P<device>[a-z]{2,10})", yields=True),
+    Rule("device_config=cpu", states=("device", "cpu")),
+    Rule("Using ROCm", states=("platform", "rocm")),
+    Rule("HIP out of memory", states=("platform", "rocm")),
+    Rule("device_name=", r"(?P<gpu>(?:NVIDIA|Tesla|AMD)[\w-]{1,80})"),
+    Rule(
+        "Chunked prefill is enabled with max_num_batched_tokens=", r"<<max_num_batched_tokens>>\."
+    ),
+    _loading("Starting to load model"),
+    _loading("Using model weights format"),
+    _loading("checkpoint shards: "),
+    _figure(
+        "Maximum concurrency for ",
+        "<<max_model_len>> tokens per request: <<max_concurrency>>x",
+        Phase.KV_ALLOCATION,
+        _BEFORE_POOL,
+        step=Step.POOL,
+    ),
+    _capture("Capturing CUDA graph"),
+    _figure(
+        "Graph capturing finished in ",
+        rf"{_NUMBER} secs(?:\.|, took <<cuda_graph_gib>> GiB)",
+        Phase.WARMUP,
+        (Phase.STARTUP, Phase.KV_ALLOCATION, Phase.GRAPH_CAPTURE),
+    ),
+    Rule("init engine (profile, create kv cache", "", Phase.WARMUP, states=_STARTED),
+    Rule(" total capacity of ", "<<device_total>> GiB", yields=True),
+    Rule(" total capacty of ", "<<device_total>> GiB", yields=True),  # PyTorch 2.1's spelling
+    Rule("model's max seq len (", r"<<max_model_len>>\)"),
+    _ready("Application startup complete"),
+    _ready("Uvicorn running on"),
+    _ready("Starting vLLM API server", r"\d* on http"),
+    _ready("Processed prompts: "),
+    Rule("GPU KV cache usage: ", "<<kv_usage_percent>>%", Phase.IDLE),
+    Rule("EngineCore encountered a fatal error", states=("died", "yes")),
+    Rule("Engine background task failed", states=("died", "yes")),
+)
+
+_ENGINE_V0 = (
+    Rule("Initializing a V0 LLM engine", states=("VLLM_USE_V1", "0")),
+    _weights("Loading model weights took ", "<<weights_gib>> GB"),
+    _pool(
+        "Memory profiling results: ",
+        r"(?:duration=\S{1,30}?,?)?total_gpu_memory=<<device_total>>GiB.{0,300}?"
+        r"non_torch_memory=<<non_torch_gib>>GiB,? kv_cache_size=<<kv_cache_gib>>GiB,? "
+        r"gpu_memory_utilization=<<rounded_utilization>>",
+    ),
+    _figure(
+        "total_gpu_memory (",
+        r"<<device_total>>GiB\) x gpu_memory_utilization \(<<rounded_utilization>>\) = "
+        "<<budget_gib>>GiB",
+    ),
+    Rule("model weights take ", "<<weights_gib>>GiB", yields=True),
+    _pool(
         "; non_torch_memory takes ",
         "<<non_torch_gib>>GiB; PyTorch activation peak memory takes <<activation_gib>>GiB; "
         "the rest of the memory reserved for KV Cache is <<kv_cache_gib>>GiB",
-        Phase.KV_ALLOCATION,
-        _BEFORE_POOL,
     ),
     *(
-        _rule(f"# {device} blocks: ", "<<kv_cache_blocks>>, #", Phase.KV_ALLOCATION, _BEFORE_POOL)
-        for device in ("GPU", "CUDA", "cuda")
+        _pool(f"# {device} blocks: ", "<<kv_cache_blocks>>,? #", states=("is_v0", "yes"))
+        for device in ("GPU", "CUDA", "cuda", "rocm", "cpu", "hpu", "xpu", "tpu")
     ),
-    # Engine V1
-    _rule("torch peak memory increase: ", "<<activation_gib>>GiB"),
-    _rule("non-torch forward increase memory: ", "<<non_torch_gib>>GiB"),
-    _rule("Free memory on device (", r"<<free_gib>>/<<total_gib>> GiB\) on startup\."),
-    _rule(
+    Rule("# CPU blocks: ", "<<cpu_blocks>>$", yields=True),
+    _capture("Capturing the model for CUDA graphs"),
+    _capture("Capturing cudagraphs"),
+    Rule("can be stored in KV cache (", r"<<kv_cache_tokens>>\)"),
+)
+
+_FROM_0_8 = (
+    Rule("non-default args: ", "{", step=Step.ARGUMENTS),
+    Rule("Using max model len ", "<<max_model_len>>$", yields=True),
+    _loading("Loading model from scratch"),
+    _weights("Model loading took ", "<<weights_gib>> Gi?B"),
+    Rule("Compiling a graph for", states=_COLD),
+    Rule("Cache the graph", states=_COLD),
+    Rule("Directly load", states=_WARM),
+    Rule("Using FlashInfer for top-p", states=("VLLM_USE_FLASHINFER_SAMPLER", "1")),
+    Rule("PyTorch-native implementation of top-p", states=("VLLM_USE_FLASHINFER_SAMPLER", "0")),
+    _pool("KV cache size: ", "<<kv_cache_tokens>> tokens"),
+    Rule("models's max seq len (", r"<<max_model_len>>\)"),
+    Rule("larger than the available KV cache memory (", "<<kv_cache_gib>> GiB", yields=True),
+    Rule("after num_gpu_blocks is: ", "<<blocks_of_all_engines>>$", states=_STARTED),
+)
+
+_FROM_0_9 = (
+    _figure("torch peak memory increase: ", "<<activation_gib>>GiB"),
+    _figure("non-torch forward increase memory: ", "<<non_torch_gib>>GiB"),
+    Rule("; weights memory: ", "<<weights_gib>>GiB", yields=True),
+    Rule("requested GPU memory: ", "<<budget_gib>> GiB"),
+    Rule("Requested memory: ", r"<<rounded_utilization>> \(util\), <<budget_gib>> GiB"),
+    _pool("Available KV cache memory: ", "<<kv_cache_gib>> GiB"),
+    _figure(
+        "Free memory on device ",
+        r"(?:[a-z]{2,5}(?::\d{1,3})?)?\(<<free_gib>>/<<device_total>> GiB\) on startup",
+    ),
+    Rule("desired GPU memory utilization (", r"<<gpu_memory_utilization>>, <<budget_gib>> GiB"),
+)
+
+_FROM_0_10 = (
+    Rule(
+        "setting cudagraph_mode=", r"(?P<cudagraph_mode>FULL_AND_PIECEWISE|FULL_DECODE_ONLY|[A-Z]+)"
+    ),
+    Rule("Setting attention block size to ", "<<block_size>> tokens"),
+    _figure(
+        "Desired GPU memory utilization is (", "<<gpu_memory_utilization>>, <<budget_gib>> GiB"
+    ),
+    _figure(
+        "Actual usage is ",
+        r"(?:<<stated_weights_gib>> GiB for weight|<<consumed_gib>> GiB for consumed memory "
+        r"\(weights \+ non-torch\)), <<stated_activation_gib>> GiB for peak activation, "
+        r"(?:<<non_torch_gib>> GiB for non-torch memory, )?and <<cuda_graph_gib>> GiB for CUDA",
+    ),
+    Rule("Current kv cache memory in use is ", "<<kv_cache_gib>> GiB", yields=True),
+    _pool("GiB, reserved ", "<<kv_cache_gib>> ?GiB memory for KV", states=_FINAL, must_match=False),
+    Rule(
         "worker init memory snapshot: ",
-        r"torch_peak=[\d.]{1,20}GiB, free_memory=<<free_gib>>GiB, total_memory=<<total_gib>>GiB",
+        rf"torch_peak={_NUMBER}GiB, free_memory=<<free_gib>>GiB, total_memory=<<device_total>>GiB",
     ),
-    _rule("worker requested memory: ", "<<budget_gib>>GiB"),
-    _rule("Estimated CUDA graph memory: ", "<<cuda_graph_estimate_gib>> GiB"),
-    _rule("GiB (actual), ", r"<<cuda_graph_estimate_gib>> GiB \(estimated\)"),
-    _rule("CUDA graph memory profiling is enabled", states=("graph_estimate_applied", "yes")),
-    _rule("Available KV cache memory: ", "<<kv_cache_gib>> GiB", Phase.KV_ALLOCATION, _BEFORE_POOL),
-    _rule(
-        "GiB, reserved ", "<<kv_cache_gib>> GiB memory for KV", Phase.KV_ALLOCATION, _BEFORE_POOL
-    ),
+    Rule("worker requested memory: ", "<<budget_gib>>GiB"),
+)
+
+_FROM_0_14 = (
+    Rule("█  version ", _VERSION, states=_SERVER, step=Step.BANNER),
+    Rule("█  model ", r"(?P<model>\S{1,300})"),
+    Rule("vLLM server version ", _VERSION + "(?=,)", states=_SERVER, step=Step.BANNER),
+    _ready("Starting vLLM server on http"),
+    Rule("Auto-fit max_model_len: reduced from ", r"\d+ to <<max_model_len>> to"),
+    Rule("Using V2 Model Runner", states=("VLLM_USE_V2_MODEL_RUNNER", "1")),
     *(
-        _rule(f"{how} set (", r"<<kv_cache_gib>>/[\d.]+\) GiB for KV", Phase.KV_ALLOCATION)
+        _pool(f"{how} set (", rf"<<kv_cache_gib>>/{_NUMBER}\) GiB for KV", states=("device", "cpu"))
         for how in ("Explicitly", "Auto")
     ),
-    _rule("KV cache size: ", "<<kv_cache_tokens>> tokens", Phase.KV_ALLOCATION, _BEFORE_POOL),
-    _rule("Maximum concurrency for ", "<<max_model_len>> tokens per request: <<max_concurrency>>x"),
-    _rule("Capturing CUDA graph", begins=Phase.GRAPH_CAPTURE, only_in=_AFTER_POOL),
-    _rule("Capturing cudagraphs", begins=Phase.GRAPH_CAPTURE, only_in=_AFTER_POOL),
-    _rule(
-        "Graph capturing finished in ",
-        r"[\d.]{1,30} secs(?:, took <<cuda_graph_gib>> GiB)?",
-        Phase.WARMUP,
-        (Phase.KV_ALLOCATION, Phase.GRAPH_CAPTURE),
+)
+
+_FROM_0_18 = (
+    _figure("Estimated CUDA graph memory: ", "<<cuda_graph_estimate_gib>> GiB"),
+    _figure(
+        "CUDA graph pool memory: ",
+        r"<<cuda_graph_gib>> GiB \(actual\), <<cuda_graph_estimate_gib>> GiB \(estimated\)",
     ),
-    _rule("Desired GPU memory utilization is (", r"[\d.]{1,20}, <<budget_gib>> GiB\)"),
-    _rule("GiB for weight, ", r"[\d.-]{1,20} GiB for peak activation, <<non_torch_gib>> GiB"),
-    _rule("Actual usage is ", "<<consumed_gib>> GiB for consumed memory"),
-    _rule("GiB for weight, ", "<<stated_activation_gib>> GiB for peak activation"),
-    _rule("(weights + non-torch), ", "<<stated_activation_gib>> GiB for peak activation"),
-    _rule(", and ", "<<cuda_graph_gib>> GiB for CUDAGraph memory"),
-    # From 0.34 the pool is sized again after warm-up, and these figures are the final ones.
-    _rule(
-        "GiB committed to the KV cache, ",
-        "<<final_activation_gib>> GiB kept for transient activations",
+    Rule(
+        "graph memory profiling is enabled",
+        states=("VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS", "1"),
+    ),
+    Rule(
+        "graph memory profiling is disabled",
+        states=("VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS", "0"),
+    ),
+    Rule("The current --gpu-memory-utilization=", "<<gpu_memory_utilization>> is"),
+)
+
+# The pool is sized again after warm-up, and these figures are the final ones.
+_FROM_0_34 = (
+    Rule("Disabling the extensible KV cache", states=("enable_extensible_kv_cache", "false")),
+    _figure(
+        "Memory after warmup: ",
+        r".{0,80}?, <<final_activation_gib>> GiB kept for transient activations"
+        r"(?:.{0,200}?; <<kv_cache_blocks>> KV cache blocks \(<<kv_cache_gib>> GiB\))?",
         Phase.KV_ALLOCATION,
+        states=_FINAL,
     ),
-    _rule(
+    _figure(
         "Extended KV cache to ",
         r"<<kv_cache_blocks>> blocks \(<<kv_cache_gib>> GiB\)",
         Phase.WARMUP,
+        states=_FINAL,
     ),
-    _rule("init engine (profile, create kv cache, warmup model)", begins=Phase.WARMUP),
-    _rule("Application startup complete", begins=Phase.IDLE),
 )
 
-OUT_OF_MEMORY = (
-    "out of memory.",
-    "error: out of memory",
-    "out of memory occurred",
-    "OutOfMemoryError: ",
-    "CUBLAS_STATUS_ALLOC_FAILED",
-    "not enough GPU memory",
-    "can't allocate memory",
-    "std::bad_alloc",
+GRAMMAR = Grammar(
+    engine="vllm",
+    rules=(
+        *_EVERY_RELEASE,
+        *_ENGINE_V0,
+        *_FROM_0_8,
+        *_FROM_0_9,
+        *_FROM_0_10,
+        *_FROM_0_14,
+        *_FROM_0_18,
+        *_FROM_0_34,
+    ),
+    failures={
+        "on startup is less than desired": Outcome.INSUFFICIENT_FREE_MEMORY,
+        "allocation is less than requested memory for kv": Outcome.INSUFFICIENT_FREE_MEMORY,
+        "No available memory for the cache blocks": Outcome.NO_MEMORY_FOR_CACHE,
+        "leaving none for the KV cache": Outcome.NO_MEMORY_FOR_CACHE,
+        "Cannot auto-fit max_model_len": Outcome.NO_MEMORY_FOR_CACHE,
+        "larger than the available KV cache memory": Outcome.KV_CACHE_TOO_SMALL,
+        "maximum number of tokens that can be stored in KV cache": Outcome.KV_CACHE_TOO_SMALL,
+        "exceeds available Mamba cache blocks": Outcome.KV_CACHE_TOO_SMALL,
+        "must be divisible by tensor parallel size": Outcome.INVALID_SETTINGS,
+        "must be divisible by pipeline parallel size": Outcome.INVALID_SETTINGS,
+        "is not divisible by": Outcome.INVALID_SETTINGS,
+        "is not aligned with the quantized weight shape": Outcome.INVALID_SETTINGS,
+        "is greater than the derived max_model_len": Outcome.INVALID_SETTINGS,
+        "is smaller than max_model_len": Outcome.INVALID_SETTINGS,
+        "must be greater than or equal to max_num_seqs": Outcome.INVALID_SETTINGS,
+        "Bfloat16 is only supported on GPUs": Outcome.INVALID_SETTINGS,
+        "is not supported for the current GPU": Outcome.INVALID_SETTINGS,
+        "is not supported for quantization method": Outcome.INVALID_SETTINGS,
+        "Unknown quantization method": Outcome.INVALID_SETTINGS,
+        "does not match the quantization method": Outcome.INVALID_SETTINGS,
+        "No valid attention backend found": Outcome.INVALID_SETTINGS,
+        "Pipeline parallelism is not supported": Outcome.INVALID_SETTINGS,
+        "required GPUs exceeds the total number": Outcome.INVALID_SETTINGS,
+        "is larger than the number of available GPUs": Outcome.INVALID_SETTINGS,
+        "error: unrecognized arguments": Outcome.INVALID_SETTINGS,
+        "error: argument ": Outcome.INVALID_SETTINGS,
+        "Error in memory profiling": Outcome.ERROR,
+    },
+    traces={
+        "Failed to load model": Phase.LOAD,
+        ", in load_model": Phase.LOAD,
+        ", in determine_available_memory": Phase.PROFILE,
+        ", in determine_num_available_blocks": Phase.PROFILE,
+        ", in profile_": Phase.PROFILE,
+        ", in initialize_from_config": Phase.KV_ALLOCATION,
+        ", in initialize_cache": Phase.KV_ALLOCATION,
+        ", in _allocate_kv_cache": Phase.KV_ALLOCATION,
+        ", in compile_or_warm_up_model": Phase.WARMUP,
+        ", in capture_model": Phase.GRAPH_CAPTURE,
+        ", in execute_model": Phase.IDLE,
+        ", in run_busy_loop": Phase.IDLE,
+        ", in _run_engine": Phase.IDLE,
+    },
+    aftermath=("See root cause above", "the stack trace above", "See stack trace", "Cancelled"),
+    signature="/vllm/",
+    cues=("GiB", " GB", " blocks: ", "KV cache size"),
 )
-
-OUT_OF_MEMORY_OUTCOMES = {
-    Phase.STARTUP: Outcome.OOM_LOAD,
-    Phase.LOAD: Outcome.OOM_LOAD,
-    Phase.PROFILE: Outcome.OOM_PROFILE,
-    Phase.KV_ALLOCATION: Outcome.OOM_WARMUP,
-    Phase.GRAPH_CAPTURE: Outcome.OOM_GRAPH_CAPTURE,
-    Phase.WARMUP: Outcome.OOM_WARMUP,
-    Phase.IDLE: Outcome.OOM_SERVING,
-}
-
-FAILURES = {
-    "on startup is less than desired": Outcome.INSUFFICIENT_FREE_MEMORY,
-    "allocation is less than requested memory for kv": Outcome.INSUFFICIENT_FREE_MEMORY,
-    "No available memory for the cache blocks": Outcome.NO_MEMORY_FOR_CACHE,
-    "leaving none for the KV cache": Outcome.NO_MEMORY_FOR_CACHE,
-    "larger than the available KV cache memory": Outcome.KV_CACHE_TOO_SMALL,
-    "maximum number of tokens that can be stored in KV cache": Outcome.KV_CACHE_TOO_SMALL,
-    "exceeds available Mamba cache blocks": Outcome.KV_CACHE_TOO_SMALL,
-    "must be divisible by tensor parallel size": Outcome.INVALID_SETTINGS,
-    "is not divisible by": Outcome.INVALID_SETTINGS,
-    "is greater than the derived max_model_len": Outcome.INVALID_SETTINGS,
-    "is smaller than max_model_len": Outcome.INVALID_SETTINGS,
-    "must be greater than or equal to max_num_seqs": Outcome.INVALID_SETTINGS,
-    "Bfloat16 is only supported on GPUs": Outcome.INVALID_SETTINGS,
-    "is not supported for the current GPU": Outcome.INVALID_SETTINGS,
-    "Unknown quantization method": Outcome.INVALID_SETTINGS,
-    "does not match the quantization method": Outcome.INVALID_SETTINGS,
-    "No valid attention backend found": Outcome.INVALID_SETTINGS,
-    "Pipeline parallelism is not supported": Outcome.INVALID_SETTINGS,
-    "error: unrecognized arguments": Outcome.INVALID_SETTINGS,
-    "error: argument ": Outcome.INVALID_SETTINGS,
-    "Error in memory profiling": Outcome.ERROR,
-}
-
-AFTERMATH = ("See root cause above", "check the stack trace above", "See stack trace", "Cancelled")
-"""Exceptions that only report an earlier one."""

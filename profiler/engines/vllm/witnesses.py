@@ -16,6 +16,7 @@ METRICS_FILE = "metrics.txt"
 VERSION_FILE = "version.json"
 
 _PROFILED_FIGURES = ("activation_bytes", "non_torch_bytes", "budget_bytes")
+_RESOLVED_SETTINGS = ("max_model_len", "max_num_batched_tokens", "dtype", "cudagraph_mode")
 _GRAPH_FIGURES = ("cuda_graph_bytes", "cuda_graph_estimate_bytes")
 
 
@@ -44,6 +45,10 @@ def hear_witnesses(
             silent[witness] = evidence.problems[file]
 
     from_log = reader.testimony(evidence.launched_settings.tensor_parallel_size or 1)
+    from_log.peak_kv_usage = None  # a reading every ten seconds misses a short workload's peak
+    from_log.settings = {
+        name: value for name, value in from_log.settings.items() if name in _RESOLVED_SETTINGS
+    }
     from_log.not_applicable = _not_applicable(evidence)
     from_log.versions = {"vllm": version} if version else {}
     heard["log"] = from_log
@@ -88,4 +93,4 @@ def _complete_counts(heard: dict[str, Testimony], evidence: Evidence, traits: Tr
     usage = max((reading.kv_usage or 0 for _, reading in readings), default=0)
     if usage:  # a request always holds a block, so 0 means that every reading missed the load
         usable = blocks - 1 if traits.usage_leaves_out_null_block else blocks
-        metrics.used_blocks = round(usage * usable)
+        metrics.used_blocks, metrics.peak_kv_usage = round(usage * usable), usage

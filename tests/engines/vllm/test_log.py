@@ -56,7 +56,7 @@ CONSUMED_ERA = [
 def test_the_graph_estimate_is_taken_out_of_the_activation_only_where_it_was_added():
     applied = in_gib(read(CONSUMED_ERA).ranks[0])
     assert (applied["activation_bytes"], applied["non_torch_bytes"]) == (1.1, 0.5)
-    not_applied = [line for line in CONSUMED_ERA if "is enabled" not in line]
+    not_applied = [line.replace("is enabled", "is disabled") for line in CONSUMED_ERA]
     assert in_gib(read(not_applied).ranks[0])["activation_bytes"] == 1.5
 
 

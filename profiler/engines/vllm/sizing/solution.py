@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from profiler.core.constants import Calibration, Linear
 from profiler.core.figures import Outcome, RankFigures
+from profiler.core.prediction import Room
 from profiler.core.units import format_bytes
 from profiler.engines.vllm.sizing import budget
 from profiler.engines.vllm.sizing.budget import Pool, StageSizing
@@ -60,6 +61,20 @@ class Solution(NamedTuple):
         if gpu is None or self.pool is None:
             return None
         return gpu.total_bytes - max(self.device_bytes(stage) or 0 for stage in self.stages)
+
+    def room(self) -> Room:
+        problem, stage, gpu = self.problem, self.limiting_stage, self.problem.resolved.gpu
+        length = self.pool.max_model_len if self.pool else problem.resolved.max_model_len
+        blocks = problem.layout.blocks_per_request(length)
+        blocks += problem.resolved.traits.fit_leaves_out_null_block
+        override = problem.request.settings.num_gpu_blocks_override
+        return Room(
+            loaded=gpu.total_bytes - stage.resident_bytes if gpu else 0,
+            activation=stage.sizes.get("activation_bytes", 0),
+            spare=self.spare_bytes() or 0,
+            pool=override * stage.problem.block_bytes if override else stage.available_bytes,
+            request=blocks * stage.problem.block_bytes,
+        )
 
     def stage_figures(self, index: int) -> RankFigures:
         problem, stage, pool = self.problem, self.stages[index], self.pool

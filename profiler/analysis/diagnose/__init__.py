@@ -1,0 +1,156 @@
+"""From a record to what went wrong and what would mend it. It is pure, and needs no network."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from profiler.analysis.diagnose.by_model import Model, Trial, trial_of
+from profiler.analysis.diagnose.facts import LATE_FAILURES, POOL_FAILURES, Facts, facts_of
+from profiler.analysis.diagnose.levers import LENGTH, SEQS
+from profiler.analysis.diagnose.pool import describe_pool
+from profiler.analysis.diagnose.remedies import remedies_by_figures, remedies_by_model
+from profiler.architecture import Config
+from profiler.core.constants import Calibration
+from profiler.core.diagnosis import Diagnosis, Remedy
+from profiler.core.errors import InputError
+from profiler.core.figures import Outcome, Phase
+from profiler.core.record import Record
+from profiler.core.request import Request
+from profiler.core.units import format_bytes
+from profiler.estimate.calibration_file import shipped_calibration
+from profiler.hardware import find_gpu
+
+__all__ = ["diagnose"]
+
+_FAILURES = {
+    Outcome.INVALID_SETTINGS: (Phase.STARTUP, "The engine refused its settings"),
+    Outcome.INSUFFICIENT_FREE_MEMORY: (Phase.STARTUP, "Less memory was free than the budget"),
+    Outcome.OOM_LOAD: (Phase.LOAD, "Memory ran out while the weights were loading"),
+    Outcome.OOM_PROFILE: (Phase.PROFILE, "Memory ran out in the trial step that sizes the pool"),
+    Outcome.NO_MEMORY_FOR_CACHE: (Phase.KV_ALLOCATION, "Nothing was left for the KV pool"),
+    Outcome.KV_CACHE_TOO_SMALL: (Phase.KV_ALLOCATION, "The KV pool is too small"),
+    Outcome.OOM_GRAPH_CAPTURE: (Phase.GRAPH_CAPTURE, "Memory ran out in CUDA graph capture"),
+    Outcome.OOM_WARMUP: (Phase.WARMUP, "Memory ran out in the warm-up"),
+    Outcome.OOM_SERVING: (Phase.WORKLOAD, "Memory ran out under load"),
+}
+_UNEXPLAINED = {
+    Outcome.INCOMPLETE: "The evidence stops before the start ends, and names no failure.",
+    Outcome.TIMEOUT: "Time ran out, and nothing shows a lack of memory.",
+    Outcome.ERROR: "It ended in an error, and nothing shows a lack of GPU memory.",
+}
+
+
+def diagnose(
+    record: Record, request: Request | None, config: Config | None, calibration: Calibration | None
+) -> Diagnosis | None:
+    """The model is used only if there are both a request and a config."""
+    facts = _with_the_gpu(facts_of(record), record.gpu)
+    if record.outcome is Outcome.OK:
+        summary = describe_pool(record, facts)
+        return Diagnosis(summary=summary) if summary else None
+    if record.outcome not in _FAILURES:
+        return _without_a_shortage(record)
+    stage = _FAILURES[record.outcome][0]
+    if blocks := facts.said.get("state_blocks"):
+        return Diagnosis(
+            stage=stage,
+            summary=f"Each request of a batch needs a state block, and the pool has {blocks:,}.",
+            remedies=(
+                Remedy(
+                    text=f"Lower {SEQS} to {blocks}.", settings={SEQS: blocks}, checked_by="figures"
+                ),
+            ),
+        )
+    trial = None
+    if request is not None and config is not None:
+        trial = trial_of(Model(request, config, calibration or shipped_calibration()), facts)
+    facts = trial.facts if trial else facts
+    changes = list(remedies_by_model(trial) if trial else remedies_by_figures(facts))
+    shortfall, how_much = _shortfall(facts, trial)
+    sentences = [f"{_what_happened(facts)}{how_much}.", *_caveats(record, trial, changes)]
+    return Diagnosis(
+        stage=stage,
+        summary=" ".join(sentences),
+        shortfall_bytes=shortfall,
+        remedies=(*changes, *_beyond_the_settings(facts, trial, bool(changes))),
+    )
+
+
+def _with_the_gpu(facts: Facts, name: str | None) -> Facts:
+    with suppress(InputError):
+        gpu = find_gpu(name or "", facts.total)
+        return facts._replace(total=gpu.total_bytes, capability=gpu.compute_capability)
+    return facts
+
+
+def _without_a_shortage(record: Record) -> Diagnosis | None:
+    if "Error in memory profiling" in (record.reason or ""):
+        return Diagnosis(
+            stage=Phase.PROFILE,
+            summary="Another process freed memory while vLLM was measuring its own.",
+            remedies=(Remedy(text="Start again when nothing else starts or stops on the GPU."),),
+        )
+    summary = _UNEXPLAINED.get(record.outcome)
+    return Diagnosis(stage=record.last_phase, summary=summary) if summary else None
+
+
+def _what_happened(facts: Facts) -> str:
+    text, length = _FAILURES[facts.outcome][1], facts.settings.get(LENGTH)
+    if facts.engine == "transformers":
+        return text.replace("the trial step that sizes the pool", "the first step")
+    if facts.outcome is Outcome.KV_CACHE_TOO_SMALL and length:
+        return f"{text} for one request of {length:,} tokens"
+    return f"{text}, with the pool in place" if facts.outcome in LATE_FAILURES else text
+
+
+def _shortfall(facts: Facts, trial: Trial | None) -> tuple[int | None, str]:
+    """The bytes, and the end of a sentence that gives them."""
+    short = facts.shortfall
+    if trial and facts.outcome in POOL_FAILURES and not facts.request:
+        pool = trial.observed_pool
+        if pool is not None and pool < trial.failed.request:
+            short = trial.failed.request - pool
+            return short, f": it is {format_bytes(short)} short of one request"
+    is_modelled = facts.outcome not in (Outcome.INVALID_SETTINGS, Outcome.INSUFFICIENT_FREE_MEMORY)
+    modelled = -trial.room_at_failure if trial and is_modelled else 0
+    if modelled > (short or 0) and not (short and facts.outcome in POOL_FAILURES):
+        return modelled, f": by the model, it is {format_bytes(modelled)} short"
+    if short:
+        is_exact = "wanted" in facts.said or (facts.outcome in POOL_FAILURES and facts.request)
+        return short, f": it is {'' if is_exact else 'at least '}{format_bytes(short)} short"
+    return None, f": it holds {facts.longest:,}" if facts.longest else ""
+
+
+def _caveats(record: Record, trial: Trial | None, changes: list[Remedy]) -> Iterator[str]:
+    if record.outcome in LATE_FAILURES and any(each.checked_by for each in changes):
+        yield "What it would have gone on to need is unknown, so the changes add a margin."
+    if trial and _is_a_surprise(trial):
+        yield (
+            f"The model had expected {format_bytes(trial.room_at_failure)} to spare, and the "
+            "changes allow for that gap."
+        )
+    touched = {name for each in changes for name in each.settings} | {LENGTH}
+    if trial and (assumed := [name for name in record.assumed_settings if name in touched]):
+        yield f"Taken at the default, since the evidence does not show it: {', '.join(assumed)}."
+
+
+def _is_a_surprise(trial: Trial) -> bool:
+    return trial.facts.outcome is not Outcome.INSUFFICIENT_FREE_MEMORY and trial.room_at_failure > 0
+
+
+def _beyond_the_settings(facts: Facts, trial: Trial | None, has_changes: bool) -> Iterator[Remedy]:
+    if facts.outcome is Outcome.INVALID_SETTINGS:
+        return
+    if facts.on_cpu:
+        if facts.engine == "vllm" and facts.outcome in POOL_FAILURES and not has_changes:
+            yield Remedy(text="Set VLLM_CPU_KVCACHE_SPACE to the pool's size in GiB.")
+        if not trial:
+            yield Remedy(text="Free host memory, or raise the container's limit on it.")
+        return
+    if taken := facts.taken_by_others:
+        yield Remedy(text=f"Free the {format_bytes(taken)} in other use; nvidia-smi shows whose.")
+    elif trial and _is_a_surprise(trial) and trial.room_at_failure > 4 * facts.cushion:
+        yield Remedy(text="See with nvidia-smi whether another process uses the GPU.")
+    elif not has_changes:
+        yield Remedy(text="Use a GPU with more free memory, or a smaller model.")
+    if facts.engine == "tgi" and facts.outcome in LATE_FAILURES and facts.is_at_least("2.3"):
+        yield Remedy(text="Lower TGI_WIGGLE_ROOM, the share of memory that the pool may fill.")

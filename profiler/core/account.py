@@ -1,0 +1,40 @@
+"""What an engine that we did not start says of its own set-up."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from profiler.core.settings import SETTING_KINDS
+
+
+@dataclass
+class Account:
+    engine: str
+    version: str | None = None
+    likely_version: str | None = None
+    """Where the evidence states none, but has the marks of a release."""
+    model: str | None = None
+    gpu: str | None = None
+    gpu_total_bytes: int | None = None
+    backend: str | None = None
+    """`cuda`, `cpu`, `rocm` and so on."""
+    asked: dict[str, Any] = field(default_factory=dict)
+    """The settings that it was given."""
+    extra_args: tuple[str, ...] = ()
+    env: dict[str, str] = field(default_factory=dict)
+    """Variables that would select what it was seen to do."""
+    unshown: tuple[str, ...] = ()
+    """Settings that shape memory, and that may have had any value."""
+    has_started: bool = False
+
+
+def valid_settings(stated: dict[str, Any]) -> dict[str, Any]:
+    """Those of `stated` that are settings with a value that we know, as JSON values."""
+    settings = {}
+    for name, value in stated.items():
+        if name in SETTING_KINDS and value is not None:
+            try:
+                parsed = SETTING_KINDS[name].parse(value)
+            except ValueError:
+                continue
+            settings[name] = list(parsed) if isinstance(parsed, tuple) else parsed
+    return settings

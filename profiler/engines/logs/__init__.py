@@ -1,0 +1,1 @@
+"""What reading a log takes, whichever engine wrote it."""
