@@ -110,6 +110,10 @@ class Record(Data):
         return self.backend == "cpu" or (self.made_by == "run" and self.gpu is None)
 
     @property
+    def device(self) -> str:
+        return self.gpu or ("CPU" if self.on_cpu else "unknown")
+
+    @property
     def was_shared(self) -> bool:
         """Whether someone else used one of its GPUs."""
         return self.sampling is not None and any(device.shared for device in self.sampling.devices)

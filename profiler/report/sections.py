@@ -10,6 +10,7 @@ from profiler.core.record import Record
 from profiler.core.spec import Workload
 from profiler.core.units import GIB, MIB, format_bytes
 from profiler.report.axes import runs_section
+from profiler.report.diagnosis import diagnosis_sections
 from profiler.report.frame import baseline_errors, figure_frame, observed_need_bytes, relative_error
 from profiler.report.graph_overhead import graph_overheads
 from profiler.report.layout import Section
@@ -36,7 +37,7 @@ def report_sections(records: Sequence[Record]) -> list[Section]:
         _workload(numbered),
         _graphs(records),
         _baselines(numbered),
-        _remarks("Failed runs", ((n, r.reason) for n, r in numbered if r.reason)),
+        *diagnosis_sections(numbered),
         _remarks("Warnings", ((n, text) for n, r in numbered for text in r.warnings)),
         _remarks("Notes", ((n, text) for n, r in numbered for text in _notes(r))),
     ]
@@ -56,7 +57,7 @@ def _runs(records: Sequence[Record]) -> Section:
         {
             "model": record.model,
             "engine": f"{record.engine}-{record.engine_version or 'unknown'}",
-            "device": record.gpu or "CPU",
+            "device": record.device,
             **record.settings,
             **record.env,
             **({"workload": _show_workload(record.workload)} if record.workload else {}),
