@@ -7,13 +7,15 @@ from profiler.core.errors import InputError, KvscopeError, MachineError
 from profiler.core.version import VERSION
 
 if TYPE_CHECKING:
-    from profiler.api import load_records, load_results, predict, run
+    from profiler.api import attach, import_logs, load_records, load_results, predict, run
 
 __version__ = VERSION
 __all__ = [
     "InputError",
     "KvscopeError",
     "MachineError",
+    "attach",
+    "import_logs",
     "load_records",
     "load_results",
     "predict",

@@ -21,7 +21,7 @@ from profiler.engines.vllm.sizing.solution import solve
 from profiler.estimate import load_calibration, read_request
 from profiler.estimate.prediction import problem_of
 from profiler.estimate.run_request import request_of_run
-from profiler.store import RunFolder, read_evidence, read_record, record_files
+from profiler.store import RunFolder, read_evidence, read_record, read_stored_request, record_files
 
 _LARGEST_FIGURE = 2**50
 _LARGEST_GAP_BYTES = 5 * GIB
@@ -56,19 +56,24 @@ def read_sources(paths: Iterable[Path]) -> Sources:
     return sources
 
 
-def _observe(
-    name: str, request: Request, config: Config | None, outcome: Outcome, figures: dict[str, Any]
-) -> Observation | str:
+def _why_unfit(request: Request) -> str | None:
+    if request.engine != "vllm":
+        return "only vLLM has fitted constants."
     if request.on_cpu:
         return "a CPU has no fitted constants."
     if request.engine_version is None:
         return "the engine's version is not given."
+    effects = flags_with_effect(request.extra_args)
+    return next((f"{flag} is not modelled." for flag, effect in effects if effect != "none"), None)
+
+
+def _observe(
+    name: str, request: Request, config: Config | None, outcome: Outcome, figures: dict[str, Any]
+) -> Observation | str:
+    if reason := _why_unfit(request):
+        return reason
     if not figures.keys() - {"rank"}:
         return "no figure was measured."
-    if flag := next(
-        (f for f, effect in flags_with_effect(request.extra_args) if effect != "none"), None
-    ):
-        return f"{flag} is not modelled."
     try:
         problem = problem_of(request, config)
     except RefusedSettingsError:
@@ -101,10 +106,27 @@ def _from_record(folder: RunFolder) -> Observation | str:
     record = read_record(folder.record)
     if record.was_shared:
         return "someone else was using the GPU."
+    request = _request_of(record, folder)
+    if isinstance(request, str):
+        return request
+    config = load_config(str(folder.model_config)) if folder.model_config.exists() else None
+    return _observe(record.id, request, config, record.outcome, _limiting_figures(record))
+
+
+def _request_of(record: Record, folder: RunFolder) -> Request | str:
+    if record.made_by != "run":
+        if not folder.request.exists():
+            return f"it has no prediction; {record.made_by} it again with --model and --gpu."
+        if record.assumed_settings:
+            return (
+                f"it does not show {', '.join(record.assumed_settings)}; {record.made_by} it "
+                "again, and supply that with --set, --gpu, --model or --engine-version."
+            )
+        return read_stored_request(folder.request)
     if not folder.evidence.exists():
         return "its evidence.json is missing."
     evidence = read_evidence(folder.evidence)
-    request = request_of_run(
+    return request_of_run(
         evidence.spec,
         evidence.launched_settings,
         record.engine_version,
@@ -112,8 +134,6 @@ def _from_record(folder: RunFolder) -> Observation | str:
         evidence.env,
         record.compile_cache,
     )
-    config = load_config(str(folder.model_config)) if folder.model_config.exists() else None
-    return _observe(record.id, request, config, record.outcome, _limiting_figures(record))
 
 
 def _limiting_figures(record: Record) -> dict[str, Any]:

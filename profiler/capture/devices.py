@@ -102,6 +102,19 @@ def memory_in_use(devices: Sequence[Device]) -> dict[str, int | None]:
     return dict.fromkeys(uuids)
 
 
+def processes_on(devices: Sequence[Device]) -> dict[str, set[int]]:
+    """Process ids by UUID; none where NVML hides them."""
+
+    def pids(uuid: str) -> set[int]:
+        handle = _optional(pynvml.nvmlDeviceGetHandleByUUID, uuid)
+        listed = handle and _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
+        return {process.pid for process in listed or ()}
+
+    with suppress(pynvml.NVMLError):
+        return _ask_nvml(lambda: {device.uuid: pids(device.uuid) for device in devices})
+    return {device.uuid: set() for device in devices}
+
+
 def visibility_env(devices: Sequence[Device]) -> dict[str, str]:
     """The variables that give a server exactly these devices, in this order."""
     if not devices:

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import click
 
-from profiler.cli import calibrate, doctor, estimate, importing, report, run, scenarios
+from profiler.cli import attach, calibrate, doctor, estimate, importing, report, run, scenarios
 from profiler.cli.output import say
 from profiler.core.errors import InputError, KvscopeError, MachineError
 from profiler.core.version import VERSION
@@ -21,6 +21,7 @@ INTERRUPTED = 130
     commands=[
         run.run,
         importing.import_logs,
+        attach.attach,
         report.report,
         estimate.estimate,
         calibrate.calibrate,

@@ -12,6 +12,7 @@ from profiler.core.figures import Figures, Outcome, Phase, RankFigures
 from profiler.core.machine import Machine, Sampling
 from profiler.core.prediction import Prediction
 from profiler.core.spec import Workload
+from profiler.core.watch import Watch
 
 
 class PhaseMemory(Data):
@@ -74,6 +75,7 @@ class Record(Data):
     phases: tuple[PhaseMemory, ...] = ()
     workload: Workload | None = None
     workload_result: WorkloadResult | None = None
+    watch: Watch | None = None
     prediction: Prediction | None = None
     diagnosis: Diagnosis | None = None
 

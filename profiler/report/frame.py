@@ -33,7 +33,7 @@ def observed_need_bytes(record: Record) -> int | None:
     for rank in record.ranks:
         if not (rank.weights_bytes and rank.kv_cache_bytes and rank.max_concurrency):
             return None
-        if record.gpu is not None and rank.activation_bytes is None:
+        if not record.on_cpu and rank.activation_bytes is None:
             return None
         overheads = (
             rank.activation_bytes,
@@ -128,7 +128,7 @@ def _figures(record: Record) -> dict[str, Any]:
 
 def _circumstances(record: Record) -> dict[str, Any]:
     load = dict(record.workload_result or dict.fromkeys(WorkloadResult.model_fields))
-    workload = record.workload
+    workload, seen = record.workload, record.watch
     asked = {
         "concurrency": workload and workload.concurrency,
         "prompt_lengths": workload and show_value(workload.prompt_tokens, in_full=True),
@@ -138,6 +138,14 @@ def _circumstances(record: Record) -> dict[str, Any]:
         asked
         | load
         | {
+            "peak_kv_usage": record.peak_kv_usage,
+            **(
+                {"peak_running": seen.peak_running, "preemptions": seen.preemptions} if seen else {}
+            ),
+            "made_by": record.made_by,
+            "origin": record.origin,
+            "assumed_settings": " ".join(record.assumed_settings) or None,
+            "diagnosis": record.diagnosis and record.diagnosis.summary,
             "env": show_value(record.env) if record.env else None,
             "extra_args": shlex.join(record.extra_args) or None,
             "compile_cache": record.compile_cache,

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from pathlib import PurePath
 
 import pandas as pd
 
@@ -23,6 +24,7 @@ from profiler.report.text import (
     show_ranges,
     show_value,
 )
+from profiler.report.watch import watch_section
 
 Numbered = Sequence[tuple[int, Record]]
 
@@ -35,6 +37,7 @@ def report_sections(records: Sequence[Record]) -> list[Section]:
         _against_prediction(records),
         _pool_witnesses(numbered),
         _workload(numbered),
+        watch_section(numbered),
         _graphs(records),
         _baselines(numbered),
         *diagnosis_sections(numbered),
@@ -58,6 +61,7 @@ def _runs(records: Sequence[Record]) -> Section:
             "model": record.model,
             "engine": f"{record.engine}-{record.engine_version or 'unknown'}",
             "device": record.device,
+            **({"from": _show_origin(record.origin)} if record.origin else {}),
             **record.settings,
             **record.env,
             **({"workload": _show_workload(record.workload)} if record.workload else {}),
@@ -71,6 +75,10 @@ def _runs(records: Sequence[Record]) -> Section:
         "id": [record.id for record in records],
     }
     return runs_section("Runs", facts, trailing)
+
+
+def _show_origin(origin: str) -> str:
+    return origin if "://" in origin else PurePath(origin).name.removesuffix("#1")
 
 
 def _show_workload(workload: Workload) -> str:
@@ -87,7 +95,7 @@ def _split(numbered: Numbered) -> Section:
             record.observed.activation_bytes,
         ]
         for number, record in numbered
-        if any(getattr(record.observed, name) is not None for name in RESIDENT)
+        if record.observed.known().keys() & {*RESIDENT, "device_peak_bytes"}
     }
     largest = max((size or 0 for row in sizes.values() for size in row), default=0)
     unit, scale, pattern = ("GiB", GIB, ",.2f") if largest >= 8 * GIB else ("MiB", MIB, ",.1f")
@@ -131,7 +139,7 @@ def _pool_witnesses(numbered: Numbered) -> Section:
     for number, record in numbered:
         said = {name: figures.get("kv_cache_bytes") for name, figures in record.witnesses.items()}
         sampled = said.get("nvml", said.get("host"))
-        if record.outcome is Outcome.OK and record.observed.kv_cache_bytes is not None:
+        if record.outcome is Outcome.OK and len(list(filter(None, said.values()))) > 1:
             gap = relative_error(record.observed.kv_cache_bytes, sampled)
             sizes = said.get("probe"), said.get("log"), sampled
             rows.append([str(number), *map(_size, sizes), show_error(gap)])

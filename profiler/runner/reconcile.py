@@ -41,12 +41,13 @@ def figure_fields(
     ranks |= {each.rank for testimony in testimonies.values() for each in testimony.ranks}
     by_rank = {rank: findings_for(rank, testimonies, ranks_per_stage) for rank in sorted(ranks)}
     findings = by_rank[limiting]
+    usages = (each.peak_kv_usage for each in testimonies.values())
     fields = {
         "observed": Figures.of(findings.observed),
         "sources": {n: findings.sources[n] for n in FIGURE_NAMES if n in findings.sources},
         "unknown": {n: why_unknown(n) for n in FIGURE_NAMES if n not in findings.observed},
         "witnesses": findings.witnesses,
-        "peak_kv_usage": next(filter(None, (t.peak_kv_usage for t in testimonies.values())), None),
+        "peak_kv_usage": next((usage for usage in usages if usage is not None), None),
         "limiting_rank": limiting,
         "ranks": tuple(RankFigures.of(f.observed | {"rank": n}) for n, f in by_rank.items()),
     }

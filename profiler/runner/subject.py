@@ -13,7 +13,7 @@ from profiler.architecture.shipped import shipped_config, shipped_models
 from profiler.core.account import Account
 from profiler.core.constants import Calibration
 from profiler.core.errors import InputError, sentence
-from profiler.core.kinds import RELEASE
+from profiler.core.kinds import RELEASE, one_of
 from profiler.core.request import CPU, Request
 from profiler.core.settings import Settings
 from profiler.core.units import GIB
@@ -44,22 +44,24 @@ class Hints:
         *,
         engine: str | None = None,
         engine_version: str | None = None,
-        model: str | None = None,
+        model: str | Path | None = None,
         gpu: str | None = None,
         settings: Mapping[str, Any] | None = None,
-        calibration: Path | None = None,
+        calibration: str | Path | None = None,
     ) -> "Hints":
         """Raises InputError."""
         try:
+            engine = engine and one_of("vllm", "tgi").parse(engine)
             version = engine_version and RELEASE.parse(engine_version)
             given = Settings.parse(settings or {})
         except ValueError as error:
             raise InputError(sentence(str(error))) from error
         if gpu and gpu.lower() != CPU:
             find_gpu(gpu)
-        config = load_config(model) if model else None
-        constants = load_calibration(calibration) if calibration else None
-        return cls(engine, version, model, config, gpu, given, constants)
+        name = str(model) if model else None
+        config = load_config(name) if name else None
+        constants = load_calibration(Path(calibration).expanduser()) if calibration else None
+        return cls(engine, version, name, config, gpu, given, constants)
 
     @property
     def are_given(self) -> bool:

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from profiler.core.errors import InputError
 from profiler.core.evidence import SCHEMA_VERSION, Evidence
 from profiler.core.record import Record
+from profiler.core.request import Request, parse_request
 from profiler.store.results import RECORD_FILE
 
 _Stored = TypeVar("_Stored", Record, Evidence)
@@ -22,6 +23,14 @@ def read_record(path: Path) -> Record:
 
 def read_evidence(path: Path) -> Evidence:
     return _read(path, Evidence)
+
+
+def read_stored_request(path: Path) -> Request:
+    data = _read_json(path)
+    try:
+        return parse_request(data)
+    except InputError as error:
+        raise _damaged(path, str(error).rstrip(".")) from error
 
 
 def read_records(sources: Iterable[Path]) -> tuple[list[Record], list[str]]:
@@ -69,13 +78,17 @@ def _walk(folder: Path) -> Iterator[Path]:
             yield Path(parent, RECORD_FILE)
 
 
-def _read(path: Path, kind: type[_Stored]) -> _Stored:
+def _read_json(path: Path) -> object:
     try:
-        data = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
         raise _damaged(path, f"it is not valid JSON ({error})") from error
+
+
+def _read(path: Path, kind: type[_Stored]) -> _Stored:
+    data = _read_json(path)
     version = data.get("schema_version") if isinstance(data, dict) else None
     if not isinstance(version, int):
         raise _damaged(path, "it has no schema_version")
@@ -92,4 +105,4 @@ def _read(path: Path, kind: type[_Stored]) -> _Stored:
 
 
 def _damaged(path: Path, cause: str) -> InputError:
-    return InputError(f"{path} is damaged: {cause}. Run its scenario again to replace it.")
+    return InputError(f"{path} is damaged: {cause}. Run or import it again to replace it.")

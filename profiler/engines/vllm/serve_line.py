@@ -39,6 +39,7 @@ _EFFECTS: dict[Effect, str] = {
         r"|async_scheduling|performance_mode"  # these two are modelled
     ),
 }
+_MODELLED_FLAGS = ("async_scheduling", "performance_mode")
 _NEUTRAL_VALUES = {
     **dict.fromkeys(("data_parallel_size", "nnodes", "dcp", "pcp"), "1"),
     **dict.fromkeys(("decode_context_parallel_size", "prefill_context_parallel_size"), "1"),
@@ -78,6 +79,17 @@ def flags_with_effect(args: Sequence[str]) -> Iterator[tuple[str, Effect]]:
         is_off = name.startswith("no_") and effect_of(name[3:]) != "unknown"
         if flag and not is_off and values != [_NEUTRAL_VALUES.get(name)]:
             yield flag.partition(".")[0], effect_of(name)
+
+
+def bearing_on_memory(args: Sequence[str]) -> tuple[str, ...]:
+    """`args` without the port, the key and the like."""
+    return tuple(
+        word
+        for flag, values in _flags(args)
+        if effect_of(name := _name(flag.partition(".")[0])) != "none" or name in _MODELLED_FLAGS
+        for word in (flag, *values)
+        if word
+    )
 
 
 def effects_in(request: Request) -> dict[str, Effect]:

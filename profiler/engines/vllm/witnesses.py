@@ -26,7 +26,7 @@ def hear_witnesses(
     reader = VllmLogReader()
     for line in log:
         reader.feed(line)
-    version = reader.version or _served_version(documents.get(VERSION_FILE, ""))
+    version = reader.version or served_version(documents.get(VERSION_FILE, ""))
     traits = traits_of(version or evidence.engine_version)
     readers: dict[str, tuple[str, Callable[[str], Testimony]]] = {
         "probe": (PROBE_FILE, lambda text: read_probe(text, traits)),
@@ -56,7 +56,7 @@ def hear_witnesses(
     return heard, silent
 
 
-def _served_version(text: str) -> str | None:
+def served_version(text: str) -> str | None:
     try:
         return Version(json.loads(text)["version"]).public
     except (ValueError, LookupError, TypeError):

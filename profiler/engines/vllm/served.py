@@ -1,0 +1,141 @@
+"""What a running vLLM tells anyone who asks."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from profiler.architecture.model import Architecture, Attention
+from profiler.core.account import Account, valid_settings
+from profiler.core.errors import InputError
+from profiler.core.evidence import Testimony
+from profiler.engines.vllm import metrics
+from profiler.engines.vllm.serve_line import ServeLine, bearing_on_memory, parse_serve_line
+from profiler.engines.vllm.witnesses import METRICS_FILE, VERSION_FILE, served_version
+
+NAME = "vllm"
+_MODELS_FILE = "models.json"
+PAGES = {METRICS_FILE: "/metrics", VERSION_FILE: "/version", _MODELS_FILE: "/v1/models"}
+read_load = metrics.read_load
+
+_SETTING_LABELS = {
+    "gpu_memory_utilization": "gpu_memory_utilization",
+    "kv_cache_dtype": "cache_dtype",
+    "kv_cache_memory_bytes": "kv_cache_memory_bytes",
+    "num_gpu_blocks_override": "num_gpu_blocks_override",
+    "enable_prefix_caching": "enable_prefix_caching",
+}
+_ONLY_ON_THE_COMMAND_LINE = (
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "tensor_parallel_size",
+    "dtype",
+    "cudagraph_mode",
+)
+
+
+def recognises(pages: Mapping[str, str]) -> bool:
+    has_metrics = "\nvllm:" in f"\n{pages.get(METRICS_FILE, '')}"
+    return has_metrics or _base_model(pages).get("owned_by") == "vllm"
+
+
+def account(pages: Mapping[str, str], command: Sequence[str]) -> Account:
+    """`command` is the server's command line, where it runs on this machine."""
+    card, line, shown = _base_model(pages), _serve_line(command), _settings(pages)
+    version = pages.get(VERSION_FILE, "")
+    names = (
+        card.get("root"),
+        line and line.model,
+        card.get("id"),
+        _labels(pages).get("model_name"),
+    )
+    return Account(
+        engine=NAME,
+        version=served_version(version),
+        model=next((name for name in names if name and isinstance(name, str)), None),
+        backend=next((kind for kind in ("cpu", "rocm") if f"+{kind}" in version), None),
+        asked=valid_settings(line.settings) if line else {},
+        extra_args=bearing_on_memory(line.extra_args) if line else (),
+        unshown=()
+        if line
+        else tuple(
+            name
+            for name in ("max_model_len", "gpu_memory_utilization", *_ONLY_ON_THE_COMMAND_LINE)
+            if name not in shown
+        ),
+        has_started=True,
+    )
+
+
+def testimony(pages: Mapping[str, str], model: Architecture | None) -> Testimony:
+    page = pages.get(METRICS_FILE, "")
+    try:
+        said = metrics.read_cache_config(page)
+    except ValueError:
+        said = Testimony(
+            warnings=[
+                "The server's metrics do not describe its KV cache, as with --disable-log-stats. "
+                "`kvscope import` reads the capacity from its log."
+            ]
+        )
+    said.settings |= _settings(pages)
+    if (engines := metrics.count_engines(page)) > 1:
+        why = f"the server adds up {engines} data-parallel engines"
+        said.not_applicable |= dict.fromkeys(said.shared, why)
+        said.shared = {}
+        said.warnings.append(f"No capacity is given, since {why}. KV use is that of the fullest.")
+    elif "kv_cache_blocks" in said.shared and "kv_cache_tokens" not in said.shared:
+        _add_tokens(said, model, "mamba_page_size_padded" in _labels(pages))
+    return said
+
+
+def _add_tokens(said: Testimony, model: Architecture | None, has_state_layers: bool) -> None:
+    """Before 0.24 the page counts only blocks, of which a hybrid needs several for one token."""
+    size, length = said.settings.get("block_size"), said.settings.get("max_model_len")
+    if has_state_layers or (model and not _is_uniform(model)) or not isinstance(size, int):
+        why = "this release serves only a block count, which does not tell this model's tokens"
+        said.not_applicable |= dict.fromkeys(("kv_cache_tokens", "max_concurrency"), why)
+        return
+    said.shared["kv_cache_tokens"] = tokens = said.shared["kv_cache_blocks"] * size
+    if isinstance(length, int) and length > 0:
+        said.shared["max_concurrency"] = tokens / length
+    if model is None:
+        said.warnings.append(
+            "The token count is blocks × block size, which is too high for a hybrid model. "
+            "Give --model to have that checked."
+        )
+
+
+def _is_uniform(model: Architecture) -> bool:
+    """With latent attention, the engine may use larger blocks than the page says."""
+    mixers = [layer.mixer for layer in model.distinct_layers if layer.mixer]
+    spans = {(each.window, each.chunk) if isinstance(each, Attention) else None for each in mixers}
+    return len(spans) == 1 and None not in spans
+
+
+def _labels(pages: Mapping[str, str]) -> dict[str, str]:
+    with suppress(ValueError):
+        return metrics.read_labels(pages.get(METRICS_FILE, ""))
+    return {}
+
+
+def _settings(pages: Mapping[str, str]) -> dict[str, Any]:
+    labels = _labels(pages)
+    stated: dict[str, Any] = {name: labels.get(key) for name, key in _SETTING_LABELS.items()}
+    return valid_settings(stated | {"max_model_len": _base_model(pages).get("max_model_len")})
+
+
+def _base_model(pages: Mapping[str, str]) -> dict[str, Any]:
+    """LoRA adapters come after it."""
+    with suppress(ValueError, LookupError, TypeError, RecursionError):
+        return dict(json.loads(pages[_MODELS_FILE])["data"][0])
+    return {}
+
+
+def _serve_line(command: Sequence[str]) -> ServeLine | None:
+    is_vllm = any(word.startswith("vllm.entrypoints.") for word in command) or (
+        "serve" in command and command[command.index("serve") - 1].endswith("vllm")
+    )
+    with suppress(InputError):
+        return parse_serve_line(command) if is_vllm else None
+    return None

@@ -1,0 +1,167 @@
+"""Watches a running server, and makes a record of it."""
+
+import hashlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from profiler.architecture import Architecture, read_architecture
+from profiler.capture.devices import memory_in_use
+from profiler.capture.local_server import LocalServer, find_local_server
+from profiler.capture.remote import Remote, parse_address
+from profiler.core.account import Account
+from profiler.core.errors import InputError
+from profiler.core.evidence import LoadReading, Testimony
+from profiler.core.figures import Phase, RankFigures
+from profiler.core.machine import SampledDevice, Sampling
+from profiler.core.record import Record
+from profiler.core.redaction import Redactor
+from profiler.core.watch import Moment, Watch, counter_fell
+from profiler.runner.greeting import Served, api_key_in, greet
+from profiler.runner.outside import Hearsay, record_of
+from profiler.runner.subject import Hints, subject_of
+from profiler.store import ResultsFolder
+
+_READINGS_FILE = "readings.jsonl"
+_SHORTEST_INTERVAL_S = 0.05
+
+
+@dataclass(frozen=True)
+class Vigil:
+    """What to watch, and for how long."""
+
+    url: str
+    duration_s: float = 30
+    interval_s: float = 1
+    gpus: str | None = None
+    api_key_variable: str | None = None
+
+
+class Watched(NamedTuple):
+    record: Record
+    was_interrupted: bool
+
+
+def attach(
+    vigil: Vigil,
+    hints: Hints,
+    results: ResultsFolder | None = None,
+    on_reading: Callable[[Moment], None] = lambda _: None,
+) -> Watched:
+    """An interrupt ends the watch early, and what was seen until then is kept."""
+    if vigil.interval_s < _SHORTEST_INTERVAL_S:
+        raise InputError(f"Give an interval of at least {_SHORTEST_INTERVAL_S} s.")
+    url, key = parse_address(vigil.url), api_key_in(vigil.api_key_variable)
+    if results:
+        results.create()
+    started_at = datetime.now(UTC)
+    moments: list[Moment] = []
+    missed, was_interrupted = 0, False
+    with closing(Remote(url, key)) as remote:
+        served, pages, warnings = greet(remote, hints.engine, has_key=key is not None)
+        local = find_local_server(remote.peer, remote.port, vigil.gpus)
+        try:
+            for moment, was_answered in _poll(vigil, remote, served, local):
+                moments.append(moment)
+                missed += not was_answered
+                on_reading(moment)
+        except KeyboardInterrupt:
+            was_interrupted = True
+
+    redactor = Redactor({"API_KEY": key or ""}, local.command)
+    pages = {name: redactor.text(text) for name, text in pages.items()}
+    account = _with_device(served.account(pages, redactor.args(local.command)), local)
+    said = served.testimony(pages, _architecture(account, hints))
+    said.peak_kv_usage = max((m.kv_usage for m in moments if m.kv_usage is not None), default=None)
+    heard = Hearsay(
+        id=hashlib.sha256(f"{remote.address} {started_at}".encode()).hexdigest()[:12],
+        made_by="attach",
+        origin=remote.address,
+        account=account,
+        testimonies={"metrics": said, "nvml": _sampled_peaks(moments, local)},
+        why_unknown="a running server does not state it; its log may",
+        last_phase=Phase.IDLE,
+        started_at=started_at,
+        notes=(f"NVML was not read: {local.why_no_gpus}.",) if local.why_no_gpus else (),
+        warnings=(*warnings, *_doubts(moments, missed, local)),
+        more_fields={
+            "watch": Watch.of(moments, missed),
+            "machine": local.machine,
+            "sampling": _sampling(local, vigil.interval_s),
+        },
+    )
+    finished = record_of(heard, hints)
+    if results:
+        readings = "".join(f"{each.model_dump_json()}\n" for each in moments)
+        finished.store(results, pages | {_READINGS_FILE: readings})
+    return Watched(finished.record, was_interrupted)
+
+
+def _poll(
+    vigil: Vigil, remote: Remote, served: Served, local: LocalServer
+) -> Iterator[tuple[Moment, bool]]:
+    """One request at a time, so that a slow server is asked less often."""
+    start, devices = time.monotonic(), local.machine.devices if local.machine else ()
+    while True:
+        elapsed, load = time.monotonic() - start, None
+        with suppress(ConnectionError, ValueError, OverflowError):
+            load = served.read_load(remote.get("/metrics"))
+        used = tuple(memory_in_use(devices).values())
+        moment = Moment(time_s=round(elapsed, 3), gpu_bytes=used, **dict(load or LoadReading()))
+        yield moment, load is not None
+        if elapsed >= vigil.duration_s:
+            return
+        due = start + min(elapsed + vigil.interval_s, vigil.duration_s)
+        time.sleep(max(due - time.monotonic(), 0))
+
+
+def _with_device(account: Account, local: LocalServer) -> Account:
+    if local.machine is None:
+        return account
+    first = local.machine.devices[0]
+    return replace(account, gpu=first.name, gpu_total_bytes=first.cuda_total_bytes, backend="cuda")
+
+
+def _architecture(account: Account, hints: Hints) -> Architecture | None:
+    config = subject_of(account, {}, hints).config
+    with suppress(InputError):
+        model = read_architecture(config) if config else None
+        return model if model and model.is_exact else None
+    return None
+
+
+def _sampled_peaks(moments: Sequence[Moment], local: LocalServer) -> Testimony:
+    """Nothing tells which rank a GPU holds, so the fullest stands for all."""
+    peak = max((size for each in moments for size in each.gpu_bytes if size), default=None)
+    if peak is None:
+        why = local.why_no_gpus or "NVML gave no reading"
+        return Testimony(not_applicable={"device_peak_bytes": why})
+    return Testimony(ranks=[RankFigures(rank=0, device_peak_bytes=peak)])
+
+
+def _sampling(local: LocalServer, interval_s: float) -> Sampling | None:
+    if local.machine is None:
+        return None
+    devices = (
+        SampledDevice(id=each.uuid, baseline_bytes=None, other_processes=count, shared=bool(count))
+        for each, count in zip(local.machine.devices, local.other_processes, strict=True)
+    )
+    method = "NVML memory info, with no baseline"
+    return Sampling(kind="nvml", method=method, devices=tuple(devices), rate_hz=1 / interval_s)
+
+
+def _doubts(moments: Sequence[Moment], missed: int, local: LocalServer) -> Iterator[str]:
+    if missed:
+        yield f"/metrics gave no answer to {missed} of {len(moments)} readings."
+    if counter_fell(moments):
+        yield (
+            "The count of preemptions fell: the server restarted, or several are behind this "
+            "address. Attach to one server."
+        )
+    if any(local.other_processes):
+        yield "Other processes use the server's GPU, and the peak includes their memory."
+    elif None in local.other_processes:
+        yield "The peak is all that is in use on the GPU; other users cannot be ruled out."
