@@ -37,7 +37,7 @@ def torch_with_cuda(room_for_graphs):
     def graph(graph, pool, stream):
         if len(captured) == room_for_graphs:
             raise torch.OutOfMemoryError("CUDA out of memory.")
-        with mock.patch("torch.cuda.is_current_stream_capturing", lambda: True), _Capturing():
+        with mock.patch("torch.cuda.is_current_stream_capturing", return_value=True), _Capturing():
             yield
         captured.append(graph)
 

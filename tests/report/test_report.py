@@ -56,7 +56,7 @@ def test_the_table_shows_errors_and_failures():
     lines = [" ".join(line.split()) for line in text([measured(), FAILED]).splitlines()]
     assert "weights 1 80.00 GiB 80.00 GiB exact probe" in lines
     assert "KV tokens 1 1,000 1,020 +2.00% log" in lines
-    assert "#2: no room" in lines
+    assert lines[lines.index("Run 2: oom_load") + 1] == "Reason: no room"
 
 
 def test_the_table_fits_80_columns_however_many_axes_there_are():

@@ -26,6 +26,7 @@ def sweep(request, tmp_path_factory):
     workspace = Workspace(folder, nvml.env)
     workspace.scenario(
         engine={"command": STAND_IN_COMMAND, "version": request.param},
+        settings={"gpu_memory_utilization": 0.1},  # about the stand-in's budget
         sweep={"cudagraph_mode": ["NONE", "FULL_AND_PIECEWISE"]},
         env={"STAND_IN_VERSION": request.param, "STAND_IN_START_S": "1.2"},
         workload=WORKLOAD,

@@ -15,6 +15,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 PAGE = (DOCS / "scenarios.md").read_text(encoding="utf-8")
 PAGE_EXAMPLES = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
 RUN_COUNTS = {
+    "gpt2-precision": 4,
     "gpu-batch": 6,
     "gpu-calibrate": 13,
     "gpu-context": 4,

@@ -1,5 +1,7 @@
 """Judges changes with the analytical model, corrected for what the failed start showed."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from profiler.analysis.diagnose.by_figures import SLACK_BYTES, is_within_free_memory
@@ -28,7 +30,7 @@ class Forecast(NamedTuple):
     outcome: Outcome | None
     room: Room | None = None
     """None where the engine refuses the settings."""
-    settings: dict[str, Any] = {}
+    settings: Mapping[str, Any] = MappingProxyType({})
     total: int = 0
     capability: float | None = None
 
@@ -159,7 +161,7 @@ def trial_of(model: Model, facts: Facts) -> Trial | None:
         return None
     if forecast.outcome in _ORDER[:2] and facts.outcome in _ORDER[2:]:
         return None
-    stated = model.request.settings.given() | forecast.settings
+    stated = {**model.request.settings.given(), **forecast.settings}
     facts = facts._replace(
         settings={name: value for name, value in stated.items() if value is not None}
         | facts.settings,

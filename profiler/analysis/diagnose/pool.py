@@ -21,7 +21,7 @@ def describe_pool(record: Record, facts: Facts) -> str | None:
         )
     if capacity := _capacity(record, facts):
         sentences.append(f"{'It' if pool else 'The reserved KV pool'} holds {capacity}.")
-    peak = credible(record.workload_result and record.workload_result.peak_kv_usage)
+    peak = credible(record.peak_kv_usage)
     if pool and used and used <= pool:
         sentences.append(f"At the peak, {format_bytes(used)} ({used / pool:.1%}) was in use.")
     elif sentences and peak and peak <= 1:

@@ -21,7 +21,7 @@ from profiler.hardware import Gpu
 
 _NCCL_BYTES = GIB // 2
 _LOADING_GAP_SHARE = 0.02
-"""TGI joins projections on the GPU. Replaying that on torch's allocator leaves this much unusable."""
+"""TGI joins projections on the GPU. Replayed on torch's allocator, that wastes this much."""
 _RELATIVE_MARGINS = {
     "weights_bytes": 0.03,
     "activation_bytes": 0.3,

@@ -33,7 +33,7 @@ _RUNS_TRANSFORMERS_CODE = "3.1"
 _CHECKPOINT_METHODS = ("awq", "gptq", "marlin", "fp8", "compressed-tensors", "exl2")
 _HUNGRY_FLAGS = ("--speculate", "--lora-adapters")
 _HARMLESS_FLAG = (
-    r"--(max-input-(tokens|length)|enable-prefill-logprobs|sharded|max-batch-total-tokens"  # modelled
+    r"--(max-input-(tokens|length)|enable-prefill-logprobs|sharded|max-batch-total-tokens"
     r"|max-(concurrent-requests|waiting-tokens|client-batch-size|best-of|stop-sequences)"
     r"|max-top-n-tokens|waiting-served-ratio|validation-workers|host(name)?|[\w-]*port|master-addr"
     r"|shard-uds-path|[\w-]*cache(-override)?|json-output|otlp-[\w-]+|cors-[\w-]+|api-key"

@@ -190,7 +190,7 @@ class Shard(NamedTuple):
         )
 
     def with_guessed_prefill(self) -> "Shard":
-        """The launcher keeps its default within what it thinks fits. This is our reading of that."""
+        """The launcher keeps its default within what it thinks fits. This is our reading."""
         start = self.start
         if not start.prefill_is_guessed:
             return self
