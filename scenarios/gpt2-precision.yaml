@@ -5,7 +5,7 @@ engine: transformers
 
 settings:
   max_num_seqs: 1
-  max_model_len: 1024
+  max_model_len: 256  # a processor without 16-bit arithmetic takes minutes over more
 
 sweep:
   dtype: [float32, bfloat16]
