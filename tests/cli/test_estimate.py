@@ -102,3 +102,11 @@ def test_calibrate_never_overwrites_another_kind_of_file(kvscope, workspace):
     (workspace.path / "notes.json").write_text("mine")
     assert "Cannot write" in kvscope("calibrate", "out", "--out", "notes.json", status=2).err
     assert (workspace.path / "notes.json").read_text() == "mine"
+
+
+def test_a_pasted_tgi_line(kvscope):
+    line = f"text-generation-launcher --model-id {LLAMA_70B} --num-shard 4 --max-total-tokens 9000"
+    (answer,) = answers(kvscope("estimate", line, "--gpu", "h100", "--json"))
+    assert (answer["outcome"], answer["engine_version"], len(answer["ranks"])) == ("ok", "3.3.7", 4)
+    assert answer["settings"]["max_model_len"] == 9000
+    assert "wiggle room 0.9" in words(kvscope("estimate", line, "--gpu", "h100", "--explain"))

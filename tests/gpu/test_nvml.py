@@ -1,26 +1,21 @@
-"""What only a real card can confirm. They need a GPU that nobody else is using.
-
-torch runs in a child: this Python, or the one that KVSCOPE_TEST_TORCH_PYTHON names.
-"""
+"""What only a real card can confirm. They need a GPU that nobody else is using."""
 
 import os
 import signal
 import subprocess
-import sys
 import time
 from contextlib import contextmanager
 
 import pytest
 
-from profiler.capture.devices import find_machine, nvml_problem, visibility_env
+from profiler.capture.devices import visibility_env
 from profiler.capture.process import KeptProcess
 from profiler.capture.sampler import Sampler
 from profiler.core.samples import read_samples
 from profiler.core.units import GIB, MIB
+from tests.support.torch import PYTHON
 
 pytestmark = pytest.mark.gpu
-
-PYTHON = os.environ.get("KVSCOPE_TEST_TORCH_PYTHON", sys.executable)
 
 # pause() prints a value, then holds the GPU's memory still until the test sends SIGUSR1.
 PRELUDE = """
@@ -53,19 +48,6 @@ with torch.cuda.graph(graph):
     result = source + 1
 pause(torch.cuda.memory_reserved())
 """
-
-
-@pytest.fixture(scope="module")
-def devices():
-    if problem := nvml_problem():
-        pytest.skip(f"no usable GPU: {problem}")
-    found = find_machine().devices
-    if not found:
-        pytest.skip("CUDA_VISIBLE_DEVICES hides every GPU")
-    check = [PYTHON, "-c", "import torch; assert torch.cuda.is_available()"]
-    if subprocess.run(check, capture_output=True).returncode:
-        pytest.skip(f"{PYTHON} has no torch with CUDA; set KVSCOPE_TEST_TORCH_PYTHON")
-    return found
 
 
 def ask_torch(device, expression):

@@ -109,7 +109,7 @@ class Trial(NamedTuple):
         if room is None or forecast.outcome is not Outcome.OK:
             return False
         if facts.outcome is Outcome.INSUFFICIENT_FREE_MEMORY:
-            fits = is_within_free_memory(facts, changes[SHARE])
+            fits = SHARE in changes and is_within_free_memory(facts, changes[SHARE])
             return bool(fits and room.spare >= facts.taken_by_others)
         is_exact = self.observed_pool is not None and changes.keys() <= _MOVE_ONLY_THE_POOL
         margin = SLACK_BYTES if is_exact else _MODEL_ERROR_SHARE * forecast.total

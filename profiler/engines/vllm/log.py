@@ -36,7 +36,7 @@ _ALWAYS_ASKED = (
 )
 _FIGURE_LIKE = re.compile(
     r"(?i)(?:kv.cache|model load|weights? (?:took|take|memory)|graph (?:capturing|memory|pool))"
-    r".{0,80}?\d ?(?:Gi?B|MiB)|KV cache size|# \w+ blocks"
+    r".{0,80}?\d ?(?:Gi?B|MiB)|KV cache size.{0,20}?\d|# \w+ blocks"
 )
 _NO_FIGURE = re.compile(r"first-capture|Unsloth|Checkpoint size|(?i:cpu|host|offload|lmcache|swap)")
 _UNTAGGED_BUILD = (0, 1)
@@ -163,8 +163,10 @@ class VllmLogReader(TableReader):
         return failure
 
     def _has_started(self) -> bool:
-        if self.phase is Phase.IDLE or "is_server" in self.facts:
-            return self.phase is Phase.IDLE
+        if self.phase is Phase.IDLE:
+            return True
+        if "is_server" in self.facts:  # it counts the blocks once its engine is ready
+            return "blocks_of_all_engines" in self.facts and not self._failure.verdict(self.phase)
         # Engine V0 has nothing left to do after the capture, and at first said no more.
         return "engine_started" in self.facts or (
             "is_v0" in self.facts and self.phase is Phase.WARMUP
@@ -190,8 +192,13 @@ class VllmLogReader(TableReader):
         shards = tensor_parallel_size or settings.get("tensor_parallel_size")
         by_rank = self._workers.by_rank(shards or self._workers.shards_seen)
         usage = float(self.facts.get("kv_usage_percent", 0)) / 100
+        counts, unusable = self._counts(settings), {}
+        if any(counts.values()) and any(sizes.get("kv_cache") == 0 for sizes in by_rank.values()):
+            by_rank = {rank: _without(sizes, "kv_cache") for rank, sizes in by_rank.items()}
+            unusable["kv_cache_bytes"] = "the log rounds so small a pool to zero"
         return Testimony(
-            shared=self._counts(settings),
+            shared=counts,
+            not_applicable=unusable,
             ranks=[
                 rank_figures(rank, sizes, self._device == "cpu", self._estimate_is_added())
                 for rank, sizes in sorted(by_rank.items())
@@ -233,6 +240,10 @@ class VllmLogReader(TableReader):
             unshown=tuple(n for n in _SHAPING_SETTINGS if n not in shown and n not in at_default),
             has_started=self._has_started(),
         )
+
+
+def _without(sizes: dict[str, int], name: str) -> dict[str, int]:
+    return {each: size for each, size in sizes.items() if each != name}
 
 
 def _is_text(value: object) -> bool:

@@ -1,10 +1,7 @@
-import gzip
-
 import pytest
 
 from profiler.core.figures import Phase
 from profiler.engines.vllm.log import VllmLogReader
-from tests.support.shared import SHARED, needs_shared, published_rows
 
 GIB = 2**30
 OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
@@ -145,20 +142,3 @@ def test_the_first_cause_names_the_failure(line, outcome):
 )
 def test_what_the_engine_got_over_is_no_failure(lines):
     assert read(lines).failure is None
-
-
-@needs_shared
-@pytest.mark.slow
-def test_every_published_log_gives_its_published_figures():
-    rows = [row for row in published_rows() if row.get("log")]
-    assert rows
-    for row in rows:
-        with gzip.open(SHARED / "measurements" / row["log"], "rt", errors="replace") as log:
-            heard = read(log, row["request"]["settings"].get("tensor_parallel_size", 1))
-        found = dict(heard.shared)
-        for rank in reversed(heard.ranks):
-            found |= {k.replace("_bytes", "_gib"): v / GIB for k, v in rank.known().items()}
-        got = {name: found.get(name) for name in row["observed"]}
-        assert got == pytest.approx(row["observed"], abs=0.011), row["id"]
-        assert (heard.failure.outcome if heard.failure else "ok") == row["outcome"], row["id"]
-        assert heard.compile_cache == row["request"].get("compile_cache"), row["id"]

@@ -1,0 +1,66 @@
+import json
+import subprocess
+
+import pytest
+
+from tests.support.logs import OUT_OF_MEMORY, text_of, tgi_log, vllm_log, vllm_opening
+
+
+@pytest.fixture
+def logs(workspace):
+    folder = workspace.path / "logs"
+    (folder / "old").mkdir(parents=True)
+    (folder / "a.log").write_text(text_of(vllm_log()))
+    (folder / "old" / "b.txt").write_text(text_of(tgi_log()))
+    (folder / "notes.md").write_text("Nothing here.\n")
+    return folder
+
+
+def test_a_folder_is_imported_once_and_reports_like_a_run(kvscope, logs):
+    first = kvscope("import", "logs", "--out", "logs/out")
+    assert "Skipped: logs/notes.md" in first.err
+    assert "logs/out has 2 more." in first.err
+    assert "has 0 more, and had 2." in kvscope("import", "logs", "--out", "logs/out").err
+    rows = json.loads(kvscope("report", "logs/out", "--format", "json").out)
+    assert sorted(row["observed_kv_cache_tokens"] for row in rows) == [20_000, 24_576]
+
+
+def test_a_named_file_with_nothing_in_it_fails_and_costs_no_other(kvscope, logs):
+    done = kvscope("import", "logs/notes.md", "logs/a.log", "--json", status=2)
+    assert json.loads(done.out)["observed"]["kv_cache_tokens"] == 24_576
+    assert "1 of 2 files gave no record" in done.err
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["missing.log"], "does not exist"),
+        (["logs", "--gpu", "h1000"], "Unknown GPU"),
+        (["logs", "--set", "max_num_seqs"], "NAME=VALUE"),
+        (["logs", "--set", "max_seqs=1"], "max_num_seqs"),
+        (["logs", "--engine-version", "new"], "new"),
+    ],
+)
+def test_bad_options(kvscope, logs, args, message):
+    assert message in kvscope("import", *args, status=2).err
+
+
+def test_imported_logs_calibrate(kvscope, workspace):
+    for seqs in (8, 16, 32):
+        (workspace.path / f"{seqs}.log").write_text(text_of(vllm_log(16_384, max_num_seqs=seqs)))
+    kvscope("import", "8.log", "16.log", "32.log", "--gpu", "a10g", "--out", "out")
+    kvscope("calibrate", "out", "--out", "mine.json")
+
+    def error(*args):
+        record = json.loads(kvscope("import", "16.log", "--gpu", "a10g", "--json", *args).out)
+        return abs(record["predicted"]["kv_cache_tokens"] / 16_384 - 1)
+
+    assert error("--calibration", "mine.json") < error() / 2
+
+
+@pytest.mark.slow
+def test_a_crash_from_a_pipe_is_diagnosed(workspace):
+    child = workspace.start("import", "-", stdin=subprocess.PIPE)
+    stdout, _ = child.communicate(text_of([*vllm_opening("Qwen/Qwen3-32B"), OUT_OF_MEMORY]))
+    assert "Run 1: oom_load, in phase load" in stdout
+    assert "Try: Raise tensor_parallel_size to " in stdout
