@@ -20,6 +20,7 @@ RUN_COUNTS = {
     "gpu-calibrate": 13,
     "gpu-context": 4,
     "gpu-graphs": 8,
+    "gpu-tgi": 4,
     "quickstart": 8,
 }
 

@@ -168,7 +168,7 @@ class Shards:
 
 
 def start(release, args, shards):
-    log("Args {\n}")
+    log(f"Args {{\n    max_total_tokens: Some(\n        {args.max_total_tokens},\n    ),\n}}")
     log("Starting shard rank=0", "shard-manager: text_generation_launcher")
     shards.allocate(WEIGHTS)
     log("Shard ready in 1.0s rank=0", "shard-manager: text_generation_launcher")

@@ -35,9 +35,8 @@ def hear_witnesses(
         except ValueError as error:
             silent["info"] = f"{INFO_FILE} is unreadable: {error}"
         else:
-            if (
-                "kv_cache_tokens" in logged.not_applicable
-            ):  # only the log says that there is no pool
+            # Only the log says that there is no pool.
+            if "kv_cache_tokens" in logged.not_applicable:
                 heard["info"].shared = {}
     elif INFO_FILE in evidence.problems:
         silent["info"] = evidence.problems[INFO_FILE]

@@ -6,13 +6,17 @@
 
 import argparse
 import csv
+import ctypes
 import json
 import os
 import signal
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
+
+PR_SET_CHILD_SUBREAPER = 36
 
 
 def fields(option):
@@ -42,9 +46,15 @@ def docker(address, *argv):
 
 def init(*command):
     # This container has no network of its own, so its server is moved to loopback.
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     child = subprocess.Popen([word.replace("0.0.0.0", "127.0.0.1") for word in command])
     signal.signal(signal.SIGTERM, lambda *_: child.terminate())
-    sys.exit(child.wait())
+    status = child.wait()
+    for stat in Path("/proc").glob("[0-9]*/stat"):  # a container's processes end with its init
+        with suppress(OSError):
+            if int(stat.read_text().rpartition(")")[2].split()[1]) == os.getpid():
+                os.kill(int(stat.parent.name), signal.SIGKILL)
+    sys.exit(status)
 
 
 def apptainer(image_env, verb, *argv):
