@@ -6,6 +6,7 @@ Each kind of filler follows a real start-up. It exits 1 on a miss.
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -16,15 +17,21 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 LEAST_MB_PER_S, MOST_MEMORY_RATIO = 50, 1.2
 STAMP = "(APIServer pid=1) INFO 01-02 03:04:05"
+SERVED = '(APIServer pid=1) INFO:     10.0.0.7:41532 - "POST /v1/completions HTTP/1.1" 200 OK'
+ERROR = "(APIServer pid=1) ERROR 01-02 03:04:05 [serving.py:1]"
 FILLERS = {
     "requests and statistics": [
-        *['(APIServer pid=1) INFO:     10.0.0.7:41532 - "POST /v1/completions HTTP/1.1" 200 OK']
-        * 9,
+        *[SERVED] * 9,
         f"{STAMP} [loggers.py:1] Engine 000: Avg prompt throughput: 812.0 tokens/s, Running: 3 "
         "reqs, Waiting: 0 reqs, GPU KV cache usage: 41.5%, Prefix cache hit rate: 0.0%",
     ],
     "logged prompts": [
         f"{STAMP} [logger.py:1] Received request cmpl-1: prompt: '{'Tell me more. ' * 100}'"
+    ],
+    "one request in ten failing with a traceback": [
+        *[SERVED] * 9,
+        *[f'{ERROR}   File "/lib/vllm/serving.py", line 1, in create', f"{ERROR}     await x"] * 10,
+        f"{ERROR} ValueError: This model's maximum context length is 4096 tokens.",
     ],
     "lines of 1 MB, full of keywords": ["KV cache size 1, (Error: 2 GiB " * 33_000],
 }
@@ -59,7 +66,8 @@ def main() -> None:
     parser.add_argument("--megabytes", type=int, default=1000)
     size = parser.parse_args().megabytes * 10**6
     run = min((ROOT / "results" / "quickstart").iterdir())
-    start = "".join((run / "engine.log").read_text().partition("startup complete.\n")[:2])
+    log = re.sub(r"APIServer pid=\d+", "APIServer pid=1", (run / "engine.log").read_text())
+    start = "".join(log.partition("startup complete.\n")[:2])
     tokens = json.loads((run / "record.json").read_text())["observed"]["kv_cache_tokens"]
     holds = True
     with tempfile.TemporaryDirectory() as folder:

@@ -23,6 +23,8 @@ _SECRET_SHAPES = re.compile(
     r"|(?<=api_key=\[)[^\]]{1,2000}"
     r"|(?:(?<=api_key: Some\()|(?<=authtoken: Some\())[^)]{1,2000}"
 )
+_SIGNS_OF_SHAPES = ("hf_", "Bearer ", "://", "api_key", "authtoken")
+"""Each shape has one of these, which are far quicker to look for."""
 _QUOTED_FIELD = re.compile(
     r"\b(?P<name>[\w-]{1,80})(?:['\"]: ?|=)(?P<quote>['\"])(?P<value>[^'\"]{1,2000})(?P=quote)"
 )
@@ -74,7 +76,9 @@ class Redactor:
             text = text.replace(self._home, "~/")
         if "'" in text or '"' in text:
             text = _QUOTED_FIELD.sub(_without_secret, text)
-        return _SECRET_SHAPES.sub(REDACTED, text)
+        if any(sign in text for sign in _SIGNS_OF_SHAPES):
+            text = _SECRET_SHAPES.sub(REDACTED, text)
+        return text
 
     def env(self, env: Mapping[str, str]) -> dict[str, str]:
         return {

@@ -111,7 +111,7 @@ def test_the_container_goes_however_kvscope_ends(host, docker, victim):
         else:
             (keeper if victim == "keeper" else keeper.children()[0]).kill()
         assert "Traceback" not in kvscope.communicate()[1]
-    assert wait_until(lambda: not any(map(is_running, seen()["pids"])))
+    assert wait_until(lambda: not docker.containers and not any(map(is_running, seen()["pids"])))
     assert [call for call in docker.calls if call[0] == "rm"] == [
         ["rm", "--force", "--volumes", name]
     ]

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-_LONGEST_LINE = 100_000
+LONGEST_LINE = 100_000
 _PREFIX_WITHIN = 400
 
 # Terminals, syslog and web pages each spell the escape character their own way, or drop it.
@@ -63,7 +63,7 @@ def entries_of(line: str, redact: Callable[[str], str] = str) -> list[Entry]:
     """There are several where a JSON line holds a traceback."""
     return [
         _entry(redact(_COLOUR.sub("", text).replace("\xa0", " ")), level)
-        for text, level in _unpacked(line[:_LONGEST_LINE].rstrip("\r\n"), None, depth=3)
+        for text, level in _unpacked(line[:LONGEST_LINE].rstrip("\r\n"), None, depth=3)
     ]
 
 

@@ -76,9 +76,10 @@ class Grammar:
     def keywords(self) -> tuple[str, ...]:
         """A line that has none of these says nothing."""
         known = (*(rule.keyword for rule in self.rules), *self.failures, *self.traces, *self.cues)
-        return (*known, *OUT_OF_MEMORY, "Error", "Exception", "Value error, ")
+        return (*known, *OUT_OF_MEMORY, *EXCEPTIONS)
 
 
+EXCEPTIONS = ("Error", "Exception", "Value error, ")
 OUT_OF_MEMORY = (
     "out of memory.",
     "CUDA out of memory",

@@ -7,6 +7,8 @@ from itertools import chain
 
 from ahocorasick_rs import AhoCorasick, Implementation
 
+from profiler.engines.logs.entries import LONGEST_LINE
+from profiler.engines.logs.rules import EXCEPTIONS
 from profiler.engines.vllm.log_rules import USAGE_LINE
 from profiler.runner.importing.startups import READERS, Splitter
 from profiler.runner.importing.wrapping import unwrapped, wrapping_width
@@ -17,7 +19,7 @@ _USAGE = re.compile(rf"GPU {USAGE_LINE}(\d{{1,3}}(?:\.\d{{1,3}})?)%")
 
 def telling_lines(blocks: Iterator[str], splitter: Splitter) -> Iterator[str]:
     """The splitter must be given each line before the next is asked for."""
-    plain = (_ESCAPE.sub("", block) if "\x1b" in block else block for block in blocks)
+    plain = map(_plain, blocks)
     first = next(plain, "")
     if width := wrapping_width(first):  # a break can fall inside a keyword
         lines = chain.from_iterable(block.splitlines() for block in chain([first], plain))
@@ -26,6 +28,13 @@ def telling_lines(blocks: Iterator[str], splitter: Splitter) -> Iterator[str]:
     yield from _sift(first, _finder(with_signatures=True), splitter)
     for block in plain:
         yield from _sift(block, _finder(with_signatures=False), splitter)
+
+
+def _plain(block: str) -> str:
+    """Without colours, and without the ends of lines that no reader would get to."""
+    if block.count("\n") * LONGEST_LINE < len(block):
+        block = "\n".join(line[:LONGEST_LINE] for line in block.split("\n"))
+    return _ESCAPE.sub("", block) if "\x1b" in block else block
 
 
 def _keywords(with_signatures: bool) -> set[str]:
@@ -50,7 +59,12 @@ def _with_keywords(lines: Iterable[str], splitter: Splitter) -> Iterator[str]:
 
 def _sift(block: str, finder: AhoCorasick, splitter: Splitter) -> Iterator[str]:
     position = 0
-    hits = (start for _, start, _ in finder.find_matches_as_indexes(block))
+    # Most of a busy server's errors are a request's own. A lack of memory has other keywords.
+    hits = (
+        start
+        for _, start, end in finder.find_matches_as_indexes(block, overlapping=True)
+        if start >= position and not (block[start:end] in EXCEPTIONS and splitter.are_all_serving)
+    )
     for hit in chain(hits, [len(block)]):
         while splitter.wants_next_line and position < len(block):
             line, position = _line_at(block, position, position)

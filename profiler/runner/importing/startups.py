@@ -118,6 +118,12 @@ class Splitter:
         return any(each.reader and each.reader.wants_next_line for each in self._open)
 
     @property
+    def are_all_serving(self) -> bool:
+        """Of the latest start-up from each source."""
+        latest = {each.source: each.reader for each in self._open}.values()
+        return bool(latest) and all(each and each.phase is Phase.IDLE for each in latest)
+
+    @property
     def has_several_servers(self) -> bool:
         sources = {each.source for each in self._open}
         return len(sources) > 1 or any(each.is_entangled for each in self._open)

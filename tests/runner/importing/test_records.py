@@ -77,8 +77,9 @@ def test_a_log_that_ends_once_the_engine_is_ready(read, last, outcome):
     assert record.outcome == outcome
 
 
-def test_running_out_after_the_start_is_a_failure_under_load(read):
-    (record,) = read([*vllm_log(), usage(99.0), vllm_line(OUT_OF_MEMORY, "ERROR")])
+@pytest.mark.parametrize("error", [OUT_OF_MEMORY, "RuntimeError: out of memory"])
+def test_running_out_after_the_start_is_a_failure_under_load(read, error):
+    (record,) = read([*vllm_log(), "ValueError: too long", usage(99.0), vllm_line(error, "ERROR")])
     assert (record.outcome, record.observed.kv_cache_tokens) == ("oom_serving", 24_576)
 
 
