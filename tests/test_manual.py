@@ -21,10 +21,13 @@ ESTIMATES = [
 ]
 
 
-def test_the_readme_shows_the_stored_quickstart():
-    records, _ = read_records([ROOT / "results" / "quickstart"])
+@pytest.mark.parametrize(
+    ("page", "results"), [("README.md", "quickstart"), ("docs/transformers.md", "gpt2-precision")]
+)
+def test_a_page_shows_the_stored_results(page, results):
+    records, _ = read_records([ROOT / "results" / results])
     report = render(records, Format.TABLE).decode()
-    shown = re.search(r"```text\n(Runs\n.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    shown = re.search(r"```text\n(.*?)```", (ROOT / page).read_text(), re.S)[1]
     assert [part for part in shown.strip().split("\n\n") if part not in report] == []
 
 

@@ -12,6 +12,7 @@ from typing import Literal
 
 from packaging.version import Version
 
+from profiler.capture.container.checks import tgi_and_container_findings
 from profiler.capture.devices import find_machine, memory_in_use, nvml_problem
 from profiler.capture.install import EngineChoice, choose_engine
 from profiler.capture.install.prerequisites import prerequisites
@@ -53,6 +54,7 @@ def run_checks() -> list[Check]:
         *_driver_fit(engine, machine),
         *_run_time_compiling(engine, machine),
         _transformers(machine),
+        *(Check(*finding) for finding in tgi_and_container_findings()),
         _hub_token(),
     ]
 

@@ -1,4 +1,4 @@
-"""Real vLLM on a real card. It installs vLLM's wheel if there is none at hand."""
+"""Real vLLM on a real card. It must be at hand, as it is after any `kvscope run` there."""
 
 import csv
 import io
@@ -6,6 +6,8 @@ import io
 import pytest
 
 from profiler.capture.devices import find_machine, nvml_problem
+from profiler.capture.install import choose_engine
+from profiler.core.spec import EngineSpec
 from tests.support.cli import Workspace
 from tests.support.models import QWEN3
 
@@ -18,6 +20,8 @@ MIB = 2**20
 def sweep(tmp_path_factory):
     if nvml_problem() or not (devices := find_machine().devices):
         pytest.skip("there is no NVIDIA GPU")
+    if not choose_engine(EngineSpec(), "cuda").ready:
+        pytest.skip("vLLM is not installed; `kvscope run` on a scenario installs it")
     workspace = Workspace(
         tmp_path_factory.mktemp("gpu"), {"CUDA_VISIBLE_DEVICES": devices[0].visible_as}
     )

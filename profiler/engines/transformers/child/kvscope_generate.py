@@ -10,6 +10,7 @@ import copy
 import gc
 import inspect
 import json
+import logging
 import signal
 import sys
 import tempfile
@@ -305,6 +306,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that temporary files are removed
     job, answer = parse_job(sys.argv[1:]), dict[str, Any](figures={})
     tell(versions={"transformers": transformers.__version__, "torch": torch.__version__})
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it warns of a cast in every layer
     torch.manual_seed(0)
     try:
         with torch.no_grad():
