@@ -57,7 +57,7 @@ def test_a_machine_without_a_gpu_can_measure_with_limits(tmp_path):
     found = run()
 
     limits = {name: check.status for name, check in found.items() if check.status != "ok"}
-    assert limits == {"GPU": "warning", "CUDA graphs": "warning", "Hub token": "warning"}
+    assert limits == dict.fromkeys(("GPU", "CUDA graphs", "TGI", "Hub token"), "warning")
     assert found["GPU"].next_step == "Install the NVIDIA driver."
     assert f"installs {NEWEST_RELEASE} as a CPU build" in found["vLLM"].detail
     assert "16.00 GiB" in found["host sampling"].detail

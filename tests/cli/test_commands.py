@@ -63,10 +63,12 @@ def test_init_writes_an_example_and_never_overwrites_an_edit(kvscope, workspace)
     assert "Did you mean 'gpu-batch'" in kvscope("init", "gpu-bach", status=2).err
 
 
-def test_doctor_names_the_gpus(gpu_workspace, nvml):
+def test_doctor_names_the_gpus(gpu_workspace, nvml, tmp_path):
+    gpu_workspace.env |= {"PATH": str(tmp_path)}  # or it would ask this machine's Docker
     checks = json_lines(gpu_workspace.kvscope("doctor", "--json"))
     assert any(nvml.devices[0].name in check["detail"] for check in checks)
 
 
-def test_doctor_fits_a_terminal(kvscope):
+def test_doctor_fits_a_terminal(kvscope, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
     assert 40 < max(map(len, kvscope("doctor").out.splitlines())) <= 80
