@@ -1,7 +1,7 @@
 """The record of an engine that we did not start: one in a log, or one that is running."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
@@ -10,10 +10,12 @@ from profiler.analysis.diagnose import diagnose
 from profiler.architecture import Config
 from profiler.core.account import Account
 from profiler.core.evidence import Failure, Testimony
-from profiler.core.figures import Outcome, Phase
+from profiler.core.figures import Figures, Outcome, Phase
 from profiler.core.files import write_atomically
+from profiler.core.prediction import Prediction
 from profiler.core.record import Record
 from profiler.core.request import CPU, Request
+from profiler.core.units import format_bytes
 from profiler.core.version import VERSION
 from profiler.estimate.run_request import predict_run
 from profiler.runner.reconcile import figure_fields
@@ -110,6 +112,7 @@ def record_of(heard: Hearsay, hints: Hints) -> Finished:
             *heard.warnings,
             *(warning for each in testimonies.values() for warning in each.warnings),
             *subject.warnings,
+            *_too_much_for_the_gpu(figures["observed"], prediction),
         ),
         **figures,
         **heard.more_fields,
@@ -117,3 +120,12 @@ def record_of(heard: Hearsay, hints: Hints) -> Finished:
     config = subject.config if prediction else None
     diagnosis = diagnose(record, request if prediction else None, config, hints.calibration)
     return Finished(record.model_copy(update={"diagnosis": diagnosis}), request, config)
+
+
+def _too_much_for_the_gpu(observed: Figures, prediction: Prediction | None) -> Iterator[str]:
+    held = (observed.weights_bytes or 0) + max(observed.kv_cache_bytes or 0, 0)
+    if prediction and prediction.gpu_total_bytes and held > prediction.gpu_total_bytes:
+        yield (
+            f"The weights and the pool take {format_bytes(held)}, more than {prediction.gpu} has. "
+            "Check --gpu."
+        )

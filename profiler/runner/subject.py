@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from profiler.architecture import Config, load_config
+from profiler.architecture import Config, load_config, read_architecture
 from profiler.architecture.hub import cached_snapshot
 from profiler.architecture.shipped import shipped_config, shipped_models
 from profiler.core.account import Account
@@ -102,6 +102,11 @@ def subject_of(account: Account, shown: Mapping[str, Any], hints: Hints) -> Subj
         for name, value in (supplied | {"engine_version": hints.engine_version}).items()
         if None not in (value, stated.get(name)) and stated[name] != value
     ]
+    named = shipped_config(account.model or "")
+    if hints.config and named and _parameters(named) != _parameters(hints.config):
+        subject.warnings.append(
+            f"The engine names {account.model}, which differs from {hints.model}. Check --model."
+        )
     subject.config = hints.config or _config_at_hand(account.model, subject)
     gpu = CPU if on_cpu else _gpu(account, subject)
     version = subject.version or account.likely_version
@@ -115,6 +120,12 @@ def subject_of(account: Account, shown: Mapping[str, Any], hints: Hints) -> Subj
         options = " and ".join(option for option, value in lacking.items() if not value)
         subject.notes.append(f"For a prediction, give {options}.")
     return subject
+
+
+def _parameters(config: Config) -> int | None:
+    with suppress(InputError):
+        return read_architecture(config).parameter_count
+    return None
 
 
 def _request(account: Account, subject: Subject, gpu: str, version: str | None) -> Request:

@@ -112,6 +112,26 @@ def test_an_error_that_is_not_about_memory_gets_no_memory_advice(imported):
     assert (diagnosis.remedies, diagnosis.shortfall_bytes) == ((), None)
 
 
+def test_a_lack_of_host_memory_is_not_blamed_on_the_gpu(imported):
+    error = (
+        "RuntimeError: DefaultCPUAllocator: can't allocate memory: you tried to allocate 9 bytes"
+    )
+    diagnosis = imported([*vllm_opening(), error], gpu="l40s").diagnosis
+    assert ["host memory" in each.text for each in diagnosis.remedies] == [True]
+
+
+def test_a_cpu_without_room_for_a_pool_is_told_how_to_size_one(imported):
+    lines = [*vllm_opening(dtype="float32"), "ValueError: No available memory for the cache blocks"]
+    remedies = imported(lines, gpu="cpu").diagnosis.remedies
+    assert any("VLLM_CPU_KVCACHE_SPACE" in each.text for each in remedies)
+
+
+def test_a_pool_that_could_not_be_allocated_is_not_called_a_warm_up(imported):
+    trace = '  File "/vllm/worker.py", line 1, in initialize_from_config'
+    diagnosis = imported([*vllm_log()[:7], trace, OUT_OF_MEMORY]).diagnosis
+    assert (diagnosis.stage, "warm-up" in diagnosis.summary) == ("kv_allocation", False)
+
+
 def test_a_healthy_start_says_what_its_pool_holds(imported):
     assert imported(vllm_log(), gpu="a10g").diagnosis.summary == (
         "3.38 GiB (15% of the GPU) is a KV pool, reserved whether or not requests use it. "

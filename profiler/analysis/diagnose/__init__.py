@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from profiler.analysis.diagnose.by_model import Model, Trial, trial_of
 from profiler.analysis.diagnose.facts import LATE_FAILURES, POOL_FAILURES, Facts, facts_of
-from profiler.analysis.diagnose.levers import LENGTH, SEQS
+from profiler.analysis.diagnose.levers import FIXED_POOL, LENGTH, SEQS
 from profiler.analysis.diagnose.pool import describe_pool
 from profiler.analysis.diagnose.remedies import remedies_by_figures, remedies_by_model
 from profiler.architecture import Config
@@ -16,6 +16,7 @@ from profiler.core.figures import Outcome, Phase
 from profiler.core.record import Record
 from profiler.core.request import Request
 from profiler.core.units import format_bytes
+from profiler.engines.logs.rules import OUT_OF_HOST_MEMORY
 from profiler.estimate.calibration_file import shipped_calibration
 from profiler.hardware import find_gpu
 
@@ -32,6 +33,7 @@ _FAILURES = {
     Outcome.OOM_WARMUP: (Phase.WARMUP, "Memory ran out in the warm-up"),
     Outcome.OOM_SERVING: (Phase.WORKLOAD, "Memory ran out under load"),
 }
+_MORE_HOST_MEMORY = Remedy(text="Free host memory, or raise the container's limit on it.")
 _UNEXPLAINED = {
     Outcome.INCOMPLETE: "The evidence stops before the start ends, and names no failure.",
     Outcome.TIMEOUT: "Time ran out, and nothing shows a lack of memory.",
@@ -50,6 +52,11 @@ def diagnose(
     if record.outcome not in _FAILURES:
         return _without_a_shortage(record)
     stage = _FAILURES[record.outcome][0]
+    if record.outcome is Outcome.OOM_WARMUP and record.last_phase is Phase.KV_ALLOCATION:
+        stage = Phase.KV_ALLOCATION
+    if not facts.on_cpu and any(sign in (record.reason or "") for sign in OUT_OF_HOST_MEMORY):
+        summary = "The host's memory ran out, not the GPU's."
+        return Diagnosis(stage=stage, summary=summary, remedies=(_MORE_HOST_MEMORY,))
     if blocks := facts.said.get("state_blocks"):
         return Diagnosis(
             stage=stage,
@@ -66,7 +73,7 @@ def diagnose(
     facts = trial.facts if trial else facts
     changes = list(remedies_by_model(trial) if trial else remedies_by_figures(facts))
     shortfall, how_much = _shortfall(facts, trial)
-    sentences = [f"{_what_happened(facts)}{how_much}.", *_caveats(record, trial, changes)]
+    sentences = [f"{_what_happened(facts, stage)}{how_much}.", *_caveats(record, trial, changes)]
     return Diagnosis(
         stage=stage,
         summary=" ".join(sentences),
@@ -93,12 +100,14 @@ def _without_a_shortage(record: Record) -> Diagnosis | None:
     return Diagnosis(stage=record.last_phase, summary=summary) if summary else None
 
 
-def _what_happened(facts: Facts) -> str:
+def _what_happened(facts: Facts, stage: Phase) -> str:
     text, length = _FAILURES[facts.outcome][1], facts.settings.get(LENGTH)
     if facts.engine == "transformers":
         return text.replace("the trial step that sizes the pool", "the first step")
     if facts.outcome is Outcome.KV_CACHE_TOO_SMALL and length:
         return f"{text} for one request of {length:,} tokens"
+    if facts.outcome is Outcome.OOM_WARMUP and stage is Phase.KV_ALLOCATION:
+        return "Memory ran out once the pool's size was set"
     return f"{text}, with the pool in place" if facts.outcome in LATE_FAILURES else text
 
 
@@ -141,10 +150,11 @@ def _beyond_the_settings(facts: Facts, trial: Trial | None, has_changes: bool) -
     if facts.outcome is Outcome.INVALID_SETTINGS:
         return
     if facts.on_cpu:
-        if facts.engine == "vllm" and facts.outcome in POOL_FAILURES and not has_changes:
+        has_pool_setting = facts.is_at_least("0.34") or FIXED_POOL in facts.settings
+        if facts.engine == "vllm" and facts.outcome in POOL_FAILURES and not has_pool_setting:
             yield Remedy(text="Set VLLM_CPU_KVCACHE_SPACE to the pool's size in GiB.")
         if not trial:
-            yield Remedy(text="Free host memory, or raise the container's limit on it.")
+            yield _MORE_HOST_MEMORY
         return
     if taken := facts.taken_by_others:
         yield Remedy(text=f"Free the {format_bytes(taken)} in other use; nvidia-smi shows whose.")

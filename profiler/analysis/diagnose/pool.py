@@ -14,7 +14,8 @@ def describe_pool(record: Record, facts: Facts) -> str | None:
         return pool and f"No pool is reserved. The KV cache took {format_bytes(pool)}."
     sentences = []
     if pool:
-        total = facts.total if not facts.on_cpu and pool <= (facts.total or 0) else None
+        fits = pool + (facts.weights or 0) <= (facts.total or 0)
+        total = facts.total if fits and not facts.on_cpu else None
         share = f" ({pool / total:.0%} of the GPU)" if total else ""
         sentences.append(
             f"{format_bytes(pool)}{share} is a KV pool, reserved whether or not requests use it."

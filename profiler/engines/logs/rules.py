@@ -80,6 +80,7 @@ class Grammar:
 
 
 EXCEPTIONS = ("Error", "Exception", "Value error, ")
+OUT_OF_HOST_MEMORY = ("can't allocate memory", "std::bad_alloc")
 OUT_OF_MEMORY = (
     "out of memory.",
     "CUDA out of memory",
@@ -91,8 +92,7 @@ OUT_OF_MEMORY = (
     "OutOfMemoryError: ",
     "CUBLAS_STATUS_ALLOC_FAILED",
     "not enough GPU memory",
-    "can't allocate memory",
-    "std::bad_alloc",
+    *OUT_OF_HOST_MEMORY,
 )
 
 OUT_OF_MEMORY_OUTCOMES = {

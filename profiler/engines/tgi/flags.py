@@ -31,6 +31,7 @@ _VALUES = {
         "bitsandbytes-fp4": "bitsandbytes-fp4",
     },
 }
+QUANTIZATIONS = frozenset(_VALUES["quantization"])
 _NEED_NO_FLAG = (
     ("max_model_len", AUTO_FIT),
     ("dtype", "auto"),

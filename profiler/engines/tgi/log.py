@@ -10,6 +10,7 @@ from profiler.core.figures import Outcome, Phase
 from profiler.engines.logs.entries import Entry
 from profiler.engines.logs.reader import TableReader
 from profiler.engines.logs.rules import Rule, Step
+from profiler.engines.tgi.flags import QUANTIZATIONS
 from profiler.engines.tgi.log_rules import GRAMMAR, MARKS_OF_RELEASES
 
 _ARGUMENT = re.compile(
@@ -111,6 +112,8 @@ class TgiLogReader(TableReader):
         if "cudagraph_capture_sizes" in given:
             given |= {"cudagraph_capture_sizes": sizes, "cudagraph_mode": None if sizes else "NONE"}
         settings = valid_settings(given)
+        if settings.get("quantization") not in QUANTIZATIONS:  # a broken line, such as "Som"
+            settings.pop("quantization", None)
         if settings.get("gpu_memory_utilization") == 1:  # the default
             del settings["gpu_memory_utilization"]
         return settings

@@ -135,7 +135,8 @@ class VllmLogReader(TableReader):
         )
 
     def _counts(self, settings: dict[str, Any]) -> dict[str, float]:
-        counts = {name: float(self.facts[name]) for name in _COUNTS if name in self.facts}
+        final = (name for name in _COUNTS if name in self.facts and name not in self._provisional)
+        counts = {name: float(self.facts[name]) for name in final}
         is_one_engine = "has_several_engines" not in self.facts and (
             self._config.get("data_parallel_size") or (self._given or {}).get("data_parallel_size")
         ) in (None, 1)

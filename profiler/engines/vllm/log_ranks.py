@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from math import inf
 
 from profiler.core.figures import RankFigures
 from profiler.engines.logs.entries import Entry
@@ -12,6 +13,7 @@ _NUMBERED = re.compile(
     r"VllmWorker rank=(?P<rank>\d+)"
     r"|Worker(?:_DP\d+)?(?:_PP(?P<stage>\d{1,3}))?(?:_PCP\d+)?(?:_TP(?P<shard>\d{1,3}))?(?:_\w+)?$"
 )
+_REPLICA = re.compile(r"_DP(\d{1,3})")
 _MAIN = (0, 0)
 _MOST_WORKERS = 1024
 
@@ -23,8 +25,10 @@ def is_numbered(process: str) -> bool:
 
 class Workers:
     def __init__(self) -> None:
-        self._by_place: dict[tuple[int, int], Sizes] = defaultdict(dict)
-        """By pipeline stage and rank within it."""
+        self._replicas: dict[int, dict[tuple[int, int], Sizes]] = defaultdict(
+            lambda: defaultdict(dict)
+        )
+        """By data-parallel engine, then by pipeline stage and rank within it."""
         self._by_pid: dict[str, Sizes] = defaultdict(dict)
         """Those whose name does not give their rank, as under Ray."""
 
@@ -33,11 +37,24 @@ class Workers:
         if not is_numbered(process):
             is_full = len(self._by_pid) >= _MOST_WORKERS
             return {} if is_full else self._by_pid[entry.pid or ""]
+        replica = _REPLICA.search(process)
+        places = self._replicas[int(replica[1]) if replica else 0]
         if place := _NUMBERED.match(process):
-            return self._by_place[
-                int(place["stage"] or 0), int(place["shard"] or place["rank"] or 0)
-            ]
-        return self._by_place[_MAIN]
+            return places[int(place["stage"] or 0), int(place["shard"] or place["rank"] or 0)]
+        return places[_MAIN]
+
+    @property
+    def _by_place(self) -> dict[tuple[int, int], Sizes]:
+        """Of the engine with the smallest pool, over what only the others printed."""
+
+        def pool(places: dict[tuple[int, int], Sizes]) -> float:
+            return min((sizes.get("kv_cache", inf) for sizes in places.values()), default=inf)
+
+        merged: dict[tuple[int, int], Sizes] = defaultdict(dict)
+        for places in sorted(self._replicas.values(), key=pool, reverse=True):
+            for place, sizes in places.items():
+                merged[place] |= sizes
+        return merged
 
     def has(self, name: str) -> bool:
         return any(name in sizes for sizes in (*self._by_place.values(), *self._by_pid.values()))

@@ -148,6 +148,8 @@ class Splitter:
         if home is None and self._latest and (entry.source is None or not (rule or entry.engine)):
             home = self._latest  # a worker's own line, or a prefix that names no server
         if home is None or home.cannot_hold(entry, engine, rule):
+            if home and home.source == entry.source and (home is owner or entry.pid is None):
+                home.pids.clear()  # a restarted container has the same ones again
             home = Startup(entry.source, self._engine)
             self._open.append(home)
         elif alike and home is not alike[0] and rule is not None:

@@ -18,7 +18,8 @@ _BEGINNING = re.compile(
 def wrapping_width(block: str) -> int | None:
     """None if no line in the block looks broken."""
     lines = block.split("\n")
-    width = max(map(len, lines))
+    # Wrapping between words leaves a longer word whole.
+    width = max((len(line) for line in lines if " " in line.strip()), default=0)
     if not _NARROWEST <= width <= _WIDEST:
         return None
     pairs = pairwise(lines)
@@ -37,5 +38,8 @@ def unwrapped(lines: Iterable[str], width: int) -> Iterator[str]:
 
 
 def _continues(line: str, following: str, width: int) -> bool:
-    is_full = len(line) >= max(_NARROWEST, _SHORTEST_SHARE * width)
+    next_word = following.partition(" ")[0]
+    is_full = len(line) >= max(_NARROWEST, _SHORTEST_SHARE * width) or (
+        len(line) + len(next_word) >= width
+    )
     return is_full and not line.endswith(("it/s]", "s/it]")) and not _BEGINNING.match(following)

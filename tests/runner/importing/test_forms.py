@@ -64,7 +64,12 @@ def test_the_form_changes_nothing(read, log, tokens, form):
 @pytest.mark.parametrize("width", [72, 80, 93])
 def test_wrapped_lines(read, width):
     cut = [line[at : at + width] for line in vllm_log() for at in range(0, len(line), width)]
-    between_words = [piece for line in vllm_log() for piece in textwrap.wrap(line, width)]
+    with_a_long_word = [*vllm_log(), vllm_line(f"Wrote {'x' * 500}")]
+    between_words = [
+        piece
+        for line in with_a_long_word
+        for piece in textwrap.wrap(line, width, break_long_words=False)
+    ]
     for lines in (cut, between_words):
         assert list(map(substance, read(lines))) == list(map(substance, read(vllm_log())))
 

@@ -48,6 +48,43 @@ def test_start_ups_that_follow_each_other(read):
     ]
 
 
+@pytest.mark.parametrize("ending", [vllm_log()[3:], [vllm_line(OUT_OF_MEMORY, "ERROR")], []])
+def test_a_container_that_restarts_has_the_same_process_ids(read, ending):
+    first = [*vllm_opening(max_num_seqs=32), *ending]
+    (alone,) = read(first)
+    records = read([*first, *(line.replace(" 03:", " 04:") for line in first)])
+    assert [(each.outcome, each.settings, each.observed) for each in records] == [
+        (alone.outcome, alone.settings, alone.observed)
+    ] * 2
+
+
+@pytest.mark.parametrize("sizes", [(2.25, 4.5), (4.5, 2.25)])
+def test_the_tightest_data_parallel_engine_counts(read, sizes):
+    lines = [
+        vllm_line(text, process=f"EngineCore_DP{n} pid=1{n}")
+        for n, size in enumerate(sizes)
+        for text in (
+            f"Available KV cache memory: {size} GiB",
+            f"GPU KV cache size: {size * GIB / 147_456:,.0f} tokens",
+        )
+    ]
+    by_step = [*vllm_opening()[:2], *lines[::2], *lines[1::2]]
+    (record,) = read(by_step)
+    assert (record.observed.kv_cache_bytes, tokens_of([record])) == (2.25 * GIB, [16_384])
+
+
+def test_a_count_from_before_the_final_sizing_is_dropped(read):
+    (record,) = read([*vllm_log()[:-1], vllm_line("Extended KV cache to 1024 blocks (2.25 GiB).")])
+    assert (record.observed.kv_cache_bytes, tokens_of([record])) == (2.25 * GIB, [None])
+
+
+@pytest.mark.parametrize("hint", [{"gpu": "t4"}, {"model": "Qwen/Qwen3-32B"}])
+def test_a_hint_that_the_log_rules_out_is_a_warning(read, hint):
+    (record,) = read(vllm_log(), **hint)
+    assert record.warnings[0].endswith(f"Check --{next(iter(hint))}.")
+    assert "of the GPU" not in record.diagnosis.summary
+
+
 def test_start_ups_that_are_interleaved(read):
     pairs = zip(vllm_log(16_384), vllm_log(32_768), strict=True)
     lines = [line for one, other in pairs for line in (f"a-1  | {one}", f"b-1  | {other}")]
