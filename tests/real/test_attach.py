@@ -74,7 +74,7 @@ def seen(tmp_path_factory):
             copier = threading.Thread(target=shutil.copyfileobj, args=(server.output, log))
             copier.start()
             wait_until_healthy(server, client)
-            options = "--duration=1h", "--interval=0.1", "--gpu=cpu", "--out=out"
+            options = "--duration=5m", "--interval=0.1", "--gpu=cpu", "--out=out"
             watcher = workspace.start("attach", url, *options)
             watcher.stderr.readline()
             statuses = overfill(client)

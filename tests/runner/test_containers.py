@@ -4,7 +4,7 @@ import json
 import os
 import signal
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
 from datetime import datetime
 
 import psutil
@@ -47,6 +47,12 @@ def tgi_scenario(host, env=(), **keys):
     seen = host.path / "seen"
     host.scenario(**{"engine": TGI, "env": {"STAND_IN_SEEN": str(seen), **dict(env)}} | keys)
     return lambda: seen.exists() and seen.read_text() and json.loads(seen.read_text())
+
+
+def is_keeper(process):
+    with suppress(psutil.NoSuchProcess):  # `docker inspect` comes and goes
+        return any(word.endswith("keeper.py") for word in process.cmdline())
+    return False
 
 
 def test_tgi_in_docker(host, docker, nvml):
@@ -100,12 +106,13 @@ def test_a_container_that_hangs_and_ignores_sigterm_is_removed(host, docker):
 @pytest.mark.parametrize("victim", ["SIGINT", "SIGTERM", "SIGKILL", "client", "keeper"])
 def test_the_container_goes_however_kvscope_ends(host, docker, victim):
     seen = tgi_scenario(host, STUBBORN, timeouts={"shutdown": 0.1})
-    with host.start("run", "scenario.yaml") as kvscope:
+    with host.start("run", "scenario.yaml") as kvscope, ExitStack() as on_failure:
+        on_failure.callback(kvscope.terminate)
         assert wait_until(lambda: seen() and docker.containers)
         (name,) = docker.containers
         ours = psutil.Process(kvscope.pid).children(recursive=True)
         assert not {process.pid for process in ours} & set(seen()["pids"])
-        (keeper,) = (each for each in psutil.Process(kvscope.pid).children() if each.children())
+        (keeper,) = filter(is_keeper, ours)
         if victim.startswith("SIG"):
             kvscope.send_signal(signal.Signals[victim])
         else:
