@@ -91,6 +91,7 @@ def _compile(workshop: Workshop, compiler: list[str]) -> list[Path]:
             unit.write_text("".join(f'#include "{file}.cpp"\n' for file in UNITS[name]))
             draft = target.with_suffix(".part")
             running[workshop.start([*compiler, "-c", unit, "-o", draft])] = target
+    started = len(running)
     while running:
         process = _first_to_end(running)
         target = running.pop(process)
@@ -98,6 +99,7 @@ def _compile(workshop: Workshop, compiler: list[str]) -> list[Path]:
             raise workshop.failure(
                 "vLLM's CPU kernels did not compile",
                 f"The build needs about 4 GiB of memory. {_TRY_ANOTHER_COMPILER}",
+                commands=started,
             )
         target.with_suffix(".part").replace(target)
         workshop.announce(f"Compiled part {len(UNITS) - len(running)} of {len(UNITS)}")

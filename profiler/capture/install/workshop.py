@@ -59,13 +59,12 @@ class Workshop:
     def succeeds(self, command: Command, variables: Mapping[str, str] | None = None) -> bool:
         return self.start(command, variables).wait() == 0
 
-    def failure(self, cause: str, next_step: str) -> MachineError:
-        """Return the error for a command that has just failed, with its last words."""
+    def failure(self, cause: str, next_step: str, commands: int = 1) -> MachineError:
+        """Return the error, with the last words of the last `commands`, which ran together."""
         lines = self.environment.log.read_text(errors="replace").splitlines()
-        since_command = next(
-            (n for n in range(len(lines), 0, -1) if "] $ " in lines[n - 1][:25]), 0
-        )
-        quoted = "".join(f"\n  {line[:300]}" for line in lines[since_command:][-_QUOTED_LOG_LINES:])
+        starts = [n for n, line in enumerate(lines) if "] $ " in line[:25]][-commands:]
+        said = [lines[n] for n in range(min(starts, default=0), len(lines)) if n not in starts]
+        quoted = "".join(f"\n  {line[:300]}" for line in said[-_QUOTED_LOG_LINES:])
         return MachineError(f"{cause}. {next_step}{quoted}")
 
 
