@@ -6,17 +6,16 @@ import shlex
 import shutil
 import sysconfig
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from packaging.version import Version
 
-from profiler.capture.container.checks import tgi_and_container_findings
+from profiler.capture.container.checks import tgi_and_container_checks
 from profiler.capture.devices import find_machine, memory_in_use, nvml_problem
 from profiler.capture.install import EngineChoice, choose_engine
 from profiler.capture.install.prerequisites import prerequisites
 from profiler.capture.sampler.gauge import MOST_IDLE_BYTES
+from profiler.core.check import Check
 from profiler.core.errors import KvscopeError
 from profiler.core.machine import Device, Machine
 from profiler.core.spec import EngineSpec
@@ -24,15 +23,6 @@ from profiler.core.units import format_bytes
 
 _OWN_MEMORY_FILE = Path("/proc/self/statm")
 _FIRST_RELEASE_ON_CUDA_13 = Version("0.20.0")
-
-
-@dataclass(frozen=True)
-class Check:
-    name: str
-    status: Literal["ok", "warning", "missing"]
-    """`warning`: runs work, with a limit. `missing`: the default run cannot work."""
-    detail: str
-    next_step: str | None = None
 
 
 def run_checks() -> list[Check]:
@@ -54,7 +44,7 @@ def run_checks() -> list[Check]:
         *_driver_fit(engine, machine),
         *_run_time_compiling(engine, machine),
         _transformers(machine),
-        *(Check(*finding) for finding in tgi_and_container_findings()),
+        *tgi_and_container_checks(),
         _hub_token(),
     ]
 

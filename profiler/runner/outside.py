@@ -58,7 +58,7 @@ class Finished(NamedTuple):
                 request = self.request._asdict() | {"settings": self.request.settings.given()}
                 write_atomically(draft.request, json.dumps(request, indent=2))
                 write_atomically(draft.model_config, json.dumps(self.config, indent=2))
-            write_atomically(draft.record, self.record.model_dump_json(indent=2) + "\n")
+            draft.write_record(self.record)
             results.publish(draft)
 
 

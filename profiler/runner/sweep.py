@@ -6,7 +6,6 @@ from pathlib import Path
 from profiler.capture.install import ensure_installable, ensure_installed
 from profiler.core.errors import InputError
 from profiler.core.figures import Outcome
-from profiler.core.files import write_atomically
 from profiler.core.record import Record
 from profiler.runner.interpret import interpret
 from profiler.runner.measure import measure
@@ -49,7 +48,7 @@ def run_sweep(
                 progress.run_started(run, position, len(plan.runs))
                 record = _measure_in_wanted_cache_state(run, draft, progress)
                 if earlier is None or _is_final(record):
-                    _store(record, draft)
+                    draft.write_record(record)
                     results.publish(draft)
                 else:
                     progress.message(f"The earlier result stays. This try is in {draft.path}")
@@ -70,14 +69,10 @@ def _finished_record(results: ResultsFolder, run: PlannedRun) -> Record | None:
     return record if _is_final(record) else None
 
 
-def _store(record: Record, folder: RunFolder) -> None:
-    write_atomically(folder.record, record.model_dump_json(indent=2) + "\n")
-
-
 def _predicted_anew(record: Record, folder: RunFolder, run: PlannedRun) -> Record:
     if run.calibration is not None:
         record = interpret(folder, run.calibration)
-        _store(record, folder)
+        folder.write_record(record)
     return record
 
 

@@ -9,6 +9,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from profiler.core.errors import InputError, MachineError
+from profiler.core.files import write_atomically
+from profiler.core.record import Record
 
 RECORD_FILE = "record.json"
 
@@ -41,6 +43,9 @@ class RunFolder:
     def request(self) -> Path:
         """What the model was asked, for an engine that we did not start."""
         return self.path / "request.json"
+
+    def write_record(self, record: Record) -> None:
+        write_atomically(self.record, record.model_dump_json(indent=2) + "\n")
 
     def empty(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)

@@ -3,9 +3,9 @@
 import shutil
 import subprocess
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
 
 from profiler.capture.install.for_tgi import LAUNCHER, USE_AN_IMAGE, reported_version
+from profiler.core.check import Check
 
 _QUERIES = {
     "docker": ("version", "--format", "{{.Server.Version}}"),
@@ -14,26 +14,15 @@ _QUERIES = {
 _QUERY_TIMEOUT_S = 10
 
 
-class Finding(NamedTuple):
-    """The fields of a `Check`."""
-
-    name: str
-    status: Literal["ok", "warning"]
-    detail: str
-    next_step: str | None = None
-
-
-def tgi_and_container_findings() -> Iterator[Finding]:
+def tgi_and_container_checks() -> Iterator[Check]:
     runtimes = [_runtime(name) for name in _QUERIES if shutil.which(name)]
     yield from runtimes
     if launcher := shutil.which(LAUNCHER):
-        yield Finding(
-            "TGI", "ok", f"{reported_version(launcher) or 'unknown version'} at {launcher}"
-        )
+        yield Check("TGI", "ok", f"{reported_version(launcher) or 'unknown version'} at {launcher}")
     elif any(runtime.status == "ok" for runtime in runtimes):
-        yield Finding("TGI", "ok", "it can run in its container image (engine.image)")
+        yield Check("TGI", "ok", "it can run in its container image (engine.image)")
     else:
-        yield Finding(
+        yield Check(
             "TGI",
             "warning",
             f"no {LAUNCHER}, and no Docker or Apptainer to run an image",
@@ -41,7 +30,7 @@ def tgi_and_container_findings() -> Iterator[Finding]:
         )
 
 
-def _runtime(name: str) -> Finding:
+def _runtime(name: str) -> Check:
     try:
         done = subprocess.run(
             (name, *_QUERIES[name]),
@@ -54,7 +43,7 @@ def _runtime(name: str) -> Finding:
         complaint = str(error)
     else:
         if done.returncode == 0:
-            return Finding(name.title(), "ok", f"{done.stdout.strip()}, for engine.image")
+            return Check(name.title(), "ok", f"{done.stdout.strip()}, for engine.image")
         complaint = done.stderr.strip().partition("\n")[0]
     next_step = f"Before using engine.image, get `{name} version` to work for your user."
-    return Finding(name.title(), "warning", f"it does not answer: {complaint}", next_step)
+    return Check(name.title(), "warning", f"it does not answer: {complaint}", next_step)

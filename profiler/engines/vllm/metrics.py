@@ -1,12 +1,11 @@
 """Reads vLLM's Prometheus page."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 
-from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from profiler.core.evidence import LoadReading, Testimony
+from profiler.engines.prometheus import samples_in
 
 _USAGE = ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc")
 _RUNNING = ("vllm:num_requests_running",)
@@ -20,16 +19,9 @@ _FIGURE_LABELS = {
 }
 
 
-def _samples(page: str, names: tuple[str, ...]) -> Iterator[Sample]:
-    # The page is polled under load, so only the few wanted lines go to the parser.
-    wanted = "\n".join(line for line in page.splitlines() if line.startswith(names))
-    for family in text_string_to_metric_families(wanted):
-        yield from (sample for sample in family.samples if sample.name in names)
-
-
 def read_load(page: str) -> LoadReading:
     """Raises ValueError for a page that is not in Prometheus' format."""
-    samples = list(_samples(page, _USAGE + _RUNNING + _PREEMPTIONS))
+    samples = list(samples_in(page, _USAGE + _RUNNING + _PREEMPTIONS))
     usage, running, preemptions = (
         [sample.value for sample in samples if sample.name in names]
         for names in (_USAGE, _RUNNING, _PREEMPTIONS)
@@ -43,7 +35,7 @@ def read_load(page: str) -> LoadReading:
 
 def read_cache_config(page: str) -> Testimony:
     """Raises ValueError if the page does not describe the cache."""
-    sample = next(_samples(page, _CACHE_CONFIG), None)
+    sample = next(samples_in(page, _CACHE_CONFIG), None)
     if sample is None:
         raise ValueError(f"the page has no {_CACHE_CONFIG[0]}")
     labels = _stated(sample)
@@ -56,13 +48,13 @@ def read_cache_config(page: str) -> Testimony:
 
 def read_labels(page: str) -> dict[str, str]:
     """The cache's settings and the model's name."""
-    samples = _samples(page, _CACHE_CONFIG + _RUNNING)
+    samples = samples_in(page, _CACHE_CONFIG + _RUNNING)
     return {name: text for sample in samples for name, text in _stated(sample).items()}
 
 
 def count_engines(page: str) -> int:
     with suppress(ValueError):
-        return len({each.labels.get("engine") for each in _samples(page, _USAGE)})
+        return len({each.labels.get("engine") for each in samples_in(page, _USAGE)})
     return 0
 
 
