@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from profiler.core.figures import FIGURE_NAMES, Figures
+from profiler.core.figures import FIGURE_NAMES, Figures, RankFigures
 from profiler.core.prediction import Baselines
 from profiler.core.record import Record, WorkloadResult
 from profiler.core.settings import SETTING_KINDS
@@ -25,12 +25,25 @@ def relative_error(observed: float | None, predicted: float | None) -> float | N
     return (predicted - observed) / abs(observed)
 
 
+def _every_rank(record: Record) -> list[RankFigures]:
+    """A log may speak for a stage's first rank alone. Empty if it leaves a whole stage out."""
+    settings = record.settings | record.effective_settings
+    shards, stages = (
+        count if isinstance(count := settings.get(f"{kind}_parallel_size"), int) else 1
+        for kind in ("tensor", "pipeline")
+    )
+    by_rank = {each.rank: each for each in record.ranks}
+    count = max(shards * stages, len(by_rank))
+    ranks = [by_rank.get(rank) or by_rank.get(rank - rank % shards) for rank in range(count)]
+    return list(filter(None, ranks)) if all(ranks) else []
+
+
 def observed_need_bytes(record: Record) -> int | None:
     """On all ranks together, with a pool cut down to one request of full length."""
     if record.engine == "transformers" and record.observed.max_concurrency != 1:
         return None  # its activation grows with the batch, and was not measured for one request
     total = 0.0
-    for rank in record.ranks:
+    for rank in _every_rank(record):
         if not (rank.weights_bytes and rank.kv_cache_bytes and rank.max_concurrency):
             return None
         if not record.on_cpu and rank.activation_bytes is None:
@@ -51,9 +64,15 @@ def baseline_errors(record: Record) -> dict[str, float | None]:
     need = observed_need_bytes(record)
     if need is None or record.prediction is None or record.prediction.baselines is None:
         return {}
-    return {
-        name: relative_error(need, size) for name, size in vars(record.prediction.baselines).items()
-    }
+    unobserved = sum(  # our model is judged on the parts that were measured
+        getattr(predicted, name) or 0
+        for predicted, observed in zip(record.prediction.ranks, _every_rank(record), strict=False)
+        for name in ("context_bytes", "non_torch_bytes", "cuda_graph_bytes")
+        if getattr(observed, name) is None
+    )
+    sizes = dict(vars(record.prediction.baselines))
+    sizes["model_bytes"] -= unobserved
+    return {name: relative_error(need, size) for name, size in sizes.items()}
 
 
 def run_frame(records: Sequence[Record]) -> pd.DataFrame:

@@ -30,7 +30,7 @@ def graph_overheads(records: Sequence[Record]) -> list[GraphOverhead]:
         failed_capture = (
             record.engine == "transformers" and record.observed.cuda_graph_bytes is None
         )
-        if record.gpu is None or _has_graphs_off(record) or failed_capture:
+        if record.on_cpu or _has_graphs_off(record) or failed_capture:
             return GraphOverhead()
         size = _idle_bytes_outside_pool(record)
         matches = without_graphs.get(_all_but_graphs(record))

@@ -160,9 +160,13 @@ def _config_at_hand(model: str | None, subject: Subject) -> Config | None:
     namesake = next((each for each in shipped_models() if each.lower().endswith(f"/{name}")), None)
     if namesake is None:
         return None
+    config = shipped_config(namesake) or {}
+    is_stored_quantized = "quantization" in subject.effective_settings.keys() - subject.settings
+    if is_stored_quantized and "quantization_config" not in config:
+        return None  # a quantized copy that kept the name
     subject.assumed.append("model")
     subject.notes.append(f"The model is taken for {namesake} by its name; --model corrects that.")
-    return shipped_config(namesake)
+    return config
 
 
 def _gpu(account: Account, subject: Subject) -> str | None:

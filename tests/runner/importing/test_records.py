@@ -32,6 +32,15 @@ def test_the_prediction_comes_once_the_gpu_is_known(read):
     assert record.predicted == asked.predicted
 
 
+@pytest.mark.parametrize(("quantization", "is_predicted"), [(None, True), ("bitsandbytes", False)])
+def test_a_quantized_copy_is_not_taken_for_its_namesake(read, quantization, is_predicted):
+    log = vllm_log(model="/models/Qwen3-8B")
+    config = f"with config: model='/models/Qwen3-8B', quantization={quantization}, seed=0"
+    log.insert(2, vllm_line(f"Initializing a V1 LLM engine (v0.12.0) {config}"))
+    (record,) = read(log, gpu="a10g")
+    assert (record.predicted is not None) == is_predicted
+
+
 def test_the_log_outranks_a_hint(read):
     (record,) = read(vllm_log(), engine_version="0.19.0", settings={"max_model_len": 100})
     assert (record.engine_version, record.settings["max_model_len"]) == ("0.12.0", 8192)
