@@ -7,23 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from profiler.analysis.fit import observed_room
+from profiler.analysis.measurements import read_measurements
 from profiler.analysis.observation import Observation
 from profiler.architecture import Config, load_config
-from profiler.core.errors import InputError, KvscopeError, did_you_mean
+from profiler.core.errors import InputError, KvscopeError
 from profiler.core.figures import Outcome, RankFigures
-from profiler.core.json_lines import read_json_lines
 from profiler.core.record import Record
 from profiler.core.request import Request
 from profiler.core.units import GIB
 from profiler.engines.vllm.serve_line import flags_with_effect
 from profiler.engines.vllm.sizing.problem import RefusedSettingsError
 from profiler.engines.vllm.sizing.solution import solve
-from profiler.estimate import load_calibration, read_request
+from profiler.estimate import load_calibration
 from profiler.estimate.prediction import problem_of
 from profiler.estimate.run_request import request_of_run
 from profiler.store import RunFolder, read_evidence, read_record, read_stored_request, record_files
 
-_LARGEST_FIGURE = 2**50
 _LARGEST_GAP_BYTES = 5 * GIB
 _LARGEST_GAP_SHARE = 0.12
 
@@ -142,49 +141,7 @@ def _limiting_figures(record: Record) -> dict[str, Any]:
 
 
 def _from_measurements(path: Path) -> Iterator[Observation | str]:
-    for number, row in read_json_lines(path):
-        where = f"{path}:{number}"
+    for row in read_measurements(path):
         if isinstance(row, InputError):
             raise row
-        if (
-            not isinstance(row, dict)
-            or not isinstance(row.get("observed"), dict)
-            or "request" not in row
-        ):
-            raise InputError(f'{where}: a measurement needs "request" and "observed".')
-        try:
-            request = read_request(row["request"])
-            figures = _in_bytes(row["observed"])
-            outcome = Outcome(row.get("outcome", "ok"))
-            located = request._replace(model=_locate(request.model, path.parent))
-            yield _observe(str(row.get("id", where)), located, None, outcome, figures)
-        except (InputError, ValueError) as error:
-            raise InputError(f"{where}: {error}") from error
-
-
-def _in_bytes(observed: dict[str, Any]) -> dict[str, Any]:
-    """A size may be given as `weights_bytes` or, as logs print it, as `weights_gib`."""
-    figures = {}
-    for name, value in observed.items():
-        if value is None:
-            continue
-        if not isinstance(value, int | float) or not abs(value) < _LARGEST_FIGURE:
-            raise InputError(f"{name}: expected a number, got {repr(value)[:60]}.")
-        if name.endswith("_bytes") and value != int(value):
-            raise InputError(
-                f"{name}: {value} is no number of bytes. For GiB, end the name in _gib."
-            )
-        if name.endswith("_gib"):
-            name, value = f"{name.removesuffix('_gib')}_bytes", value * GIB
-        if name not in RankFigures.__dataclass_fields__:
-            raise InputError(
-                f"'{name}' is not a figure. {did_you_mean(name, RankFigures.__dataclass_fields__)}"
-            )
-        figures[name] = value
-    return figures
-
-
-def _locate(model: str, folder: Path) -> str:
-    """A config file may lie beside the measurements, or in `configs` there or one level up."""
-    places = (folder, folder / "configs", folder.parent / "configs")
-    return next((str(place / model) for place in places if (place / model).exists()), model)
+        yield _observe(row.id, row.request, None, row.outcome, row.figures)

@@ -1,4 +1,4 @@
-"""The options of `import` and `attach` that fill the gaps in what an engine says."""
+"""The options of `import`, `attach` and `compare` that fill the gaps in what an engine says."""
 
 from collections.abc import Callable
 from functools import reduce
@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from profiler.cli.output import calibration_option
-from profiler.core.errors import InputError
+from profiler.cli.output import calibration_option, split_pairs
 
 if TYPE_CHECKING:
     from profiler.runner.subject import Hints
@@ -32,7 +31,5 @@ def hint_options(command: _Command) -> _Command:
 def read_hints(pairs: tuple[str, ...], calibration: Path | None, **options: Any) -> "Hints":
     from profiler.runner.subject import Hints
 
-    if bad := next((pair for pair in pairs if "=" not in pair), None):
-        raise InputError(f"--set takes NAME=VALUE, as in max_num_seqs=128; got '{bad}'.")
-    settings = dict(pair.split("=", 1) for pair in pairs)
+    settings = split_pairs(pairs, "--set takes NAME=VALUE, as in max_num_seqs=128")
     return Hints.parse(settings=settings, calibration=calibration, **options)

@@ -8,9 +8,19 @@ from typing import NoReturn
 
 import click
 
-from profiler.cli import attach, calibrate, doctor, estimate, importing, report, run, scenarios
+from profiler.cli import (
+    attach,
+    calibrate,
+    compare,
+    doctor,
+    estimate,
+    importing,
+    report,
+    run,
+    scenarios,
+)
 from profiler.cli.output import say
-from profiler.core.errors import InputError, KvscopeError, MachineError
+from profiler.core.errors import GateError, InputError, KvscopeError, MachineError
 from profiler.core.version import VERSION
 from profiler.report.streams import discard
 
@@ -23,6 +33,7 @@ INTERRUPTED = 130
         importing.import_logs,
         attach.attach,
         report.report,
+        compare.compare,
         estimate.estimate,
         calibrate.calibrate,
         doctor.doctor,
@@ -42,7 +53,7 @@ def _interrupt(signal_number: int, frame: FrameType | None) -> NoReturn:
 
 def main() -> None:
     # Imports make many objects and no garbage; collecting through them is a tenth of an estimate.
-    gc.set_threshold(50_000)
+    gc.set_threshold(50_000, 100)
     for name in ("SIGTERM", "SIGHUP"):
         number = getattr(signal, name, None)
         if number and signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
@@ -63,6 +74,8 @@ def _exit_code() -> int:
     except click.ClickException as error:
         error.show()
         return InputError.exit_code
+    except GateError as error:
+        return error.exit_code
     except KvscopeError as error:
         say(f"error: {error}")
         return error.exit_code

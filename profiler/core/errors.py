@@ -9,6 +9,12 @@ class KvscopeError(Exception):
     exit_code = 3
 
 
+class GateError(KvscopeError):
+    """A gate failed, and has already said why."""
+
+    exit_code = 1
+
+
 class InputError(KvscopeError):
     """Something that the user gave us is wrong."""
 

@@ -106,6 +106,8 @@ class Record(Data):
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     """Reasons to doubt a figure."""
+    thresholds: dict[str, str] = Field(default_factory=dict)
+    """By figure, what the scenario lets `compare` pass."""
 
     @property
     def on_cpu(self) -> bool:

@@ -59,6 +59,11 @@ class Workload(_Strict):
         """One length per request."""
         return list(islice(cycle(self.prompt_tokens), self.concurrency))
 
+    @property
+    def summary(self) -> str:
+        prompts = ",".join(map(str, self.prompt_tokens))
+        return f"{self.concurrency}×({prompts}+{self.output_tokens})"
+
 
 class Timeouts(_Strict):
     startup: Seconds = Field(1800, description="From launch until the server is healthy.")

@@ -11,6 +11,7 @@ from profiler.report.text import spreadsheet_safe
 
 if TYPE_CHECKING:
     from profiler.core.record import Record
+    from profiler.store import Found
 
 
 class Format(StrEnum):
@@ -19,24 +20,57 @@ class Format(StrEnum):
     CSV = "csv"
     JSON = "json"
     PARQUET = "parquet"
+    HTML = "html"
 
     @classmethod
     def of_file(cls, path: Path) -> "Format | None":
         suffix = path.suffix.lower().removeprefix(".")
-        name = {"md": "markdown", "txt": "table"}.get(suffix, suffix)
+        name = {"md": "markdown", "txt": "table", "htm": "html"}.get(suffix, suffix)
         return next((each for each in cls if each == name), None)
 
 
+class GateFormat(StrEnum):
+    TABLE = "table"
+    MARKDOWN = "markdown"
+    JSON = "json"
+    JUNIT = "junit"
+    BENCHER = "bencher"
+    GITHUB_ACTION_BENCHMARK = "github-action-benchmark"
+
+    @classmethod
+    def of_file(cls, path: Path) -> "GateFormat | None":
+        formats = {".md": cls.MARKDOWN, ".xml": cls.JUNIT, ".json": cls.JSON, ".jsonl": cls.JSON}
+        return formats.get(path.suffix.lower())
+
+
 def render(records: "Sequence[Record]", form: Format, width: int = 80) -> bytes:
+    from profiler.store import Found
+
+    return render_sets([Found(record, "") for record in records], form, width)
+
+
+def render_sets(
+    found: "Sequence[Found]",
+    form: Format,
+    width: int = 80,
+    history_order: str | None = None,
+    damage: Sequence[str] = (),
+) -> bytes:
     # pandas takes half a second to import, which `--help` and `--json` should not pay.
     from profiler.report.frame import run_frame
+    from profiler.report.history import history_sections
     from profiler.report.sections import report_sections
 
+    records = [each.record for each in found]
     match form:
-        case Format.TABLE:
-            return to_text(report_sections(records), width).encode()
-        case Format.MARKDOWN:
-            return to_markdown(report_sections(records)).encode()
+        case Format.TABLE | Format.MARKDOWN:
+            sections = [*report_sections(records), *history_sections(found, history_order)]
+            text = to_text(sections, width) if form is Format.TABLE else to_markdown(sections)
+            return text.encode()
+        case Format.HTML:
+            from profiler.report.html import html_report
+
+            return html_report(found, history_order, damage).encode()
         case Format.CSV:
             frame = run_frame(records)
             for name in list(map(str, frame.select_dtypes("string"))):

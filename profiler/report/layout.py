@@ -1,7 +1,7 @@
 """A report as titled tables, and its rendering for a terminal or as Markdown."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from profiler.report.text import markdown_safe, printable
@@ -18,6 +18,10 @@ class Section(NamedTuple):
     """Sentences under the table."""
     text_columns: frozenset[int] = frozenset()
     """Aligned left, and wrapped where room is short; the others hold numbers."""
+
+
+def with_content(sections: Iterable[Section]) -> list[Section]:
+    return [each for each in sections if (each.rows if each.header else each.lines)]
 
 
 def to_markdown(sections: Sequence[Section]) -> str:

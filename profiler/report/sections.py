@@ -2,19 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from pathlib import PurePath
 
 import pandas as pd
 
 from profiler.core.figures import FIGURE_NAMES, RESIDENT, Outcome
 from profiler.core.record import Record
-from profiler.core.spec import Workload
 from profiler.core.units import GIB, MIB, format_bytes
-from profiler.report.axes import runs_section
+from profiler.report.axes import facts_of, runs_section
 from profiler.report.diagnosis import diagnosis_sections
 from profiler.report.frame import baseline_errors, figure_frame, observed_need_bytes, relative_error
 from profiler.report.graph_overhead import graph_overheads
-from profiler.report.layout import Section
+from profiler.report.layout import Section, with_content
 from profiler.report.text import (
     LABELS,
     UNKNOWN,
@@ -22,7 +20,6 @@ from profiler.report.text import (
     show_error,
     show_figure,
     show_ranges,
-    show_value,
 )
 from profiler.report.watch import watch_section
 
@@ -36,15 +33,14 @@ def report_sections(records: Sequence[Record]) -> list[Section]:
         _split(numbered),
         _against_prediction(records),
         _pool_witnesses(numbered),
-        _workload(numbered),
+        workload_section(numbered),
         watch_section(numbered),
-        _graphs(records),
+        graphs_section(records),
         _baselines(numbered),
         *diagnosis_sections(numbered),
-        _remarks("Warnings", ((n, text) for n, r in numbered for text in r.warnings)),
-        _remarks("Notes", ((n, text) for n, r in numbered for text in _notes(r))),
+        *remark_sections(numbered),
     ]
-    return [each for each in sections if (each.rows if each.header else each.lines)]
+    return with_content(sections)
 
 
 def _size(value: float | None) -> str:
@@ -56,34 +52,11 @@ def _number(value: float | None, pattern: str = ",") -> str:
 
 
 def _runs(records: Sequence[Record]) -> Section:
-    facts = [
-        {
-            "model": record.model,
-            "engine": f"{record.engine}-{record.engine_version or 'unknown'}",
-            "device": record.device,
-            **({"from": _show_origin(record.origin)} if record.origin else {}),
-            **record.settings,
-            **record.env,
-            **({"workload": _show_workload(record.workload)} if record.workload else {}),
-            **({"extra_args": " ".join(record.extra_args)} if record.extra_args else {}),
-            **({"compile_cache": record.compile_cache} if record.compile_cache else {}),
-        }
-        for record in records
-    ]
     trailing = {
         "outcome": [record.outcome.value for record in records],
         "id": [record.id for record in records],
     }
-    return runs_section("Runs", facts, trailing)
-
-
-def _show_origin(origin: str) -> str:
-    return origin if "://" in origin else PurePath(origin).name.removesuffix("#1")
-
-
-def _show_workload(workload: Workload) -> str:
-    prompts = show_value(workload.prompt_tokens)
-    return f"{workload.concurrency}×({prompts}+{workload.output_tokens})"
+    return runs_section("Runs", list(map(facts_of, records)), trailing)
 
 
 def _split(numbered: Numbered) -> Section:
@@ -148,7 +121,7 @@ def _pool_witnesses(numbered: Numbered) -> Section:
     )
 
 
-def _workload(numbered: Numbered) -> Section:
+def workload_section(numbered: Numbered) -> Section:
     return Section(
         "Under the workload",
         header=[
@@ -176,7 +149,7 @@ def _workload(numbered: Numbered) -> Section:
     )
 
 
-def _graphs(records: Sequence[Record]) -> Section:
+def graphs_section(records: Sequence[Record]) -> Section:
     sizes = [
         (each.engine_bytes, each.sampled_bytes, each.difference_bytes)
         for each in graph_overheads(records)
@@ -201,6 +174,13 @@ def _baselines(numbered: Numbered) -> Section:
         rows=[[show_ranges(runs), *row] for row, runs in runs_by_row.items()],
         text_columns=frozenset({0}),
     )
+
+
+def remark_sections(numbered: Numbered) -> list[Section]:
+    return [
+        _remarks("Warnings", ((n, text) for n, r in numbered for text in r.warnings)),
+        _remarks("Notes", ((n, text) for n, r in numbered for text in _notes(r))),
+    ]
 
 
 def _notes(record: Record) -> tuple[str, ...]:

@@ -25,8 +25,11 @@ LABELS = {
 }
 
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
-_MARKDOWN = re.compile(r"[\\`*\[\]<>|&]|(?<![^\W_])_|_(?![^\W_])")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+"""Also what reorders text on a screen, and what XML forbids."""
+_MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
+_LINKED_BY_GITHUB = re.compile(r"[@#](?=\w)|:(?=//)|(?<=www)\.")
+"""A mention, an issue's number or an address. No escape stops these, but a word joiner does."""
 _LONGEST_LIST_SHOWN = 4
 
 
@@ -36,7 +39,8 @@ def printable(text: str) -> str:
 
 
 def markdown_safe(text: str) -> str:
-    return _MARKDOWN.sub(r"\\\g<0>", printable(text))
+    escaped = _MARKDOWN.sub(r"\\\g<0>", printable(text))
+    return _LINKED_BY_GITHUB.sub("\\g<0>\u2060", escaped)
 
 
 def spreadsheet_safe(value: object) -> object:

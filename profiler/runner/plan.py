@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -134,6 +135,7 @@ class Shard:
 class Plan:
     runs: tuple[PlannedRun, ...]
     notes: tuple[str, ...]
+    thresholds: Mapping[str, str]
 
     def only(self, shard: Shard) -> "Plan":
         return replace(self, runs=self.runs[shard.index :: shard.count])
@@ -174,7 +176,7 @@ def plan_sweep(
         )
         runs.setdefault(run.id, run)
         notes |= dict.fromkeys(filter(None, (collapse_note, *choice.notes, *run.launch.notes)))
-    return Plan(tuple(runs.values()), tuple(notes))
+    return Plan(tuple(runs.values()), tuple(notes), scenario.thresholds)
 
 
 def _must_exist(scenario: Scenario, model: str) -> bool:

@@ -41,12 +41,12 @@ def run_sweep(
                 continue
             earlier = _finished_record(results, run)
             if earlier is not None and not force:
-                record = _predicted_anew(earlier, results.finished(run.id), run)
+                record = _brought_up_to_date(earlier, results.finished(run.id), run, plan)
             else:
                 if not run.obstacle:
                     ensure_installed(run.choice, progress.message)
                 progress.run_started(run, position, len(plan.runs))
-                record = _measure_in_wanted_cache_state(run, draft, progress)
+                record = _gated(_measure_in_wanted_cache_state(run, draft, progress), plan)
                 if earlier is None or _is_final(record):
                     draft.write_record(record)
                     results.publish(draft)
@@ -69,9 +69,14 @@ def _finished_record(results: ResultsFolder, run: PlannedRun) -> Record | None:
     return record if _is_final(record) else None
 
 
-def _predicted_anew(record: Record, folder: RunFolder, run: PlannedRun) -> Record:
-    if run.calibration is not None:
-        record = interpret(folder, run.calibration)
+def _gated(record: Record, plan: Plan) -> Record:
+    return record.model_copy(update={"thresholds": dict(plan.thresholds)})
+
+
+def _brought_up_to_date(stored: Record, folder: RunFolder, run: PlannedRun, plan: Plan) -> Record:
+    """A new calibration or threshold needs no new start."""
+    record = _gated(interpret(folder, run.calibration) if run.calibration else stored, plan)
+    if record != stored:
         folder.write_record(record)
     return record
 

@@ -21,6 +21,7 @@ TOP_LEVEL = (
     "extra_args",
     "compile_cache",
     "timeouts",
+    "thresholds",
 )
 SETTINGS = tuple(SETTING_KINDS)
 RUN_AXES = ("model", "engine_version", "compile_cache")

@@ -1,7 +1,7 @@
 """Reads a scenario's top level and puts its parts together."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,8 +9,9 @@ from pydantic import BaseModel
 
 from profiler.core.fields import Count
 from profiler.core.spec import RunSpec, Timeouts, Workload
+from profiler.core.thresholds import Threshold, parse_thresholds
 from profiler.scenario import keys
-from profiler.scenario.checker import Checker
+from profiler.scenario.checker import Checker, shorten
 from profiler.scenario.expand import MAX_RUNS, Sweep, expand
 from profiler.scenario.launch import read_engine, read_env, read_extra_args
 from profiler.scenario.points import Choice, PointReader
@@ -29,6 +30,8 @@ class Scenario:
     """In the file's order, the last axis changing fastest. The repeats of a point are adjacent."""
     notes: tuple[str, ...]
     """Things worth telling the user, one line each."""
+    thresholds: Mapping[str, str]
+    """By figure, for `compare`."""
 
 
 class _Repeats(BaseModel, defer_build=True):
@@ -38,20 +41,35 @@ class _Repeats(BaseModel, defer_build=True):
 def load_scenario(path: Path) -> Scenario:
     """Read a YAML or JSON file. An `InputError` lists its faults, one on each line."""
     tree, file_notes = read_tree(path)
-    check = Checker(str(path))
-    runs = _read_runs(tree, path.parent.resolve(), check)
-    return Scenario(path.stem, runs, (*file_notes, *check.notes))
+    scenario = _read(path.stem, tree, path.parent.resolve(), Checker(str(path)))
+    return replace(scenario, notes=(*file_notes, *scenario.notes))
 
 
 def scenario_from_dict(data: Mapping[str, Any], base: Path) -> Scenario:
     """Read what a file would hold. Relative paths start from the folder `base`."""
-    check = Checker(_UNNAMED)
-    runs = _read_runs(tree_from_python(data, Allowance(_UNNAMED)), base.resolve(), check)
-    return Scenario(_UNNAMED, runs, tuple(check.notes))
+    tree = tree_from_python(data, Allowance(_UNNAMED))
+    return _read(_UNNAMED, tree, base.resolve(), Checker(_UNNAMED))
 
 
-def _read_runs(tree: Node, base: Path, check: Checker) -> tuple[RunSpec, ...]:
+def _read(name: str, tree: Node, base: Path, check: Checker) -> Scenario:
     top = _top_level(tree, check)
+    thresholds = _read_thresholds(top.get("thresholds"), check)
+    runs = _read_runs(tree, top, base, check)
+    return Scenario(name, runs, tuple(check.notes), thresholds)
+
+
+def _read_thresholds(node: Node | None, check: Checker) -> dict[str, str]:
+    thresholds: dict[str, Threshold] = {}
+    for key, entry in check.entries(node, "thresholds").items():
+        if (text := check.text(entry.value, f"thresholds.{shorten(key)}")) is not None:
+            try:
+                thresholds |= parse_thresholds({key: text})
+            except ValueError as error:
+                check.fault(entry.line, f"thresholds: {error}")
+    return {figure: each.text for figure, each in thresholds.items()}
+
+
+def _read_runs(tree: Node, top: dict[str, Node], base: Path, check: Checker) -> tuple[RunSpec, ...]:
     sweep = _read_sweep(top, base, check)
     _check_every_point_has_a_model(sweep, tree.line, check)
     if sweep.most_runs > MAX_RUNS:

@@ -7,6 +7,7 @@ from pydantic import BaseModel, TypeAdapter
 from profiler.core.fields import Count
 from profiler.core.settings import ALIASES
 from profiler.core.spec import CompileCacheChoice, EngineSpec, Timeouts, Workload
+from profiler.core.thresholds import FIGURE_SPELLINGS
 from profiler.scenario import keys
 from profiler.scenario.forms import SettingsForm
 
@@ -90,6 +91,11 @@ def _top_level(engine: dict[str, _Schema], workload: dict[str, _Schema]) -> dict
         ),
         "compile_cache": _ref("compile_cache"),
         "timeouts": section("timeouts", "Limits on each phase of a run.", _fields(Timeouts)),
+        "thresholds": section(
+            "thresholds",
+            "How much worse each figure may get in `kvscope compare`, as in 1% or 256MiB.",
+            {name: {"type": ["string", "number"]} for name in FIGURE_SPELLINGS},
+        ),
     }
 
 

@@ -1,7 +1,11 @@
 """The results folder: one folder of evidence and one record per run."""
 
 from profiler.store.reading import (
+    Found,
+    holds_runs,
+    parse_record,
     read_evidence,
+    read_files,
     read_record,
     read_records,
     read_stored_request,
@@ -10,10 +14,14 @@ from profiler.store.reading import (
 from profiler.store.results import ResultsFolder, RunFolder, is_stored_file
 
 __all__ = [
+    "Found",
     "ResultsFolder",
     "RunFolder",
+    "holds_runs",
     "is_stored_file",
+    "parse_record",
     "read_evidence",
+    "read_files",
     "read_record",
     "read_records",
     "read_stored_request",

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
@@ -12,13 +12,25 @@ from profiler.core.errors import InputError
 from profiler.core.evidence import SCHEMA_VERSION, Evidence
 from profiler.core.record import Record
 from profiler.core.request import Request, parse_request
-from profiler.store.results import RECORD_FILE
+from profiler.store.results import RECORD_FILE, RunFolder
 
 _Stored = TypeVar("_Stored", Record, Evidence)
 
 
+class Found(NamedTuple):
+    record: Record
+    group: str
+    """The result set that it is in: a results folder, or a file."""
+    folder: RunFolder | None = None
+    """Where its evidence is."""
+
+
 def read_record(path: Path) -> Record:
     return _read(path, Record)
+
+
+def parse_record(data: object, where: str) -> Record:
+    return _parse(data, where, Record)
 
 
 def read_evidence(path: Path) -> Evidence:
@@ -35,20 +47,26 @@ def read_stored_request(path: Path) -> Request:
 
 def read_records(sources: Iterable[Path]) -> tuple[list[Record], list[str]]:
     """The records under `sources` in the order measured, and a message for each damaged one."""
-    paths = {path.resolve(): path for source in sources for path in record_files(source)}
-    records, problems = [], []
-    for path in paths.values():
+    found, problems = read_files(path for source in sources for path in record_files(source))
+    if not found:
+        raise InputError("\n".join([*problems, "No record could be read."]))
+    return [each.record for each in found], problems
+
+
+def read_files(paths: Iterable[Path]) -> tuple[list[Found], list[str]]:
+    """Like `read_records`, for the files of `record_files`."""
+    found, problems = [], []
+    for path in {path.resolve(): path for path in paths}.values():
         try:
-            records.append(read_record(path))
+            found.append(Found(read_record(path), str(path.parent.parent), RunFolder(path.parent)))
         except InputError as error:
             problems.append(str(error))
-    if not records:
-        raise InputError("\n".join([*problems, "No record could be read."]))
-    return sorted(records, key=_place_in_time), problems
+    return sorted(found, key=_place_in_time), problems
 
 
-def _place_in_time(record: Record) -> tuple[float, str, int, str]:
+def _place_in_time(found: Found) -> tuple[float, str, int, str]:
     """vLLM's log has no year, so imported start-ups keep the order of their files."""
+    record = found.record
     log, _, number = (record.origin or "").rpartition("#")
     return record.started_at.timestamp() if record.started_at else 0, log, len(number), number
 
@@ -66,6 +84,10 @@ def record_files(source: Path) -> list[Path]:
     return found
 
 
+def holds_runs(folder: Path) -> bool:
+    return next(_walk(folder), None) is not None
+
+
 def _walk(folder: Path) -> Iterator[Path]:
     seen = set()
     for parent, folders, files in os.walk(folder, followlinks=True):
@@ -74,7 +96,8 @@ def _walk(folder: Path) -> Iterator[Path]:
             continue
         seen.add(real)
         folders[:] = [name for name in folders if not name.startswith(".")]
-        if RECORD_FILE in files:
+        # A run whose record was lost in a copy is damaged, and must not just go missing.
+        if RECORD_FILE in files or {"evidence.json", "engine.log"} <= set(files):
             yield Path(parent, RECORD_FILE)
 
 
@@ -88,7 +111,10 @@ def _read_json(path: Path) -> object:
 
 
 def _read(path: Path, kind: type[_Stored]) -> _Stored:
-    data = _read_json(path)
+    return _parse(_read_json(path), path, kind)
+
+
+def _parse(data: object, path: Path | str, kind: type[_Stored]) -> _Stored:
     version = data.get("schema_version") if isinstance(data, dict) else None
     if not isinstance(version, int):
         raise _damaged(path, "it has no schema_version")
@@ -104,5 +130,5 @@ def _read(path: Path, kind: type[_Stored]) -> _Stored:
         raise _damaged(path, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from error
 
 
-def _damaged(path: Path, cause: str) -> InputError:
+def _damaged(path: Path | str, cause: str) -> InputError:
     return InputError(f"{path} is damaged: {cause}. Run or import it again to replace it.")

@@ -81,3 +81,13 @@ def test_the_report_reads_at_80_columns(kvscope, records):
 def test_the_wheel_holds_the_data_for_an_estimate(kvscope):
     (answer,) = json_lines(kvscope("estimate", "Qwen/Qwen3-8B", "--gpu", "h100", "--json"))
     assert answer["outcome"] == "ok"
+
+
+def test_the_same_scenario_run_twice_passes_the_gate(kvscope, records):
+    earlier = ROOT / "results" / "quickstart"
+    done = kvscope("compare", earlier, "kvscope-results", "--max-loss", "0", "--json")
+    assert [each["status"] for each in json_lines(done)] == ["unchanged"] * 4
+
+
+def test_the_wheel_holds_what_the_html_report_needs(kvscope, records):
+    assert "All 4 runs started." in kvscope("report", "kvscope-results", "--format", "html").stdout

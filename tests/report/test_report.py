@@ -128,3 +128,17 @@ def test_runs_that_differ_only_in_their_workload_are_told_apart():
     ]
     assert "8×(20+16)" in text(records)
     assert run_frame(records)["concurrency"].tolist() == [2, 8]
+
+
+def test_one_ranks_figures_stand_for_its_stage_and_never_for_the_whole_model():
+    rank = {"rank": 0, "weights_bytes": 10, "activation_bytes": 1, "kv_cache_bytes": 8}
+    records = [
+        make_record(settings={name: 2}, ranks=[rank | {"max_concurrency": 2}])
+        for name in ("tensor_parallel_size", "pipeline_parallel_size")
+    ]
+    assert run_frame(records)["observed_need_bytes"].tolist() == [30, pd.NA]
+
+
+def test_a_log_that_names_no_gpu_still_has_its_graphs():
+    record = make_record(gpu=None, made_by="import", observed={"cuda_graph_bytes": GIB})
+    assert graph_overheads([record])[0].engine_bytes == GIB

@@ -22,6 +22,7 @@ RUN_COUNTS = {
     "gpu-graphs": 8,
     "gpu-tgi": 4,
     "quickstart": 8,
+    "upgrade": 4,
 }
 
 

@@ -67,7 +67,7 @@ class Engine:
         self.mode = "NONE" if args.enforce_eager else mode
         self.graphs = 0 if self.mode == "NONE" else GRAPHS
         room = BUDGET - WEIGHTS - NON_TORCH - ACTIVATION - (self.graphs if IS_EXTENSIBLE else 0)
-        self.blocks = room // BLOCK_BYTES
+        self.blocks = (args.kv_cache_memory_bytes or room) // BLOCK_BYTES
         self.held = {}
         nvml = StandInNvml.from_env()
         self.devices = nvml.visible_devices() if nvml else []
@@ -235,6 +235,7 @@ def parse_args():
     parser.add_argument("--host", choices=["127.0.0.1"], required=True)
     parser.add_argument("--port", type=int, required=True)
     parser.add_argument("--max-model-len", type=int, default=1024)
+    parser.add_argument("--kv-cache-memory-bytes", type=int)
     parser.add_argument("--tensor-parallel-size", type=int, default=1)
     parser.add_argument("--compilation-config", default="{}")
     parser.add_argument("--enforce-eager", action="store_true")

@@ -1,0 +1,96 @@
+"""The tokens of full-length requests that a pool holds, whatever its engine logged."""
+
+from typing import NamedTuple
+
+from profiler.analysis.compare.asked import release_order
+from profiler.core.figures import Figures
+from profiler.core.record import Record
+from profiler.engines.vllm.releases import Traits, traits_of
+
+_LOGGED_STEP = 0.01
+"""A log prints the concurrency to two decimals."""
+_USUAL_BLOCK_SIZE = 16
+
+
+class Capacity(NamedTuple):
+    tokens: int
+    resolution: float = 0
+    """The smallest change that the evidence can show."""
+
+
+def traits_at(record: Record) -> Traits:
+    """Those of the oldest release where the version is unknown, or the engine is another."""
+    return traits_of(str(release_order(record.engine_version if record.engine == "vllm" else None)))
+
+
+def full_length(record: Record) -> int | None:
+    for settings in (record.effective_settings, record.settings):
+        if isinstance(length := settings.get("max_model_len"), int) and length > 0:
+            return length
+    return None
+
+
+def capacity_of(record: Record) -> Capacity | None:
+    observed, length = record.observed, full_length(record)
+    if count_is_capacity(record):
+        return Capacity(observed.kv_cache_tokens or 0)
+    if observed.max_concurrency and length:
+        return _from_concurrency(observed.max_concurrency, length, _is_rounded(observed))
+    return None
+
+
+def like_capacities(base: Record, new: Record) -> tuple[Capacity | None, Capacity | None]:
+    """Both in the same terms, so that equal pools give equal numbers."""
+    old, now = base.observed, new.observed
+    old_length, length = full_length(base), full_length(new)
+    if _count_alike(base, new) or not (
+        old.max_concurrency and now.max_concurrency and old_length and length
+    ):
+        return capacity_of(base), capacity_of(new)
+    is_rounded = _is_rounded(old) or _is_rounded(now)
+    return (
+        _from_concurrency(old.max_concurrency, old_length, is_rounded),
+        _from_concurrency(now.max_concurrency, length, is_rounded),
+    )
+
+
+def count_is_capacity(record: Record) -> bool:
+    """Before vLLM 0.21 a hybrid's count is not, and then it disagrees with the concurrency.
+
+    The prediction shows that too, where the log has rounded the concurrency or lost it.
+    """
+    accounts = filter(None, (record.observed, record.predicted))
+    return bool(record.observed.kv_cache_tokens) and all(_agrees(each, record) for each in accounts)
+
+
+def _agrees(figures: Figures, record: Record) -> bool:
+    tokens, requests, length = figures.kv_cache_tokens, figures.max_concurrency, full_length(record)
+    if not (tokens and requests and length):
+        return True
+    doubt = _LOGGED_STEP / 2 * _is_rounded(figures)
+    padded = length + _padding(record)
+    return (requests - doubt) * length - 1 <= tokens <= (requests + doubt) * padded + 1
+
+
+def _padding(record: Record) -> int:
+    """The unused end of a full-length request's last block."""
+    block = record.effective_settings.get("block_size")
+    size = block if isinstance(block, int) and block > 0 else _USUAL_BLOCK_SIZE
+    return -(full_length(record) or 0) % size
+
+
+def _count_alike(base: Record, new: Record) -> bool:
+    """From vLLM 0.21 the count of a uniform model leaves the padding out."""
+    rules = {traits_at(each).logs_tokens_from_concurrency for each in (base, new)}
+    is_same_rule = len(rules) == 1 or not (_padding(base) or _padding(new))
+    return is_same_rule and count_is_capacity(base) and count_is_capacity(new)
+
+
+def _is_rounded(figures: Figures) -> bool:
+    return figures.max_concurrency == round(figures.max_concurrency or 0, 2)
+
+
+def _from_concurrency(requests: float, length: int, is_rounded: bool) -> Capacity:
+    if is_rounded:
+        return Capacity(round(round(requests, 2) * length), _LOGGED_STEP * length)
+    return Capacity(round(requests * length))

@@ -1,0 +1,164 @@
+"""Splits a change in KV capacity into its causes.
+
+The pool is the budget less what is charged to it, and capacity is the pool ÷ bytes per token. A
+change in bytes is turned into tokens at the base's rate. What the new rate then does to the new
+pool is `bytes_per_token`.
+"""
+
+from typing import NamedTuple
+
+from profiler.analysis.compare.capacity import Capacity, count_is_capacity, traits_at
+from profiler.core.record import Record
+from profiler.core.units import GIB
+
+CAUSES = (
+    "budget",
+    "weights",
+    "activation",
+    "non_torch",
+    "cuda_graph",
+    "bytes_per_token",
+    "unexplained",
+)
+LOG_STEP_BYTES = 0.01 * GIB
+_FIXED_POOL = ("kv_cache_memory_bytes", "num_gpu_blocks_override")
+_LARGEST_USUAL_BLOCK = 128
+_GRANULE_SHARE = 0.002
+"""An extensible pool is mapped in granules, and so is a little larger than its blocks."""
+
+
+class Shifts(NamedTuple):
+    sizes: dict[str, int]
+    """By cause, the change in its own bytes."""
+    unknown: tuple[str, ...] = ()
+    """Causes that the evidence of one side or both does not show."""
+
+
+class Split(NamedTuple):
+    tokens: dict[str, int]
+    """By cause. They sum to the change."""
+    rates: tuple[float, float] | None = None
+    """Bytes per token, where they changed."""
+
+
+def shifts_between(base: Record, new: Record) -> Shifts:
+    if _fixed_pool(base) or _fixed_pool(new):
+        old, now = base.observed.kv_cache_bytes, new.observed.kv_cache_bytes
+        if _fixed_pool(base) == _fixed_pool(new) and "kv_cache_memory_bytes" in _fixed_pool(new):
+            return Shifts({})
+        return (
+            Shifts({}, ("budget",)) if old is None or now is None else Shifts({"budget": now - old})
+        )
+    budgets = _budgets(base, new)
+    sides = {
+        "budget": budgets,
+        **{
+            cause: tuple(getattr(each.observed, f"{cause}_bytes") for each in (base, new))
+            for cause in ("weights", "activation", "non_torch")
+        },
+        "cuda_graph": (_graph_charge(base, budgets[0]), _graph_charge(new, budgets[1])),
+    }
+    sizes = {
+        cause: now - old for cause, (old, now) in sides.items() if not (old is None or now is None)
+    }
+    if _share(base) == _share(new) and base.device == new.device:
+        sizes.setdefault("budget", 0)
+    return Shifts(sizes, tuple(cause for cause in sides if cause not in sizes))
+
+
+def split_change(base: Record, new: Record, old: Capacity, now: Capacity, shifts: Shifts) -> Split:
+    tokens = dict.fromkeys(CAUSES, 0)
+    rates = _rates(base, new, old, now)
+    if rates:
+        for cause, size in shifts.sizes.items():
+            tokens[cause] = round((size if cause == "budget" else -size) / rates[0])
+        tokens["bytes_per_token"] = round(now.tokens * (1 - rates[1] / rates[0]))
+    tokens["unexplained"] = now.tokens - old.tokens - sum(tokens.values())
+    return Split(tokens, rates if rates and rates[0] != rates[1] else None)
+
+
+def _setting(record: Record, name: str) -> object:
+    return record.effective_settings.get(name, record.settings.get(name))
+
+
+def _fixed_pool(record: Record) -> dict[str, object]:
+    return {name: value for name in _FIXED_POOL if (value := _setting(record, name))}
+
+
+def _is_extensible(record: Record) -> bool:
+    is_off = _setting(record, "enable_extensible_kv_cache") is False
+    return traits_at(record).has_extensible_kv_cache and not (is_off or record.on_cpu)
+
+
+def _share(record: Record) -> float | None:
+    """Of the device's total, as asked for or by that release's default."""
+    if isinstance(asked := _setting(record, "gpu_memory_utilization"), int | float):
+        return asked
+    if record.engine != "vllm" or record.engine_version is None:
+        return None
+    return 1.0 if _is_extensible(record) else traits_at(record).utilization
+
+
+def _budgets(base: Record, new: Record) -> tuple[int | None, int | None]:
+    if base.observed.budget_bytes and new.observed.budget_bytes:
+        return base.observed.budget_bytes, new.observed.budget_bytes
+    return _budget(base, new), _budget(new, base)
+
+
+def _budget(record: Record, other: Record) -> int | None:
+    # A catalogue's total beside a measured one would show a change that is not there.
+    alike = (record, other) if record.device == other.device else (record,)
+    listed = (each.prediction.gpu_total_bytes for each in alike if each.prediction)
+    total, share = next(filter(None, (*map(_total, alike), *listed)), None), _share(record)
+    return round(total * share) if total and share else None
+
+
+def _total(record: Record) -> float | None:
+    budget, share = record.observed.budget_bytes, _share(record)
+    return record.gpu_total_bytes or (budget / share if budget and share else None)
+
+
+def _graph_charge(record: Record, budget: int | None) -> int | None:
+    """Graphs cost capacity only in releases that take them, or a guess at them, from the budget."""
+    observed, traits = record.observed, traits_at(record)
+    are_off = _setting(record, "enforce_eager") or _setting(record, "cudagraph_mode") == "NONE"
+    if are_off or record.on_cpu:
+        return 0
+    if _is_extensible(record):
+        return observed.cuda_graph_bytes
+    estimate = observed.cuda_graph_estimate_bytes
+    parts = [
+        observed.weights_bytes,
+        observed.activation_bytes,
+        observed.non_torch_bytes,
+        observed.kv_cache_bytes,
+    ]
+    if estimate and budget and None not in parts:  # a variable can switch it, so the sum decides
+        return estimate if budget - sum(filter(None, parts)) > estimate / 2 else 0
+    switch = record.env.get("VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS")
+    is_charged = traits.subtracts_graph_estimate if switch is None else switch != "0"
+    return (estimate or 0) if is_charged else 0
+
+
+def _rates(base: Record, new: Record, old: Capacity, now: Capacity) -> tuple[float, float] | None:
+    """Bytes per token of capacity on each side. They are equal unless the evidence shows more."""
+    before, after = _rate(base, old), _rate(new, now)
+    if before is None or after is None:
+        known = before or after
+        return (known[0], known[0]) if known else None
+    is_same = abs(after[0] / before[0] - 1) <= before[1] + after[1] + _GRANULE_SHARE
+    return before[0], before[0] if is_same else after[0]
+
+
+def _rate(record: Record, capacity: Capacity) -> tuple[float, float] | None:
+    """The rate, and by what share it may be off."""
+    pool = record.observed.kv_cache_bytes
+    if pool and pool > 0:
+        doubt = capacity.resolution / 2 / capacity.tokens
+        if record.sources.get("kv_cache_bytes") != "probe":  # rounded, and not all of it in blocks
+            doubt += LOG_STEP_BYTES / 2 / pool + _LARGEST_USUAL_BLOCK / capacity.tokens
+        return pool / capacity.tokens, doubt
+    # This much of a prediction is arithmetic on the config, with no fitted constant.
+    stated = record.observed.kv_bytes_per_token
+    per_token = stated or (record.predicted and record.predicted.kv_bytes_per_token)
+    return (per_token, 0) if per_token and count_is_capacity(record) else None

@@ -1,0 +1,111 @@
+"""Each configuration's figures over versions or dates, and where they stepped."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from datetime import datetime
+from itertools import pairwise
+from typing import NamedTuple
+
+from profiler.analysis.compare.asked import Asked, identity, release_order
+from profiler.analysis.compare.causes import LOG_STEP_BYTES
+from profiler.analysis.compare.repeats import Repeats, group_repeats
+from profiler.analysis.compare.verdict import Comparison, Status, compare_repeats
+from profiler.core.record import Record
+from profiler.core.thresholds import CAPACITY, parse_thresholds
+from profiler.core.units import MIB
+from profiler.store import Found
+
+_STEPS = parse_thresholds(
+    {
+        CAPACITY: "0.1%",
+        "budget": "0.1%",
+        "weights": "0.1%",
+        "activation": "1%",
+        "non_torch": "1%",
+        "cuda_graph": "5%",
+        "device_peak": "2%",
+    }
+)
+FIGURES = tuple(_STEPS)
+
+
+class Point(NamedTuple):
+    label: str
+    repeats: Repeats
+    change: Comparison | None
+    """From the point before."""
+    stepped: tuple[str, ...]
+    """The figures that moved, and `outcome` if that did."""
+
+
+class History(NamedTuple):
+    asked: Asked
+    points: Sequence[Point]
+
+
+class _Moment(NamedTuple):
+    group: str
+    repeats: Repeats
+
+    @property
+    def time(self) -> datetime | None:
+        return self.repeats.records[0].started_at
+
+
+def histories(found: Sequence[Found], order: str | None = None) -> list[History]:
+    """`order` is `version` or `date`. By default it is dates where a version recurs."""
+    by_group: dict[str, list[Record]] = defaultdict(list)
+    for each in found:
+        by_group[each.group].append(each.record)
+    series: dict[str, list[_Moment]] = defaultdict(list)
+    for group, records in by_group.items():
+        for repeats in group_repeats(records):
+            series[identity(repeats.asked)].append(_Moment(group, repeats))
+    return [_history(moments, order) for moments in series.values() if len(moments) > 1]
+
+
+def _history(moments: list[_Moment], order: str | None) -> History:
+    recurs = len({each.repeats.version for each in moments}) < len(moments)
+    if all(each.time for each in moments):
+        moments.sort(key=lambda each: each.time.timestamp() if each.time else 0)
+    by_date = order == "date" or (order is None and recurs)
+    if not by_date:
+        moments.sort(key=lambda each: release_order(each.repeats.version))
+    labels = _labels(moments, with_dates=by_date or recurs)
+    points = [Point(labels[0], moments[0].repeats, None, ())]
+    for label, (earlier, later) in zip(labels[1:], pairwise(moments), strict=True):
+        change = compare_repeats(earlier.repeats, later.repeats, _STEPS)
+        points.append(Point(label, later.repeats, change, _stepped(change)))
+    return History(moments[0].repeats.asked, points)
+
+
+def _labels(moments: Sequence[_Moment], with_dates: bool) -> list[str]:
+    versions = [each.repeats.version or "unknown" for each in moments]
+    if not with_dates:
+        return versions
+    for pattern in ("%Y-%m-%d", "%Y-%m-%d %H:%M", None):
+        labels = [
+            f"{each.time.strftime(pattern) if each.time and pattern else each.group} ({version})"
+            for each, version in zip(moments, versions, strict=True)
+        ]
+        if len(set(labels)) == len(labels):
+            break
+    return labels
+
+
+def _stepped(change: Comparison) -> tuple[str, ...]:
+    assert change.base is not None
+    base, new = change.base.typical, change.subject.typical
+    moved = [
+        name
+        for name, each in change.movements.items()
+        if each.change and each.status is not Status.UNCHANGED
+        if name == CAPACITY or abs(each.change) > _least_step(name, base, new)
+    ]
+    return (*moved, *(["outcome"] if base.outcome is not new.outcome else []))
+
+
+def _least_step(figure: str, *records: Record) -> float:
+    """Rounding alone can move a logged figure by its last digit."""
+    is_exact = all(each.sources.get(figure) == "probe" for each in records)
+    return MIB if is_exact else 1.5 * LOG_STEP_BYTES

@@ -1,0 +1,148 @@
+"""What a page is made of. A chart is the JSON that plotly.js takes."""
+
+import html
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from profiler.core.record import Record
+from profiler.core.units import GIB, MIB
+from profiler.report.axes import facts_of, split_facts
+from profiler.report.layout import Section
+from profiler.report.text import printable, show_value
+from profiler.store import Found, RunFolder
+
+Trace = dict[str, Any]
+PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#7a5195", "#8c6d31")
+"""The first six are Okabe and Ito's, which colour-blind readers can tell apart."""
+GREY = "#8b949e"
+_BARE_FACTS = ("model", "engine", "device", "from")
+
+
+class Run(NamedTuple):
+    number: int
+    record: Record
+    marks: Sequence[str]
+    """The facts that set it apart from the others."""
+    folder: RunFolder | None
+
+    @property
+    def label(self) -> str:
+        return " ".join(self.marks) or self.record.model
+
+    @property
+    def title(self) -> str:
+        return f"#{self.number} {self.label}"
+
+
+class Unit(NamedTuple):
+    name: str
+    size: int
+
+    @classmethod
+    def fitting(cls, sizes: Iterable[float | None]) -> "Unit":
+        return cls("GiB", GIB) if max(filter(None, sizes), default=0) >= GIB else cls("MiB", MIB)
+
+    def of(self, size: float | None) -> float | None:
+        return None if size is None else round(size / self.size, 3)
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    data: Sequence[Trace]
+    layout: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class View:
+    """One of several that a reader chooses from."""
+
+    name: str
+    charts: Sequence[Chart]
+    lines: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Panel:
+    key: str
+    title: str
+    lead: str
+    """How to read it, or why it is empty."""
+    charts: Sequence[Chart] = ()
+    views: Sequence[View] = ()
+    sections: Sequence[Section] = ()
+    bars: dict[str, Any] | None = None
+    """Of the one chart that is paged."""
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.charts or self.views or self.sections or self.bars)
+
+
+def number_runs(found: Sequence[Found]) -> tuple[list[Run], list[str]]:
+    """The runs, and the facts that they all share."""
+    has_sets = len({each.group for each in found if each.folder}) > 1
+    facts = [
+        facts_of(each.record) | ({"set": each.group} if has_sets and each.folder else {})
+        for each in found
+    ]
+    varying, common = split_facts(facts)
+    runs = [
+        Run(number, each.record, marks_of(own, varying), each.folder)
+        for number, (each, own) in enumerate(zip(found, facts, strict=True), start=1)
+    ]
+    return runs, common
+
+
+def marks_of(facts: dict[str, object], names: Iterable[str]) -> list[str]:
+    return [
+        show_value(facts[name]) if name in _BARE_FACTS else f"{name}={show_value(facts[name])}"
+        for name in names
+        if name in facts
+    ]
+
+
+def plain(text: str, width: int = 44) -> str:
+    """plotly.js reads tags in its labels, and does not wrap them."""
+    lines = [""]
+    for word in printable(text).split():
+        if lines[-1] and len(lines[-1]) + len(word) >= width:
+            lines.append("")
+        lines[-1] += f"{word} "
+    return "<br>".join(html.escape(line.strip(), quote=False) for line in lines)
+
+
+def axis(title: str, **options: object) -> dict[str, Any]:
+    return {"title": {"text": plain(title)}, **options}
+
+
+def scale_for(values: Iterable[float]) -> dict[str, Any]:
+    """A log scale where the values span more than a linear one can show."""
+    known = list(values)
+    if known and min(known) > 0 and max(known) / min(known) > 30:
+        return {"type": "log", "dtick": 1 if max(known) / min(known) > 300 else "D2"}
+    return {"rangemode": "tozero"}
+
+
+def points(name: str, colour: str, rows: Sequence[tuple[Any, Any, str]], **options: Any) -> Trace:
+    """`rows` has x, y and what to say on hovering."""
+    return {
+        "type": "scatter",
+        "mode": "markers",
+        "name": plain(name),
+        "x": [row[0] for row in rows],
+        "y": [row[1] for row in rows],
+        "hovertext": [plain(row[2]) for row in rows],
+        "hoverinfo": "text",
+        "marker": {"color": colour, "size": 8 if len(rows) < 200 else 5, "opacity": 0.8},
+        "line": {"color": colour, "width": 1.5},
+    } | options
+
+
+def cloud(name: str, colour: str, rows: Sequence[tuple[float | None, float, str]]) -> Trace:
+    """Of points that would cover each other, the first is drawn."""
+    spots: dict[str, tuple[float | None, float, str]] = {}
+    for row in rows:
+        spots.setdefault(f"{row[0] or 0:.3g} {row[1]:.2g}", row)
+    return points(name, colour, list(spots.values()))

@@ -1,0 +1,175 @@
+"""Each swept axis against KV capacity, and what graphs cost."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import cycle
+from math import ceil
+from statistics import median_low
+from typing import Any, NamedTuple
+
+from profiler.analysis.compare.asked import asked_of, identity, release_order
+from profiler.analysis.compare.capacity import capacity_of
+from profiler.core.figures import Outcome
+from profiler.core.record import Record
+from profiler.core.units import MIB, format_bytes
+from profiler.report.axes import split_facts
+from profiler.report.graph_overhead import graph_overheads
+from profiler.report.html.parts import (
+    GREY,
+    PALETTE,
+    Chart,
+    Panel,
+    Run,
+    axis,
+    cloud,
+    marks_of,
+    plain,
+    points,
+    scale_for,
+)
+from profiler.report.layout import with_content
+from profiler.report.sections import graphs_section
+from profiler.report.text import show_value
+
+_MOST_POINTS = 600
+_LONGEST_LEGEND = 90
+_MOST_TICKS = 12
+_MOST_LEVEL_NAMES = 6
+"""More are turned on end, and take the plot's room."""
+
+
+class Line(NamedTuple):
+    """Runs that differ in one axis alone."""
+
+    others: dict[str, object]
+    tokens: dict[str, list[int]]
+    """By the axis's value, as text."""
+
+    @property
+    def span(self) -> tuple[int, int]:
+        medians = list(map(median_low, self.tokens.values()))
+        return min(medians), max(medians)
+
+
+def swept_axes(runs: Sequence[Run]) -> dict[str, list[Line]]:
+    sized = [
+        (asked_of(run.record) | {"engine_version": run.record.engine_version}, capacity.tokens)
+        for run in runs
+        if run.record.outcome is Outcome.OK and (capacity := capacity_of(run.record))
+    ]
+    axes = {}
+    for name in split_facts([asked for asked, _ in sized])[0]:
+        lines: dict[str, Line] = {}
+        for asked, tokens in sized:
+            others = {key: value for key, value in asked.items() if key != name}
+            line = lines.setdefault(identity(others), Line(others, {}))
+            line.tokens.setdefault(show_value(asked.get(name)), []).append(tokens)
+        if swept := [line for line in lines.values() if len(line.tokens) > 1]:
+            axes[name] = sorted(swept, key=lambda line: line.span[0] / line.span[1])
+    return axes
+
+
+def axes_panel(axes: dict[str, list[Line]]) -> Panel:
+    title = "Each axis against KV capacity"
+    if not axes:
+        return Panel("axes", title, "No two runs that started differ in just one setting.")
+    lead = (
+        "Capacity is the tokens of full-length requests that the pool holds. A line joins runs "
+        "that differ in that axis alone, and equal lines lie on top of each other."
+    )
+    return Panel("axes", title, lead, [_axis_chart(*each) for each in axes.items()])
+
+
+def _axis_chart(name: str, lines: Sequence[Line]) -> Chart:
+    shown = lines[:: ceil(sum(len(line.tokens) for line in lines) / _MOST_POINTS)]
+    values = sorted({value for line in shown for value in line.tokens}, key=_order(name))
+    is_numeric = name != "engine_version" and all(_number(each) is not None for each in values)
+    varying = split_facts([line.others for line in lines])[0]
+    labels = [" ".join(marks_of(line.others, varying)) for line in shown]
+
+    def rows(line: Line, label: str) -> Iterator[tuple[Any, Any, str]]:
+        for value in sorted(line.tokens, key=_order(name)):
+            tokens = median_low(line.tokens[value])
+            x = _number(value) if is_numeric else plain(value.rpartition("/")[2])
+            yield x, tokens, f"{label} {name}={value}: {tokens:,} tokens"
+
+    drawn = [list(rows(*each)) for each in zip(shown, labels, strict=True)]
+    is_few = len(shown) <= len(PALETTE)
+    if is_few:
+        traces = [
+            points(label, colour, line, mode="lines+markers")
+            for label, colour, line in zip(labels, PALETTE, drawn, strict=False)
+        ]
+    else:
+        joined = [row for line in drawn for row in (*line, (None, None, ""))]
+        faint = {"color": GREY, "width": 0.6}
+        traces = [points("", PALETTE[0], joined, mode="lines+markers", line=faint)]
+    layout = {
+        "height": 320 if is_numeric or len(values) <= _MOST_LEVEL_NAMES else 480,
+        "xaxis": _x_scale(values, is_numeric),
+        "yaxis": axis("KV tokens", **scale_for(end for line in shown for end in line.span)),
+        "showlegend": is_few and len(shown) > 1 and max(map(len, labels)) <= _LONGEST_LEGEND,
+    }
+    part = f" ({len(shown)} of {len(lines):,} lines)" if len(shown) < len(lines) else ""
+    return Chart(f"{name}{part}", traces, layout)
+
+
+def _number(text: str) -> float | None:
+    try:
+        return float(text)
+    except ValueError:
+        return None
+
+
+def _order(name: str) -> Any:
+    if name == "engine_version":
+        return release_order
+    return lambda text: (_number(text) is None, _number(text) or 0, text)
+
+
+def _x_scale(values: Sequence[str], is_numeric: bool) -> dict[str, object]:
+    if not is_numeric:
+        names = [plain(value.rpartition("/")[2]) for value in values]
+        return {"type": "category", "categoryarray": names}
+    numbers = list(map(float, values))
+    middle = numbers[(len(numbers) - 1) // 2]
+    is_wide = numbers[0] > 0 and numbers[-1] > 3 * middle
+    ticks = numbers[:: ceil(len(numbers) / _MOST_TICKS)]
+    return {"type": "log" if is_wide else "linear", "tickvals": ticks, "tickformat": ",~g"}
+
+
+def graphs_panel(runs: Sequence[Run]) -> Panel:
+    title, records = "CUDA-graph overhead", [run.record for run in runs]
+    by_mode = defaultdict(list)
+    for run, cost in zip(runs, graph_overheads(records), strict=True):
+        if size := cost.engine_bytes or cost.difference_bytes or cost.sampled_bytes:
+            sizes = _resolved(run.record, "cudagraph_capture_sizes")
+            mode = str(_resolved(run.record, "cudagraph_mode") or "mode unknown")
+            if isinstance(sizes, list) and sizes:
+                text = f"{run.title}: {format_bytes(size)} for sizes {show_value(sizes)}"
+                by_mode[mode].append((len(sizes), round(size / MIB, 1), text))
+    sections = [each._replace(title="") for each in with_content([graphs_section(records)])]
+    if not sections:
+        on_cpu = all(record.on_cpu for record in records)
+        why = "A CPU has no CUDA graphs." if on_cpu else "No run states the size of its graphs."
+        return Panel("graphs", title, why)
+    traces = [
+        cloud(mode, colour, rows)
+        for (mode, rows), colour in zip(by_mode.items(), cycle(PALETTE), strict=False)
+    ]
+    layout = {
+        "xaxis": axis("capture sizes", rangemode="tozero"),
+        "yaxis": axis("MiB", rangemode="tozero"),
+        "showlegend": True,
+    }
+    lead = (
+        "The engine's own figure, or else the sampler's. Where the evidence does not show the mode "
+        "or the capture sizes, they are that release's defaults."
+    )
+    charts = [Chart("By mode and number of capture sizes", traces, layout)] if traces else []
+    return Panel("graphs", title, lead, charts, sections=sections)
+
+
+def _resolved(record: Record, name: str) -> object:
+    defaults = record.prediction.settings if record.prediction else {}
+    return record.effective_settings.get(name) or record.settings.get(name) or defaults.get(name)

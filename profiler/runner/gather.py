@@ -1,0 +1,139 @@
+"""The records behind the paths given to `report` and `compare`. Nothing is stored."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from profiler.analysis.compare.asked import release_order
+from profiler.analysis.measurements import read_measurements
+from profiler.core.errors import InputError
+from profiler.core.json_lines import read_json_lines
+from profiler.core.kinds import RELEASE
+from profiler.core.record import Record
+from profiler.runner.importing import find_logs, import_log
+from profiler.runner.published import record_of_measurement
+from profiler.runner.subject import Hints
+from profiler.store import Found, holds_runs, parse_record, read_files, record_files
+from profiler.store.results import RECORD_FILE
+
+_HEAD_BYTES = 8192
+_OPENS_JSON = re.compile(r"[\s\[]*\{")
+_WITH_VERSION = re.compile(r"(.+)@(v?\d[\w.+-]*)")
+
+
+@dataclass
+class Gathered:
+    found: list[Found] = field(default_factory=list)
+    damage: list[str] = field(default_factory=list)
+
+    @property
+    def records(self) -> list[Record]:
+        return [each.record for each in self.found]
+
+
+def gather(sources: Iterable[Path], hints: Hints | None = None) -> Gathered:
+    """A source is a results folder, a log, or a file of records or of measurements.
+
+    `SOURCE@VERSION` takes only that engine version from it.
+    """
+    gathered, seen = Gathered(), set()
+    for source in dict.fromkeys(sources):
+        part = _read_selection(source, hints or Hints())
+        gathered.damage += (each for each in part.damage if each not in gathered.damage)
+        for each in part.found:  # a folder may be given beside one that holds it
+            place = each.folder.path.resolve() if each.folder else object()
+            if place not in seen:
+                seen.add(place)
+                gathered.found.append(each)
+    return gathered
+
+
+def _read_selection(source: Path, hints: Hints) -> Gathered:
+    selection = None if source.exists() else _WITH_VERSION.fullmatch(str(source))
+    if selection is None:
+        return _read(source, hints)
+    whole = _read(Path(selection[1]), hints)
+    try:
+        version = RELEASE.parse(selection[2])
+    except ValueError as error:
+        raise InputError(f"{source}: {error}.") from error
+    found = [each for each in whole.found if each.record.engine_version == version]
+    if not found:
+        versions = sorted({each.engine_version or "unknown" for each in whole.records})
+        raise InputError(f"{selection[1]} has no run of {version}. It has {', '.join(versions)}.")
+    return Gathered(found, whole.damage)
+
+
+def _read(source: Path, hints: Hints) -> Gathered:
+    if str(source) != "-" and not source.exists():
+        raise InputError(f"{source} does not exist. Give a results folder or a log.")
+    if source.name == RECORD_FILE or (source.is_dir() and holds_runs(source)):
+        return Gathered(*read_files(record_files(source)))
+    head = _json_head(source)
+    if '"schema_version"' in head:
+        items = _exported_records(source)
+    elif '"request"' in head and '"observed"' in head:
+        rows = read_measurements(source)
+        items = (r if isinstance(r, InputError) else record_of_measurement(r) for r in rows)
+    else:
+        return _read_logs(source, hints)
+    gathered = Gathered()
+    for item in items:
+        if isinstance(item, InputError):
+            gathered.damage.append(str(item))
+        else:
+            gathered.found.append(Found(item, str(source)))
+    return gathered
+
+
+def _json_head(source: Path) -> str:
+    if not source.is_file():
+        return ""
+    with source.open("rb") as file:
+        head = file.read(_HEAD_BYTES).decode("ascii", "ignore").replace("\0", "")
+    return head if _OPENS_JSON.match(head) else ""
+
+
+def _exported_records(source: Path) -> Iterator[Record | InputError]:
+    for number, row in read_json_lines(source):
+        try:
+            yield row if isinstance(row, InputError) else parse_record(row, f"{source}:{number}")
+        except InputError as error:
+            yield error
+
+
+def _read_logs(source: Path, hints: Hints) -> Gathered:
+    gathered = Gathered()
+    is_folder = source.is_dir()
+    try:
+        logs = find_logs([source])
+    except InputError:
+        logs = []
+    for log in logs:
+        try:
+            gathered.found += (Found(one.record, log.name) for one in import_log(log, None, hints))
+        except InputError:
+            if not is_folder:
+                raise
+    if not gathered.found:
+        raise InputError(
+            f"{source} holds no finished run and no engine's log. Give the folder that "
+            "`kvscope run` wrote."
+        )
+    return gathered
+
+
+def gather_sides(
+    base: Path, new: Path | None, hints: Hints | None = None
+) -> tuple[list[Record], list[Record], list[str]]:
+    """The records of each side, and what is damaged. One source gives its last two versions."""
+    old = gather([base], hints)
+    if new is not None:
+        now = gather([new], hints)
+        return old.records, now.records, list(dict.fromkeys([*old.damage, *now.damage]))
+    versions = sorted(set(filter(None, (r.engine_version for r in old.records))), key=release_order)
+    if len(versions) < 2:
+        raise InputError(f"{base} has fewer than two engine versions. Give NEW as well.")
+    before, after = ([r for r in old.records if r.engine_version == v] for v in versions[-2:])
+    return before, after, old.damage
