@@ -11,6 +11,7 @@ from profiler.core.fields import Data
 from profiler.core.figures import Figures, Outcome, Phase, RankFigures
 from profiler.core.machine import Machine, Sampling
 from profiler.core.prediction import Prediction
+from profiler.core.search import SearchStep
 from profiler.core.spec import Workload
 from profiler.core.watch import Watch
 
@@ -108,6 +109,7 @@ class Record(Data):
     """Reasons to doubt a figure."""
     thresholds: dict[str, str] = Field(default_factory=dict)
     """By figure, what the scenario lets `compare` pass."""
+    search: SearchStep | None = None
 
     @property
     def on_cpu(self) -> bool:
@@ -121,3 +123,8 @@ class Record(Data):
     def was_shared(self) -> bool:
         """Whether someone else used one of its GPUs."""
         return self.sampling is not None and any(device.shared for device in self.sampling.devices)
+
+    @property
+    def is_final(self) -> bool:
+        """A failure beside another user of the GPU says nothing about the settings."""
+        return self.outcome is Outcome.OK or (self.outcome.is_result and not self.was_shared)

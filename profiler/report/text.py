@@ -22,6 +22,7 @@ LABELS = {
     "device_peak_bytes": "peak",
     "budget_bytes": "budget",
     "kv_bytes_per_token": "KV per token",
+    "limit": "limit",
 }
 
 

@@ -18,6 +18,8 @@ from profiler.store import Found, holds_runs, parse_record, read_files, record_f
 from profiler.store.results import RECORD_FILE
 
 _HEAD_BYTES = 8192
+_LOG_SUFFIXES = (".log", ".gz")
+"""A folder of logs may hold other files too, but these are meant to be read."""
 _OPENS_JSON = re.compile(r"[\s\[]*\{")
 _WITH_VERSION = re.compile(r"(.+)@(v?\d[\w.+-]*)")
 
@@ -113,9 +115,12 @@ def _read_logs(source: Path, hints: Hints) -> Gathered:
     for log in logs:
         try:
             gathered.found += (Found(one.record, log.name) for one in import_log(log, None, hints))
-        except InputError:
+        except InputError as error:
             if not is_folder:
                 raise
+            if log.path.suffix in _LOG_SUFFIXES and not log.damage:
+                gathered.damage.append(str(error))
+        gathered.damage += (f"{log.name}: {each}" for each in log.damage)
     if not gathered.found:
         raise InputError(
             f"{source} holds no finished run and no engine's log. Give the folder that "

@@ -15,6 +15,7 @@ from profiler.core.request import Request, parse_request
 from profiler.store.results import RECORD_FILE, RunFolder
 
 _Stored = TypeVar("_Stored", Record, Evidence)
+_BEYOND_ANY_FIGURE = 1e100
 
 
 class Found(NamedTuple):
@@ -26,15 +27,20 @@ class Found(NamedTuple):
 
 
 def read_record(path: Path) -> Record:
-    return _read(path, Record)
+    return parse_record(_read_json(path), path)
 
 
-def parse_record(data: object, where: str) -> Record:
-    return _parse(data, where, Record)
+def parse_record(data: object, where: Path | str) -> Record:
+    record = _parse(data, where, Record)
+    for figures in filter(None, (record.observed, record.predicted)):
+        for name, value in figures.known().items():
+            if not abs(value) < _BEYOND_ANY_FIGURE:
+                raise _damaged(where, f"{name} is not a possible figure")
+    return record
 
 
 def read_evidence(path: Path) -> Evidence:
-    return _read(path, Evidence)
+    return _parse(_read_json(path), path, Evidence)
 
 
 def read_stored_request(path: Path) -> Request:
@@ -108,10 +114,6 @@ def _read_json(path: Path) -> object:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
         raise _damaged(path, f"it is not valid JSON ({error})") from error
-
-
-def _read(path: Path, kind: type[_Stored]) -> _Stored:
-    return _parse(_read_json(path), path, kind)
 
 
 def _parse(data: object, path: Path | str, kind: type[_Stored]) -> _Stored:

@@ -198,6 +198,7 @@ def test_a_first_repeat_that_compiled_is_not_noise():
         (sized(), [sized(), sized(), failed()], "regressed"),
         (sized(), failed("skipped"), "removed"),
         (sized(), make_record(settings={"max_model_len": 8192}), "regressed"),
+        (failed(), failed("error"), "removed"),
         (failed(), sized(), "improved"),
         (failed(), failed(), "unchanged"),
         (sized(outcome="incomplete"), sized(activation=3, outcome="incomplete"), "regressed"),
@@ -259,3 +260,45 @@ def test_ignoring_an_axis_does_not_turn_its_points_into_repeats():
 def test_a_gate_that_could_not_fail_does_not_pass(base, new, thresholds, message):
     with pytest.raises(InputError, match=message):
         gate(base, new, **thresholds)
+
+
+def imported(**fields):
+    return sized(made_by="import", assumed_settings=["gpu_memory_utilization"], **fields)
+
+
+def test_logs_on_other_budgets_are_not_repeats():
+    base = [imported(budget=size) for size in (30, 40, 50)]
+    statuses = [each.status for each in gate(base, imported(budget=30)).comparisons]
+    assert statuses == ["unchanged", "removed", "removed"]
+
+
+def test_the_spread_of_logs_that_hide_their_settings_excuses_little():
+    base = [imported(activation=size) for size in (2, 6, 10)]
+    assert only(base, imported(activation=10)).status == "regressed"
+
+
+def test_ignoring_a_key_neither_hides_a_missing_run_nor_picks_a_base_by_chance():
+    base = [at(1024), at(2048)]
+    assert not gate(base, at(1024), ["max_model_len"]).passes
+    with pytest.raises(InputError, match="either could be the base"):
+        gate(base, at(4096), ["max_model_len"])
+
+
+def test_a_release_that_logs_only_blocks_has_a_capacity():
+    old = make_record(engine_version="0.6.0", observed={"kv_cache_blocks": 12_000})
+    assert only(old, sized()).token_change == 186_368 - 12_000 * 16
+
+
+def test_the_budget_of_unnamed_gpus_is_unknown():
+    record = sized(gpu=None, made_by="import", observed={"budget_bytes": None})
+    assert only(record, record).shifts.unknown == ("budget",)
+
+
+def test_a_limit_is_gated_and_the_tries_on_the_way_are_not():
+    def search(limit):
+        step = {"setting": "max_num_seqs"}
+        found = step | {"conclusion": "found", "limit": limit}
+        beyond = failed(search=step).model_copy(update={"settings": {"max_num_seqs": limit + 1}})
+        return [sized(settings={"max_num_seqs": limit}, search=found), beyond]
+
+    assert headline(only(search(512), search(256))).endswith("limit −256 against a threshold of 1%")

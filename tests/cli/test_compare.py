@@ -1,3 +1,4 @@
+import gzip
 import json
 import shutil
 from xml.etree import ElementTree
@@ -168,3 +169,13 @@ def test_the_manual_shows_real_output(kvscope, qwen):
     shown = (ROOT / "docs" / "comparing.md").read_text().split("```text\n")[1].split("```")[0]
     output = kvscope("compare", f"{qwen}@0.17", f"{qwen}@0.16", status=1).out
     assert [part for part in shown.split("\n\n") if part not in output] == []
+
+
+@pytest.mark.parametrize("content", [b"", gzip.compress(b"x" * 999)[:12]], ids=["empty", "cut"])
+def test_a_damaged_log_in_a_folder_fails_the_gate(kvscope, workspace, content):
+    (workspace.path / "logs").mkdir()
+    (workspace.path / "logs" / "a.log").write_text(text_of(vllm_log()))
+    (workspace.path / "logs" / "notes.txt").write_text("not a log")
+    kvscope("compare", "logs", "logs")
+    (workspace.path / "logs" / "b.log.gz").write_bytes(content)
+    assert "b.log.gz" in kvscope("compare", "logs", "logs", status=1).out

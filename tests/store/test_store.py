@@ -42,6 +42,10 @@ def test_a_run_has_one_claimant_at_a_time(results):
         ('{"schema_version": 1, "id"', "not valid JSON"),
         ("[]", "no schema_version"),
         ('{"schema_version": 1}', "id: Field required"),
+        (
+            make_record().model_dump_json().replace('currency":null', 'currency":NaN'),
+            "not a possible figure",
+        ),
         ('{"schema_version": 99}', "Upgrade kvscope"),
     ],
 )

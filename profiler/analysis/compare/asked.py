@@ -40,6 +40,8 @@ def asked_of(record: Record) -> dict[str, object]:
         "workload": record.workload and record.workload.summary,
         "compile_cache": record.compile_cache_requested,
     }
+    if record.search:  # the value is then a result
+        asked |= {record.search.setting: None, "find": record.search.setting}
     return {
         name: value
         for name, value in asked.items()

@@ -36,7 +36,15 @@ def capacity_of(record: Record) -> Capacity | None:
         return Capacity(observed.kv_cache_tokens or 0)
     if observed.max_concurrency and length:
         return _from_concurrency(observed.max_concurrency, length, _is_rounded(observed))
+    if observed.kv_cache_blocks and counts_only_blocks(record):
+        return Capacity(observed.kv_cache_blocks * _block_size(record))
     return None
+
+
+def counts_only_blocks(record: Record) -> bool:
+    """The oldest releases log nothing else, and give every layer the same blocks."""
+    is_old = record.engine_version is not None and not traits_at(record).groups_layers
+    return record.engine == "vllm" and is_old and not record.observed.kv_cache_tokens
 
 
 def like_capacities(base: Record, new: Record) -> tuple[Capacity | None, Capacity | None]:
@@ -74,9 +82,12 @@ def _agrees(figures: Figures, record: Record) -> bool:
 
 def _padding(record: Record) -> int:
     """The unused end of a full-length request's last block."""
-    block = record.effective_settings.get("block_size")
-    size = block if isinstance(block, int) and block > 0 else _USUAL_BLOCK_SIZE
-    return -(full_length(record) or 0) % size
+    return -(full_length(record) or 0) % _block_size(record)
+
+
+def _block_size(record: Record) -> int:
+    size = record.effective_settings.get("block_size")
+    return size if isinstance(size, int) and size > 0 else _USUAL_BLOCK_SIZE
 
 
 def _count_alike(base: Record, new: Record) -> bool:
@@ -90,7 +101,6 @@ def _is_rounded(figures: Figures) -> bool:
     return figures.max_concurrency == round(figures.max_concurrency or 0, 2)
 
 
-def _from_concurrency(requests: float, length: int, is_rounded: bool) -> Capacity:
-    if is_rounded:
-        return Capacity(round(round(requests, 2) * length), _LOGGED_STEP * length)
-    return Capacity(round(requests * length))
+def _from_concurrency(requests: float, length: int, is_rounded: bool) -> Capacity | None:
+    tokens = round((round(requests, 2) if is_rounded else requests) * length)
+    return Capacity(tokens, _LOGGED_STEP * length * is_rounded) if tokens > 0 else None

@@ -7,7 +7,12 @@ pool is `bytes_per_token`.
 
 from typing import NamedTuple
 
-from profiler.analysis.compare.capacity import Capacity, count_is_capacity, traits_at
+from profiler.analysis.compare.capacity import (
+    Capacity,
+    count_is_capacity,
+    counts_only_blocks,
+    traits_at,
+)
 from profiler.core.record import Record
 from profiler.core.units import GIB
 
@@ -61,7 +66,7 @@ def shifts_between(base: Record, new: Record) -> Shifts:
     sizes = {
         cause: now - old for cause, (old, now) in sides.items() if not (old is None or now is None)
     }
-    if _share(base) == _share(new) and base.device == new.device:
+    if _share(base) == _share(new) and base.gpu and base.gpu == new.gpu:
         sizes.setdefault("budget", 0)
     return Shifts(sizes, tuple(cause for cause in sides if cause not in sizes))
 
@@ -161,4 +166,5 @@ def _rate(record: Record, capacity: Capacity) -> tuple[float, float] | None:
     # This much of a prediction is arithmetic on the config, with no fitted constant.
     stated = record.observed.kv_bytes_per_token
     per_token = stated or (record.predicted and record.predicted.kv_bytes_per_token)
-    return (per_token, 0) if per_token and count_is_capacity(record) else None
+    is_uniform = count_is_capacity(record) or counts_only_blocks(record)
+    return (per_token, 0) if per_token and is_uniform else None

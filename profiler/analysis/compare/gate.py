@@ -71,29 +71,36 @@ def _pairs(
     olds: Sequence[Repeats], news: Sequence[Repeats], ignored: frozenset[str]
 ) -> Iterator[tuple[Repeats | None, Repeats | None]]:
     is_single = all(len({identity(each.asked) for each in side}) == 1 for side in (olds, news))
+    groups: dict[str, tuple[list[Repeats], list[Repeats]]] = defaultdict(lambda: ([], []))
+    for index, side in ((1, news), (0, sorted(olds, key=lambda each: release_order(each.version)))):
+        for each in side:
+            groups["" if is_single else identity(without(each.asked, ignored))][index].append(each)
+    for group in groups.values():
+        yield from _pairs_within(*group)
 
-    def key(repeats: Repeats) -> str:
-        return "" if is_single else identity(without(repeats.asked, ignored))
 
-    def matches(repeats: Repeats) -> list[tuple[object, ...]]:
-        """From the closest kind of match to the loosest."""
-        whole, paired = identity(repeats.asked), key(repeats)
-        return [(0, whole, repeats.version), (1, whole), (2, paired, repeats.version), (3, paired)]
-
-    newest = {
-        match: old
-        for old in sorted(olds, key=lambda each: release_order(each.version))
-        for match in matches(old)
-    }
+def _pairs_within(
+    olds: Sequence[Repeats], news: Sequence[Repeats]
+) -> Iterator[tuple[Repeats | None, Repeats | None]]:
+    """Of runs that are alike but for versions and ignored keys. The base is oldest first."""
+    by_version = {(old.variant, old.version): old for old in olds}
+    by_variant = {old.variant: old for old in olds}
+    newest = {identity(old.asked): old.version for old in olds}
+    current = [old for old in olds if old.version == newest[identity(old.asked)]]
+    present = {now.variant for now in news}
+    unmet = [old for old in current if old.variant not in present]
+    is_open = any(now.variant not in by_variant for now in news)
+    if is_open and len(unmet) > 1:
+        first, second = (each.typical.origin or each.typical.id for each in unmet[:2])
+        raise InputError(
+            f"{first} and {second} differ, and either could be the base of a new run. Ignore "
+            "fewer keys, or give one of them as BASE."
+        )
+    stand_in = next(iter(unmet or (current if len(current) == 1 else ())), None)
     for now in news:
-        yield next(filter(None, map(newest.get, matches(now))), None), now
-    present = set(map(key, news))
-    gone: dict[str, Repeats] = {
-        identity(old.asked): newest[1, identity(old.asked)]
-        for old in olds
-        if key(old) not in present
-    }
-    yield from ((old, None) for old in gone.values())
+        exact = by_version.get((now.variant, now.version)) or by_variant.get(now.variant)
+        yield exact or stand_in, now
+    yield from ((old, None) for old in ([] if is_open else unmet))
 
 
 def _why_no_pairs(olds: Sequence[Repeats], news: Sequence[Repeats], ignored: frozenset[str]) -> str:

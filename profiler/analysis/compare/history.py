@@ -56,18 +56,23 @@ def histories(found: Sequence[Found], order: str | None = None) -> list[History]
     """`order` is `version` or `date`. By default it is dates where a version recurs."""
     by_group: dict[str, list[Record]] = defaultdict(list)
     for each in found:
-        by_group[each.group].append(each.record)
+        if each.record.model != "unknown" and each.record.outcome.is_result:
+            by_group[each.group].append(each.record)
     series: dict[str, list[_Moment]] = defaultdict(list)
     for group, records in by_group.items():
         for repeats in group_repeats(records):
             series[identity(repeats.asked)].append(_Moment(group, repeats))
-    return [_history(moments, order) for moments in series.values() if len(moments) > 1]
+    return [_history(moments, order) for moments in series.values() if _is_a_series(moments)]
+
+
+def _is_a_series(moments: Sequence[_Moment]) -> bool:
+    """Two starts in one set and version differ in something that their logs do not show."""
+    return 1 < len(moments) == len({(each.group, each.repeats.version) for each in moments})
 
 
 def _history(moments: list[_Moment], order: str | None) -> History:
     recurs = len({each.repeats.version for each in moments}) < len(moments)
-    if all(each.time for each in moments):
-        moments.sort(key=lambda each: each.time.timestamp() if each.time else 0)
+    moments.sort(key=lambda each: each.time.timestamp() if each.time else 0)
     by_date = order == "date" or (order is None and recurs)
     if not by_date:
         moments.sort(key=lambda each: release_order(each.repeats.version))

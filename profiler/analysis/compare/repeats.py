@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import median_low
 
 from profiler.analysis.compare.asked import Asked, asked_of, identity
 from profiler.analysis.compare.capacity import capacity_of
 from profiler.core.figures import Outcome
 from profiler.core.record import Record
+from profiler.core.search import LIMIT
 from profiler.core.thresholds import CAPACITY
+from profiler.core.units import GIB
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,10 @@ class Repeats:
     @property
     def version(self) -> str | None:
         return self.records[0].engine_version
+
+    @cached_property
+    def variant(self) -> str:
+        return _variant(self.asked, self.records[0])
 
     @property
     def started(self) -> list[Record]:
@@ -57,15 +64,29 @@ class Repeats:
 def figure_of(record: Record, figure: str) -> float | None:
     if figure == CAPACITY:
         return capacity.tokens if (capacity := capacity_of(record)) else None
+    if figure == LIMIT:
+        return record.search.limit if record.search else None
     value: float | None = getattr(record.observed, figure)
     return value
+
+
+def _variant(asked: Asked, record: Record) -> str:
+    """A log may hide its settings and its GPU, but starts on other budgets are no repeats."""
+    sizes = (
+        () if record.made_by == "run" else (record.observed.budget_bytes, record.gpu_total_bytes)
+    )
+    return " ".join([identity(asked), *(f"{(size or 0) / GIB:.1f}" for size in sizes if size)])
 
 
 def group_repeats(records: Iterable[Record]) -> list[Repeats]:
     groups: dict[tuple[str, str | None], tuple[Asked, list[Record]]] = {}
     for record in records:
+        if record.search and not record.search.conclusion:
+            continue  # a try on the way to a limit
         asked = asked_of(record)
-        groups.setdefault((identity(asked), record.engine_version), (asked, []))[1].append(record)
+        groups.setdefault((_variant(asked, record), record.engine_version), (asked, []))[1].append(
+            record
+        )
     return [Repeats(*group) for group in groups.values()]
 
 

@@ -16,7 +16,11 @@ from profiler.analysis.compare.causes import (
 from profiler.analysis.compare.differences import Difference, differences_between
 from profiler.analysis.compare.repeats import Repeats, in_like_cache_state
 from profiler.core.figures import Outcome
+from profiler.core.search import LIMIT
 from profiler.core.thresholds import CAPACITY, HIGHER_IS_BETTER, Threshold
+
+_MOST_NOISE_IN_LOGS = 0.02
+"""Logs that hide settings may not be repeats at all, so their spread excuses little."""
 
 
 class Status(StrEnum):
@@ -48,7 +52,7 @@ class Movement(NamedTuple):
             return Status.REGRESSED
         if abs(self.change) <= max(self.noise, self.threshold.allowance(self.base)) * (1 + 1e-9):
             return Status.UNCHANGED
-        is_better = (self.change > 0) == (self.figure in HIGHER_IS_BETTER)
+        is_better = (self.change > 0) == (self.figure in (LIMIT, *HIGHER_IS_BETTER))
         return Status.IMPROVED if is_better else Status.REGRESSED
 
 
@@ -89,6 +93,8 @@ def compare_repeats(base: Repeats, new: Repeats, thresholds: Mapping[str, Thresh
     movements, split = {}, Split({})
     if _has_figures(base) and _has_figures(new):
         movements = {name: _movement(name, base, new, each) for name, each in thresholds.items()}
+        if old.search and now.search:
+            movements[LIMIT] = _movement(LIMIT, base, new, thresholds[CAPACITY])
         before, after = like_capacities(old, now)
         movements[CAPACITY] = movements[CAPACITY]._replace(
             base=before and before.tokens,
@@ -119,6 +125,8 @@ def _by_outcome(base: Repeats, new: Repeats) -> Status:
         if _has_figures(base):
             return Status.UNCHANGED if _has_figures(new) else Status.REGRESSED
         return Status.ADDED
+    if not base.started and not any(each.outcome.is_result for each in new.records):
+        return Status.REMOVED
     tried = [each for each in new.records if each.outcome is not Outcome.SKIPPED]
     gain = len(new.started) / len(tried) - len(base.started) / len(told)
     return Status.UNCHANGED if not gain else Status.IMPROVED if gain > 0 else Status.REGRESSED
@@ -127,6 +135,8 @@ def _by_outcome(base: Repeats, new: Repeats) -> Status:
 def _movement(figure: str, base: Repeats, new: Repeats, threshold: Threshold) -> Movement:
     # Only half for the new side, or starts that have turned erratic would excuse themselves.
     noise = max(base.spread(figure), new.spread(figure) / 2)
+    if any(side.typical.assumed_settings for side in (base, new)):
+        noise = min(noise, _MOST_NOISE_IN_LOGS * abs(base.median(figure) or 0))
     witnesses = {each.typical.sources.get(figure) for each in (base, new)}
     if figure.endswith("_bytes") and "log" in witnesses and len(witnesses) > 1:
         noise = max(noise, LOG_STEP_BYTES)

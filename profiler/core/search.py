@@ -1,0 +1,32 @@
+"""A search for the largest value of a setting that works."""
+
+from typing import Annotated
+
+from pydantic import ConfigDict, Field
+
+from profiler.core.fields import Count, Data, read_as
+from profiler.core.kinds import one_of
+
+LIMIT = "limit"
+"""The name under which a found limit is gated like a figure."""
+SEARCHABLE = one_of("max_model_len", "max_num_seqs", aliases={"batch_size": "max_num_seqs"})
+
+
+class Search(Data):
+    model_config = ConfigDict(extra="forbid")
+
+    largest: Annotated[str, read_as(SEARCHABLE)] = Field(
+        "max_model_len", description="The setting to search: max_model_len or max_num_seqs."
+    )
+    up_to: Count | None = Field(None, description="The largest value to try.")
+    max_starts: Count = Field(12, description="The most starts for each point.")
+
+
+class SearchStep(Data):
+    """A run's part in a search. One run of each search has the conclusion."""
+
+    setting: str
+    conclusion: str | None = None
+    limit: int | None = None
+    """The largest value that worked."""
+    is_exact: bool = False
