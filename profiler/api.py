@@ -41,6 +41,7 @@ def run(
     out: str | Path | None = None,
     *,
     gpus: int | str | Iterable[int | str] | None = None,
+    jobs: int | None = None,
     force: bool = False,
     calibration: str | Path | None = None,
     quiet: bool = False,
@@ -61,7 +62,7 @@ def run(
     plan = plan_sweep(loaded, find_machine(_gpu_list(gpus)), _calibration(calibration))
     results = ResultsFolder(Path(out).expanduser() if out else default_results_path(loaded))
     with live_progress(quiet) as progress:
-        return run_frame(list(run_sweep(plan, results, progress, force)))
+        return run_frame(list(run_sweep(plan, results, progress, force, jobs)))
 
 
 def import_logs(

@@ -16,7 +16,7 @@ def nvml(tmp_path):
 
 @pytest.fixture
 def gpu_workspace(tmp_path, nvml):
-    return Workspace(tmp_path, nvml.env)
+    return Workspace(tmp_path, nvml.env | {"KVSCOPE_CACHE_DIR": str(tmp_path / "own-cache")})
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,7 +1,6 @@
 """Copies a server's output to a file, without its secrets, and times its phases."""
 
 import codecs
-import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -18,8 +17,8 @@ LOG_LIMIT_BYTES = 64 * MIB
 
 _LONGEST_LINE = MIB
 _DOCKERS_WORDS = "port is already allocated"
-# A progress bar is drawn after a carriage return and ends with no line break at all.
-_LINE_END = re.compile(r"\r\n|[\r\n]|(?<=it/s\])|(?<=s/it\])")
+_LINE_ENDS = {"\r": "\n", "it/s]": "it/s]\n", "s/it]": "s/it]\n"}
+"""A progress bar is drawn after a carriage return and ends with no line break at all."""
 
 
 class LogPump:
@@ -75,7 +74,10 @@ class LogPump:
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         rest = ""
         while chunk := self._output.read(65536):
-            *lines, rest = _LINE_END.split(rest + decoder.decode(chunk))
+            text = rest + decoder.decode(chunk)
+            for end, with_break in _LINE_ENDS.items():
+                text = text.replace(end, with_break)
+            *lines, rest = text.split("\n")
             if len(rest) > _LONGEST_LINE:
                 lines, rest = [*lines, rest], ""
             yield from filter(None, lines)

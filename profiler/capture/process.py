@@ -39,8 +39,12 @@ class KeptProcess:
         env: Mapping[str, str],
         grace_s: float,
         removal: Sequence[str] = (),
+        locks: Sequence[int] = (),
     ) -> None:
-        """`removal` is the command that removes a container which `command` makes."""
+        """`removal` is the command that removes a container which `command` makes.
+
+        `locks` are open files that stay open for as long as the tree lives.
+        """
         if sys.platform != "linux":
             raise MachineError(
                 "Starting a server needs Linux. Run the scenario on a Linux host or in WSL2."
@@ -51,7 +55,7 @@ class KeptProcess:
         self._removal_failure: str | None = None
         self._status: int | None = None
         self._gone = threading.Event()
-        self._start_keeper()
+        self._start_keeper(locks)
         self._reports = self._channel.makefile(encoding="utf-8")
         try:
             self.pid = self._start_server(command)
@@ -110,7 +114,15 @@ class KeptProcess:
             return True
         return None if None in held else False
 
-    def _start_keeper(self) -> None:
+    def shares_port(self, port: int) -> bool:
+        """With SO_REUSEPORT, which vLLM sets, two servers listen and either may answer."""
+        listeners = _listening_sockets(port) or set()
+        if len(listeners) < 2:
+            return False
+        held = [_open_files(pid) or set() for pid in ProcessTree(self.keeper_pid).refresh()]
+        return set() < listeners & set().union(*held) < listeners
+
+    def _start_keeper(self, locks: Sequence[int]) -> None:
         self._channel, keepers_end = socket.socketpair()
         try:
             # The server's environment travels in the request, so it cannot disturb the keeper.
@@ -120,6 +132,7 @@ class KeptProcess:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 bufsize=0,
+                pass_fds=locks,
                 start_new_session=True,
             )
         except OSError as error:

@@ -1,7 +1,9 @@
 """A serving engine that we started, from launch to exit."""
 
 import socket
+import threading
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -17,14 +19,24 @@ from profiler.engines.base import Engine
 
 LOOPBACK = "127.0.0.1"
 _HEALTH_INTERVAL_S = 0.05
+_BINDING_S = 3
+
+
+_promised_ports: deque[int] = deque(maxlen=256)
+"""A server binds its port long after it is chosen, and meanwhile the kernel may offer it again."""
+_choosing = threading.Lock()
 
 
 def free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:  # each stays bound meanwhile, so that no two are the same
-        listeners = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for listener in listeners:
+    ports: list[int] = []
+    with _choosing, ExitStack() as stack:
+        while len(ports) < count:
+            listener = stack.enter_context(socket.socket())
             listener.bind((LOOPBACK, 0))
-        return [listener.getsockname()[1] for listener in listeners]
+            if (port := listener.getsockname()[1]) not in _promised_ports:
+                ports.append(port)
+        _promised_ports.extend(ports)
+    return ports
 
 
 class Server:
@@ -40,6 +52,7 @@ class Server:
         on_phase: Callable[[Phase], None],
         port_variables: Sequence[str] = (),
         container: Container | None = None,
+        locks: Sequence[int] = (),
     ) -> None:
         self._engine = engine
         self._container = container
@@ -57,7 +70,9 @@ class Server:
         removal = container.removal if container else ()
         self._reader = engine.new_log_reader()
         with ExitStack() as stack:
-            self.process = stack.enter_context(KeptProcess(self.command, env, grace_s, removal))
+            self.process = stack.enter_context(
+                KeptProcess(self.command, env, grace_s, removal, locks)
+            )
             self.log = LogPump(self.process.output, log, self._reader, redactor, on_phase)
             stack.callback(self.log.finish)
             stack.callback(self.process.stop)
@@ -95,6 +110,17 @@ class Server:
     def is_healthy(self, timeout_s: float = 1) -> bool:
         return self.client.answers(self._engine.health_path, timeout_s)
 
+    def has_a_rival(self) -> bool:
+        """Whether an answer on its port may have been another server's."""
+        has_ended = self.process.poll() is not None
+        return self.process.shares_port(self._port) or (has_ended and self.is_healthy())
+
     def _owns_port(self) -> bool:
+        if self.process.listens_on(self._port) is not False:
+            return True
         # A command may start the engine outside our tree, in a container; its log still tells.
-        return self.process.listens_on(self._port) is not False or self._reader.phase is Phase.IDLE
+        if self._reader.phase is not Phase.IDLE:
+            return False
+        if self._container is None:  # uvicorn says that it is ready, and only then tries to bind
+            time.sleep(_BINDING_S)
+        return self.process.poll() is None

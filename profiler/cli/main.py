@@ -11,6 +11,7 @@ import click
 from profiler.cli import (
     attach,
     calibrate,
+    cluster,
     compare,
     doctor,
     estimate,
@@ -18,6 +19,7 @@ from profiler.cli import (
     report,
     run,
     scenarios,
+    task,
 )
 from profiler.cli.output import say
 from profiler.core.errors import GateError, InputError, KvscopeError, MachineError
@@ -36,6 +38,11 @@ INTERRUPTED = 130
         compare.compare,
         estimate.estimate,
         calibrate.calibrate,
+        cluster.submit,
+        cluster.status,
+        cluster.cancel,
+        cluster.fetch,
+        task.task,
         doctor.doctor,
         scenarios.init,
         scenarios.schema,

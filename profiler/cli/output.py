@@ -56,11 +56,11 @@ def check_writable(out: Path | None, *inputs: Path | None) -> None:
         return
     if out.is_dir() or not out.parent.is_dir() or is_stored_file(out):
         raise InputError(
-            f"Cannot write the report to {out}. Give --out a file in a folder that exists, "
+            f"Cannot write to {out}. Give a file in a folder that exists, "
             "outside the runs' own folders."
         )
     if out.exists() and any(each and each.exists() and out.samefile(each) for each in inputs):
-        raise InputError(f"{out} is an input, and would be lost. Give --out another file.")
+        raise InputError(f"{out} is an input, and would be lost. Name another file.")
 
 
 def split_pairs(pairs: Sequence[str], usage: str) -> dict[str, str]:

@@ -1,22 +1,19 @@
 """`kvscope run`."""
 
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
+from profiler.cli.measuring import conclude, measure_plan
 from profiler.cli.output import (
     PATH,
     calibration_option,
     json_option,
-    print_bytes,
     print_json,
     say,
     terminal_width,
 )
-from profiler.core.errors import MachineError
-from profiler.report.streams import discard
 
 if TYPE_CHECKING:
     from profiler.runner.plan import Plan
@@ -26,7 +23,8 @@ if TYPE_CHECKING:
 @click.argument("scenario", type=PATH)
 @click.option("--out", type=PATH, metavar="DIR", help="[default: kvscope-results/<scenario>]")
 @click.option("--dry-run", is_flag=True, help="List runs, commands and predictions; start nothing.")
-@click.option("--gpus", metavar="LIST", help="GPUs that may be used, such as 0,1.")
+@click.option("--gpus", metavar="LIST", help="GPUs to pack runs onto. [default: all visible]")
+@click.option("--jobs", type=click.IntRange(min=1), metavar="N", help="The most runs at once.")
 @click.option("--shard", metavar="I/N", help="Take every N-th run, from run I (0-based).")
 @click.option("--force", is_flag=True, help="Measure finished runs again, and replace them.")
 @calibration_option
@@ -36,6 +34,7 @@ def run(
     out: Path | None,
     dry_run: bool,
     gpus: str | None,
+    jobs: int | None,
     shard: str | None,
     force: bool,
     calibration: Path | None,
@@ -57,7 +56,8 @@ def run(
     elif dry_run:
         _preview(plan, as_json)
     else:
-        _measure(plan, out or default_results_path(loaded), force, as_json)
+        results = out or default_results_path(loaded)
+        conclude(measure_plan(plan, results, as_json, force, jobs), results, as_json)
 
 
 def _preview(plan: "Plan", as_json: bool) -> None:
@@ -78,35 +78,3 @@ def _preview(plan: "Plan", as_json: bool) -> None:
     print("Commands (each also gets a free port on loopback)")
     for number, command in enumerate(commands, start=1):
         print(f"{number}  {printable(command)}")
-
-
-def _measure(plan: "Plan", out: Path, force: bool, as_json: bool) -> None:
-    from profiler.core.figures import Outcome
-    from profiler.report.export import Format, render
-    from profiler.report.live import live_progress
-    from profiler.runner.sweep import run_sweep
-    from profiler.store import ResultsFolder
-
-    records = []
-    try:
-        with live_progress() as progress:
-            for record in run_sweep(plan, ResultsFolder(out), progress, force):
-                records.append(record)
-                if as_json:
-                    print_json(record.model_dump(mode="json"))
-    except (KeyboardInterrupt, BrokenPipeError) as error:
-        if isinstance(error, BrokenPipeError):
-            discard(sys.stdout)
-        say(
-            f"Interrupted. {len(records)} of {len(plan.runs)} runs are in {out}; "
-            "the same command resumes."
-        )
-        raise KeyboardInterrupt from error
-    say(f"Results are in {out}\n")
-    if records and not as_json:
-        print_bytes(render(records, Format.TABLE, terminal_width()))
-    if broken := [record for record in records if record.outcome is Outcome.ERROR]:
-        raise MachineError(
-            f"{len(broken)} of {len(records)} runs broke, the first with: {broken[0].reason}\n"
-            "Each run's engine.log has the rest, and the same command tries them again."
-        )

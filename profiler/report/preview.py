@@ -7,7 +7,8 @@ from profiler.core.figures import Figures
 from profiler.report.axes import runs_section
 from profiler.report.layout import Section
 from profiler.report.text import LABELS, UNKNOWN, numbered_remarks, show_figure
-from profiler.runner.plan import Plan, PlannedRun
+from profiler.runner.plan import Plan
+from profiler.runner.planned_run import PlannedRun
 
 _SHOWN_FIGURES = ("weights_bytes", "kv_cache_bytes", "kv_cache_tokens", "max_concurrency")
 

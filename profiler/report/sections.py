@@ -30,6 +30,7 @@ def report_sections(records: Sequence[Record]) -> list[Section]:
     numbered = list(enumerate(records, start=1))
     sections = [
         _runs(records),
+        _remarks("Limits", limits_found(numbered)),
         _split(numbered),
         _against_prediction(records),
         _pool_witnesses(numbered),
@@ -174,6 +175,10 @@ def _baselines(numbered: Numbered) -> Section:
         rows=[[show_ranges(runs), *row] for row, runs in runs_by_row.items()],
         text_columns=frozenset({0}),
     )
+
+
+def limits_found(numbered: Numbered) -> list[tuple[int, str]]:
+    return [(n, r.search.conclusion) for n, r in numbered if r.search and r.search.conclusion]
 
 
 def remark_sections(numbered: Numbered) -> list[Section]:

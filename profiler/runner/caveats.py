@@ -23,6 +23,11 @@ def about_sampling(sampling: Sampling) -> Iterator[str]:
             yield f"Sampling of {device.id} has gaps, so its peak may be too low: {error}"
 
 
+def about_dummy_weights(evidence: Evidence) -> Iterator[str]:
+    if evidence.spec.settings.load_format == "dummy":
+        yield "The weights are random (dummy), so the real loader's passing peak was not measured."
+
+
 def about_exclusivity(evidence: Evidence) -> list[str]:
     """Not a warning: inside a container it holds for every run."""
     devices = evidence.sampling.devices if evidence.sampling else ()

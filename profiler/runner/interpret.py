@@ -83,6 +83,7 @@ def interpret(folder: RunFolder, calibration: Calibration | None = None) -> Reco
         duration_s=evidence.duration_s,
         notes=(
             *evidence.notes,
+            *caveats.about_dummy_weights(evidence),
             *caveats.about_exclusivity(evidence),
             *filter(None, [no_prediction]),
         ),

@@ -2,26 +2,26 @@
 
 import json
 import tempfile
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from profiler.capture.container.pull import ensure_pulled
 from profiler.capture.sampler import Sampler
 from profiler.capture.server import Server
 from profiler.core.evidence import Ending, Evidence, LoadTrace, Mark
 from profiler.core.figures import Phase
 from profiler.core.files import write_atomically
-from profiler.core.record import Record
 from profiler.core.redaction import Redactor
 from profiler.core.spec import Workload
 from profiler.core.version import VERSION
-from profiler.runner.plan import PlannedRun
+from profiler.runner.planned_run import PlannedRun
 from profiler.runner.progress import Progress
 from profiler.store import RunFolder
 
@@ -32,13 +32,27 @@ _DYING_S = 5
 """How long a server that broke under load gets to print its reason and exit."""
 
 
-def measure(run: PlannedRun, folder: RunFolder, progress: Progress) -> None:
+class AbandonedError(Exception):
+    """The sweep was told to stop."""
+
+
+@dataclass(frozen=True)
+class Supervision:
+    progress: Progress
+    stop: threading.Event
+    locks: Sequence[int] = ()
+    """On the run's cards."""
+
+    def check(self) -> None:
+        if self.stop.is_set():
+            raise AbandonedError
+
+
+def measure(run: PlannedRun, folder: RunFolder, supervision: Supervision) -> None:
     """Fill `folder` with the evidence of one start."""
-    if run.choice.image and not run.obstacle:
-        ensure_pulled(run.choice.image, progress.message)
     for _ in range(_PORT_TRIES):
         folder.empty()
-        start = _Start(run, folder, progress)
+        start = _Start(run, folder, supervision)
         evidence = start.capture()
         if not start.lost_its_port:
             break
@@ -47,18 +61,11 @@ def measure(run: PlannedRun, folder: RunFolder, progress: Progress) -> None:
     write_atomically(folder.evidence, evidence.model_dump_json(indent=2))
 
 
-def _prepare_for_later() -> None:
-    """Spend the wait for the engine on what would otherwise delay the workload and the record."""
-    import_module("profiler.capture.load")
-    for model in (Evidence, LoadTrace, Record):
-        model.model_rebuild()
-
-
 class _Start:
-    def __init__(self, run: PlannedRun, folder: RunFolder, progress: Progress) -> None:
+    def __init__(self, run: PlannedRun, folder: RunFolder, supervision: Supervision) -> None:
         self._run = run
         self._folder = folder
-        self._progress = progress
+        self._supervision = supervision
         self._origin = time.monotonic()
         self._marks: list[Mark] = []
         self._env = run.environment()
@@ -119,10 +126,12 @@ class _Start:
                 self._mark_from_log,
                 run.launch.port_variables,
                 run.container(Path(model) if run.spec.model_path else None, scratch),
+                self._supervision.locks,
             ) as server:
                 self._tick(server, sampler)
                 ending, load = self._exercise(server, sampler, model)
                 exit_status = server.process.poll()
+                self.lost_its_port |= server.has_a_rival()
                 self._mark(Phase.SHUTDOWN)
                 self._tick(server, sampler)
             if not sampler.is_watching:
@@ -133,7 +142,12 @@ class _Start:
         if server.log.truncation:
             self._problems["log"] = server.log.truncation
         was_ready = any(mark.phase is Phase.IDLE for mark in self._marks)
-        self.lost_its_port = server.log.port_was_taken and not was_ready
+        self.lost_its_port |= server.log.port_was_taken and not was_ready
+        if self.lost_its_port:
+            ending, load = Ending.DIED, None
+            self._problems["port"] = "Another server took its port, three times over."
+            for name in run.engine.documents:
+                (self._folder.path / name).unlink(missing_ok=True)
         return {
             "command": self._redactor.args(server.command),
             "ending": ending,
@@ -162,25 +176,30 @@ class _Start:
     def _tick(self, server: Server, sampler: Sampler) -> None:
         if not sampler.is_watching and (root_pid := server.root_pid()):
             sampler.watch(root_pid)
-        self._progress.run_advanced(self._marks[-1].phase, sampler.latest_bytes())
+        self._supervision.check()
+        if server.log.write_error:
+            raise server.log.write_error
+        phase = self._marks[-1].phase
+        self._supervision.progress.run_advanced(self._run, phase, sampler.latest_bytes())
 
     def _exercise(
         self, server: Server, sampler: Sampler, model: str
     ) -> tuple[Ending, LoadTrace | None]:
         spec = self._run.spec
-        self._progress.engine_launched()
-        _prepare_for_later()
+        self._supervision.progress.engine_launched()
+        import_module("profiler.capture.load")  # now, while the engine keeps us waiting anyway
         tick = partial(self._tick, server, sampler)
         if ending := server.wait_until_ready(spec.timeouts.startup, tick):
             return ending, None
         self._mark(Phase.IDLE)
+        self.lost_its_port = server.has_a_rival()
         tick()
         time.sleep(_IDLE_S)
         self._fetch_documents(server)
         load = self._apply(spec.workload, server, sampler, model) if spec.workload else None
         if load and load.timed_out:
             return Ending.TIMED_OUT, load
-        if server.is_healthy(timeout_s=10):
+        if server.is_healthy(timeout_s=10) and server.process.poll() is None:
             return Ending.STOPPED, load
         deadline = time.monotonic() + _DYING_S
         while server.process.poll() is None and time.monotonic() < deadline:

@@ -1,117 +1,20 @@
 """Turns a scenario into the runs that this machine will start. Nothing is started here."""
 
-import hashlib
-import json
-import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
-from pathlib import Path
+from functools import cache
 
 from profiler.architecture.config import Config, load_config
-from profiler.capture.container.runtimes import CONTAINERS, Container
-from profiler.capture.container.shared import hub_folders, hub_variables, model_folders
-from profiler.capture.devices import visibility_env
-from profiler.capture.install import EngineChoice, choose_engine
+from profiler.capture.install import choose_engine
 from profiler.core.constants import Calibration
 from profiler.core.errors import InputError, KvscopeError, MachineError
 from profiler.core.machine import Machine
-from profiler.core.prediction import Prediction
-from profiler.core.redaction import Redactor
-from profiler.core.spec import RunSpec
+from profiler.core.search import Search
 from profiler.engines import get_engine
-from profiler.engines.base import Engine, Launch
-from profiler.estimate.run_request import predict_run, request_of_run
+from profiler.estimate.hopeless import why_hopeless
+from profiler.runner.limit import first_try
+from profiler.runner.planned_run import PlannedRun
 from profiler.scenario import Scenario
-
-
-@dataclass(frozen=True)
-class PlannedRun:
-    spec: RunSpec
-    machine: Machine
-    """With only the devices that this run takes."""
-    choice: EngineChoice
-    launch: Launch
-    config: Config | None
-    obstacle: str | None
-    """Why it cannot be started here."""
-    calibration: Calibration | None
-
-    @property
-    def engine(self) -> Engine:
-        return get_engine(self.spec.engine.name)
-
-    @cached_property
-    def shown_spec(self) -> RunSpec:
-        """The spec as it may be stored or printed."""
-        spec = self.spec
-        redactor = Redactor(spec.env, (*(spec.engine.command or ()), *spec.extra_args))
-        command = spec.engine.command and redactor.args(spec.engine.command)
-        return spec.model_copy(
-            update={
-                "engine": spec.engine.model_copy(update={"command": command}),
-                "env": redactor.env(spec.env),
-                "extra_args": redactor.args(spec.extra_args),
-            }
-        )
-
-    @cached_property
-    def id(self) -> str:
-        """A hash of all that defines the run. Timeouts and the values of secrets do not."""
-        asked = self.shown_spec.model_dump(mode="json", exclude={"timeouts": True, "engine": True})
-        definition = {name: value for name, value in asked.items() if value} | {
-            "engine": [self.spec.engine.name, self.choice.version, self.shown_spec.engine.command],
-            "gpus": [device.name for device in self.machine.devices],
-            "local_config": self.config if self.spec.model_path else None,
-        }
-        if image := self.spec.engine.image:  # a file's name, like a model's, is free of its place
-            definition["image"] = Path(image).name if image.startswith("/") else image
-        return hashlib.sha256(json.dumps(definition, sort_keys=True).encode()).hexdigest()[:12]
-
-    def command(self, model: str) -> tuple[str, ...]:
-        return (*self.choice.command, model, *self.launch.args)
-
-    @property
-    def shown_command(self) -> tuple[str, ...]:
-        command = self.command(self.spec.model_source)
-        env = self.environment()
-        if container := self.container(self.spec.model_path):
-            command = container.command(command, env)
-        return Redactor(self.spec.env, command, hides_home=False).args(command)
-
-    def environment(self) -> dict[str, str]:
-        """The server's own. A container inherits only what it needs to reach the Hub."""
-        if image := self.choice.image:
-            inherited = hub_variables(os.environ | self.spec.env)
-            inherited |= self.engine.empty_cache_env(image.compile_cache)
-            env = self.engine.environment(inherited, self.launch)
-            return env | image.visibility_env(self.machine.devices)
-        env = self.engine.environment(os.environ, self.launch)
-        if self.choice.bin_dir:
-            env["PATH"] = os.pathsep.join([str(self.choice.bin_dir), env.get("PATH", os.defpath)])
-        if self.machine.devices:
-            env |= visibility_env(self.machine.devices)
-        return env
-
-    def container(self, model: Path | None, scratch: Path | None = None) -> Container | None:
-        """A new one for each start. `model` is where the model is, if it is local."""
-        image = self.choice.image
-        if image is None:
-            return None
-        return CONTAINERS[image.runtime](
-            image,
-            self.machine.devices,
-            read_only=(*self.launch.folders, *(model_folders(model) if model else ())),
-            writable=(*hub_folders(os.environ | self.spec.env), image.compile_cache),
-            scratch=scratch,
-        )
-
-    def predict(self) -> tuple[Prediction | None, str | None]:
-        env = self.engine.memory_variables(self.environment())
-        request = request_of_run(
-            self.spec, self.launch.settings, self.choice.version, self.machine, env
-        )
-        return predict_run(request, self.config, self.calibration)
 
 
 @dataclass(frozen=True)
@@ -135,10 +38,14 @@ class Shard:
 class Plan:
     runs: tuple[PlannedRun, ...]
     notes: tuple[str, ...]
+    machine: Machine
     thresholds: Mapping[str, str]
+    search: Search | None
+    """With one, each run is the first try of a search."""
+    is_shard: bool = False
 
     def only(self, shard: Shard) -> "Plan":
-        return replace(self, runs=self.runs[shard.index :: shard.count])
+        return replace(self, runs=self.runs[shard.index :: shard.count], is_shard=shard.count > 1)
 
 
 def plan_sweep(
@@ -174,9 +81,20 @@ def plan_sweep(
             obstacle=_too_few_devices(needed, machine),
             calibration=calibration,
         )
+        if scenario.search:
+            run = first_try(run, scenario.search)
+        elif scenario.skips_hopeless and not run.obstacle:
+            run = replace(run, obstacle=why_hopeless(run.request(), run.config, calibration))
         runs.setdefault(run.id, run)
         notes |= dict.fromkeys(filter(None, (collapse_note, *choice.notes, *run.launch.notes)))
-    return Plan(tuple(runs.values()), tuple(notes), scenario.thresholds)
+    notes |= dict.fromkeys(_about_unused_kinds(machine, runs.values()))
+    return Plan(tuple(runs.values()), tuple(notes), machine, scenario.thresholds, scenario.search)
+
+
+def _about_unused_kinds(machine: Machine, runs: Iterable[PlannedRun]) -> Iterator[str]:
+    used = {device.name for run in runs for device in run.machine.devices}
+    if unused := sorted({device.name for device in machine.devices} - used):
+        yield f"A sweep keeps to the first GPU's kind; --gpus can choose the {' or '.join(unused)}."
 
 
 def _must_exist(scenario: Scenario, model: str) -> bool:

@@ -1,18 +1,25 @@
-"""Measures the runs of a plan one after another, and skips those that are already done."""
+"""Packs the runs of a plan onto the machine's GPUs, and skips those that are already done."""
 
-from collections.abc import Iterator
+import threading
+from collections import defaultdict, deque
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
+from queue import Empty, SimpleQueue
 
+from profiler.capture.container.pull import ensure_pulled
 from profiler.capture.install import ensure_installable, ensure_installed
-from profiler.core.errors import InputError
-from profiler.core.figures import Outcome
+from profiler.capture.leases import Cards, Lease
+from profiler.core.evidence import Evidence, LoadTrace
 from profiler.core.record import Record
-from profiler.runner.interpret import interpret
-from profiler.runner.measure import measure
-from profiler.runner.plan import Plan, PlannedRun
+from profiler.runner.errand import Errand, finished_record
+from profiler.runner.measure import Supervision
+from profiler.runner.plan import Plan
 from profiler.runner.progress import Progress
 from profiler.scenario import Scenario
-from profiler.store import ResultsFolder, RunFolder, read_record
+from profiler.store import ResultsFolder
+
+_CARD_CHECK_S = 0.2
 
 
 def default_results_path(scenario: Scenario) -> Path:
@@ -20,72 +27,121 @@ def default_results_path(scenario: Scenario) -> Path:
 
 
 def run_sweep(
-    plan: Plan, results: ResultsFolder, progress: Progress, force: bool = False
-) -> Iterator[Record]:
-    """Yield each run's record. With `force`, measure again what is already there."""
+    plan: Plan,
+    results: ResultsFolder,
+    progress: Progress,
+    force: bool = False,
+    jobs: int | None = None,
+) -> Generator[Record, None, None]:
+    """Yield the records in the plan's order. With `force`, measure again what is already there."""
     for note in plan.notes:
         progress.message(note)
-    wanted = [run for run in plan.runs if force or _finished_record(results, run) is None]
-    for choice in {run.choice for run in wanted if not run.obstacle}:
+    is_done = [not force and finished_record(results, run) is not None for run in plan.runs]
+    starts = [
+        index
+        for index, run in enumerate(plan.runs)
+        if not run.obstacle and (plan.search or not is_done[index])
+    ]
+    for choice in {plan.runs[index].choice for index in starts}:
         ensure_installable(choice)
-    if len(wanted) < len(plan.runs) and any(run.choice.version is None for run in plan.runs):
+    if any(is_done) and any(run.choice.version is None for run in plan.runs):
         progress.message(
             "The engine's version cannot be told before it starts. If it has changed since the "
             "finished runs, give engine.version or --force."
         )
     results.create()
-    for position, run in enumerate(plan.runs, start=1):
-        with results.claim(run.id) as draft:
-            if draft is None:
-                progress.message(f"Run {run.id} is left to the other kvscope that is measuring it.")
-                continue
-            earlier = _finished_record(results, run)
-            if earlier is not None and not force:
-                record = _brought_up_to_date(earlier, results.finished(run.id), run, plan)
-            else:
-                if not run.obstacle:
-                    ensure_installed(run.choice, progress.message)
-                progress.run_started(run, position, len(plan.runs))
-                record = _gated(_measure_in_wanted_cache_state(run, draft, progress), plan)
-                if earlier is None or _is_final(record):
-                    draft.write_record(record)
-                    results.publish(draft)
-                else:
-                    progress.message(f"The earlier result stays. This try is in {draft.path}")
-        progress.run_finished(record, was_measured_now=earlier is None or force)
-        yield record
+    for model in (Evidence, LoadTrace, Record):  # not safe to leave to several threads
+        model.model_rebuild()
+    width = min(jobs or len(plan.runs), len(plan.machine.devices) or 1)
+    yield from _Sweep(plan, results, progress, force, width).records(starts)
 
 
-def _is_final(record: Record) -> bool:
-    """A failure beside another user of the GPU says nothing about the settings."""
-    return record.outcome is Outcome.OK or (record.outcome.is_result and not record.was_shared)
+@dataclass
+class _Sweep:
+    plan: Plan
+    results: ResultsFolder
+    progress: Progress
+    force: bool
+    width: int
+    """The most runs at once."""
+    _stop: threading.Event = field(default_factory=threading.Event)
+    _waiting: dict[int, deque[int]] = field(default_factory=lambda: defaultdict(deque))
+    """Positions in the plan, by the GPUs that they need."""
+    _running: dict[int, tuple[threading.Thread, Lease]] = field(default_factory=dict)
+    _ended: SimpleQueue[tuple[int, list[Record] | Exception]] = field(default_factory=SimpleQueue)
+    _records: dict[int, list[Record]] = field(default_factory=dict)
+    _error: Exception | None = None
+    _has_said_why_it_waits: bool = False
 
+    def __post_init__(self) -> None:
+        self._cards = Cards(self.plan.machine.devices)
 
-def _finished_record(results: ResultsFolder, run: PlannedRun) -> Record | None:
-    try:
-        record = read_record(results.finished(run.id).record)
-    except InputError:  # absent or damaged
-        return None
-    return record if _is_final(record) else None
+    def records(self, starts: list[int]) -> Iterator[Record]:
+        for index in starts:
+            need = len(self.plan.runs[index].machine.devices) if self.width > 1 else 0
+            self._waiting[need].append(index)
+        needs_a_start = set(starts)
+        try:
+            for index, run in enumerate(self.plan.runs):
+                if index not in needs_a_start:
+                    self._records[index] = self._errand(index, Lease()).carry_out(run)
+                while index not in self._records:
+                    self._advance()
+                yield from self._records.pop(index)
+        finally:
+            self._stop.set()
+            for thread, lease in self._running.values():
+                if thread.is_alive():
+                    thread.join()
+                self._cards.give_back(lease)
 
+    def _advance(self) -> None:
+        """After an error nothing more is started, but what is running may finish."""
+        if self._error is None:
+            self._start_what_fits()
+        elif not self._running:
+            raise self._error
+        try:
+            index, result = self._ended.get(timeout=_CARD_CHECK_S)
+        except Empty:
+            return
+        self._cards.give_back(self._running.pop(index)[1])
+        if isinstance(result, Exception):
+            self._error = self._error or result
+        else:
+            self._records[index] = result
 
-def _gated(record: Record, plan: Plan) -> Record:
-    return record.model_copy(update={"thresholds": dict(plan.thresholds)})
+    def _start_what_fits(self) -> None:
+        # The widest first: narrow runs fill the gaps, and would never leave one wide enough.
+        for _, queue in sorted(self._waiting.items(), reverse=True):
+            while queue and len(self._running) < self.width:
+                run = self.plan.runs[queue[0]]
+                ensure_installed(run.choice, self.progress.message)
+                lease = self._cards.take(run.machine.devices) if run.machine.devices else Lease()
+                if lease is None:
+                    break
+                self._start(queue.popleft(), lease)
+        if not (self._running or self._has_said_why_it_waits):
+            self._has_said_why_it_waits = True
+            self.progress.message("Waiting for GPUs that another kvscope is using.")
 
+    def _start(self, index: int, lease: Lease) -> None:
+        # The first card keeps the engine's own compile cache, unless other shards may use that.
+        is_apart = self.plan.is_shard or lease.devices[:1] != self.plan.machine.devices[:1]
+        run = self.plan.runs[index].on(lease.devices, is_apart)
 
-def _brought_up_to_date(stored: Record, folder: RunFolder, run: PlannedRun, plan: Plan) -> Record:
-    """A new calibration or threshold needs no new start."""
-    record = _gated(interpret(folder, run.calibration) if run.calibration else stored, plan)
-    if record != stored:
-        folder.write_record(record)
-    return record
+        def work() -> None:
+            try:
+                self._ended.put((index, self._errand(index, lease).carry_out(run)))
+            except Exception as error:
+                self._ended.put((index, error))
 
+        thread = threading.Thread(target=work, name=run.id, daemon=True)
+        self._running[index] = thread, lease
+        if run.choice.image:
+            ensure_pulled(run.choice.image, self.progress.message)
+        thread.start()
 
-def _measure_in_wanted_cache_state(run: PlannedRun, draft: RunFolder, progress: Progress) -> Record:
-    measure(run, draft, progress)
-    record = interpret(draft, run.calibration)
-    if run.spec.compile_cache == "warm" and record.compile_cache == "cold":
-        progress.message("That start filled the compile cache; starting again, warm.")
-        measure(run, draft, progress)
-        record = interpret(draft, run.calibration)
-    return record
+    def _errand(self, index: int, lease: Lease) -> Errand:
+        supervision = Supervision(self.progress, self._stop, lease.locks)
+        return Errand(self.plan, index + 1, self.results, self.force, supervision)

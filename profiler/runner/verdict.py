@@ -12,6 +12,8 @@ def judge(evidence: Evidence, logged: Failure | None) -> Failure | None:
     """None if the run went well. `logged` is the failure that the engine's log names."""
     if evidence.ending is Ending.NOT_STARTED:
         return Failure(Outcome.SKIPPED, evidence.problems["start"])
+    if "port" in evidence.problems:
+        return Failure(Outcome.ERROR, evidence.problems["port"])
     if evidence.ending is Ending.STOPPED:
         return _failed_requests(evidence.load)
     if logged is not None and logged.outcome is not Outcome.ERROR:

@@ -22,6 +22,10 @@ TOP_LEVEL = (
     "compile_cache",
     "timeouts",
     "thresholds",
+    "find",
+    "skip_hopeless",
+    "slurm",
+    "kubernetes",
 )
 SETTINGS = tuple(SETTING_KINDS)
 RUN_AXES = ("model", "engine_version", "compile_cache")

@@ -1,20 +1,23 @@
 """Reads a scenario's top level and puts its parts together."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel
 
-from profiler.core.fields import Count
+from profiler.core.fields import Count, read_as
+from profiler.core.kinds import SWITCH
+from profiler.core.placement import Kubernetes, Slurm
+from profiler.core.search import Search
 from profiler.core.spec import RunSpec, Timeouts, Workload
-from profiler.core.thresholds import Threshold, parse_thresholds
 from profiler.scenario import keys
-from profiler.scenario.checker import Checker, shorten
+from profiler.scenario.checker import Checker
 from profiler.scenario.expand import MAX_RUNS, Sweep, expand
 from profiler.scenario.launch import read_engine, read_env, read_extra_args
 from profiler.scenario.points import Choice, PointReader
+from profiler.scenario.sections import read_nested, read_search, read_thresholds
 from profiler.scenario.tree import Allowance, Entries, Node, is_null, tree_from_python
 from profiler.scenario.yaml_file import read_tree
 
@@ -32,10 +35,15 @@ class Scenario:
     """Things worth telling the user, one line each."""
     thresholds: Mapping[str, str]
     """By figure, for `compare`."""
+    search: Search | None = None
+    skips_hopeless: bool = False
+    slurm: Slurm = field(default_factory=Slurm)
+    kubernetes: Kubernetes = field(default_factory=Kubernetes)
 
 
-class _Repeats(BaseModel, defer_build=True):
-    count: Count
+class _Scalars(BaseModel, defer_build=True):
+    repeats: Count = 1
+    skip_hopeless: Annotated[bool, read_as(SWITCH)] = False
 
 
 def load_scenario(path: Path) -> Scenario:
@@ -53,20 +61,29 @@ def scenario_from_dict(data: Mapping[str, Any], base: Path) -> Scenario:
 
 def _read(name: str, tree: Node, base: Path, check: Checker) -> Scenario:
     top = _top_level(tree, check)
-    thresholds = _read_thresholds(top.get("thresholds"), check)
-    runs = _read_runs(tree, top, base, check)
-    return Scenario(name, runs, tuple(check.notes), thresholds)
+    without_runs = Scenario(
+        name,
+        runs=(),
+        notes=(),
+        thresholds=read_thresholds(top.get("thresholds"), check),
+        search=read_search(top.get("find"), check),
+        skips_hopeless=bool(_scalar("skip_hopeless", top, check)),
+        slurm=read_nested(Slurm, top.get("slurm"), "slurm", check),
+        kubernetes=read_nested(Kubernetes, top.get("kubernetes"), "kubernetes", check),
+    )
+    runs, search = _read_runs(tree, top, base, check), without_runs.search
+    if search and any(getattr(run.settings, search.largest) for run in runs):
+        check.fault(
+            top["find"].line,
+            f"find: {search.largest} is searched for, and cannot be set too. For a ceiling, "
+            f"write find: {{largest: {search.largest}, up_to: N}}.",
+        )
+    check.raise_faults()
+    return replace(without_runs, runs=runs, notes=tuple(check.notes))
 
 
-def _read_thresholds(node: Node | None, check: Checker) -> dict[str, str]:
-    thresholds: dict[str, Threshold] = {}
-    for key, entry in check.entries(node, "thresholds").items():
-        if (text := check.text(entry.value, f"thresholds.{shorten(key)}")) is not None:
-            try:
-                thresholds |= parse_thresholds({key: text})
-            except ValueError as error:
-                check.fault(entry.line, f"thresholds: {error}")
-    return {figure: each.text for figure, each in thresholds.items()}
+def _scalar(key: str, top: dict[str, Node], check: Checker) -> Any:
+    return check.field(_Scalars, key, top[key], key) if key in top else None
 
 
 def _read_runs(tree: Node, top: dict[str, Node], base: Path, check: Checker) -> tuple[RunSpec, ...]:
@@ -115,7 +132,7 @@ def _read_sweep(top: dict[str, Node], base: Path, check: Checker) -> Sweep:
         **{key: reader.choice(key, top[key], key) for key in keys.RUN_AXES if key in top},
         **reader.point(top.get("settings"), "settings", keys.SETTINGS),
     }
-    repeats = check.field(_Repeats, "count", top["repeats"], "repeats") if "repeats" in top else 1
+    repeats = _scalar("repeats", top, check)
     return Sweep(
         common=common,
         base=base_point,

@@ -5,6 +5,9 @@ from typing import Any, TypeAlias
 from pydantic import BaseModel, TypeAdapter
 
 from profiler.core.fields import Count
+from profiler.core.kinds import SWITCH
+from profiler.core.placement import Kubernetes, Slurm
+from profiler.core.search import SEARCHABLE, Search
 from profiler.core.settings import ALIASES
 from profiler.core.spec import CompileCacheChoice, EngineSpec, Timeouts, Workload
 from profiler.core.thresholds import FIGURE_SPELLINGS
@@ -69,6 +72,8 @@ def _top_level(engine: dict[str, _Schema], workload: dict[str, _Schema]) -> dict
     axes = {name: {"anyOf": _one_or_more(_ref(name))} for name in keys.AXES}
     engine_section = section("engine", "The engine to start.", engine)
     engine_section["anyOf"] += engine["name"]["anyOf"]
+    search = section("find", "Search for a setting's limit at each point.", _keys(Search))
+    search["anyOf"] += SEARCHABLE.schema()["anyOf"]
     return {
         "description": _described("What this scenario is for.", _TEXT),
         "model": _ref("model"),
@@ -96,6 +101,14 @@ def _top_level(engine: dict[str, _Schema], workload: dict[str, _Schema]) -> dict
             "How much worse each figure may get in `kvscope compare`, as in 1% or 256MiB.",
             {name: {"type": ["string", "number"]} for name in FIGURE_SPELLINGS},
         ),
+        "find": search,
+        "skip_hopeless": _described(
+            "Record points that cannot start as skipped.", *SWITCH.schema()["anyOf"]
+        ),
+        "slurm": section("slurm", "For `kvscope submit --to slurm`.", _keys(Slurm)),
+        "kubernetes": section(
+            "kubernetes", "For `kvscope submit --to kubernetes`.", _keys(Kubernetes)
+        ),
     }
 
 
@@ -108,6 +121,11 @@ def _fields(owner: type[BaseModel]) -> dict[str, _Schema]:
         if schema.get("default") is not None:
             fields[name]["default"] = schema["default"]
     return fields
+
+
+def _keys(owner: type[BaseModel]) -> dict[str, _Schema]:
+    """The values are left to the loader."""
+    return {name: {"description": each.description} for name, each in owner.model_fields.items()}
 
 
 def _mapping(

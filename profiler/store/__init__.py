@@ -1,5 +1,6 @@
 """The results folder: one folder of evidence and one record per run."""
 
+from profiler.store.merging import merge_runs
 from profiler.store.reading import (
     Found,
     holds_runs,
@@ -19,6 +20,7 @@ __all__ = [
     "RunFolder",
     "holds_runs",
     "is_stored_file",
+    "merge_runs",
     "parse_record",
     "read_evidence",
     "read_files",

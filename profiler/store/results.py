@@ -1,5 +1,6 @@
 """Where a run's files go. A run appears in the folder whole, or not at all."""
 
+import errno
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -82,7 +83,18 @@ class ResultsFolder:
             if draft.record.exists():  # we were killed between finishing it and moving it
                 self.publish(draft)
             yield draft
+        except NotImplementedError as error:
+            raise MachineError(
+                f"The file system of {self.path} has no locks. Give --out a folder on another, "
+                "or have it mounted with flock."
+            ) from error
         except OSError as error:
+            if (
+                error.errno in (errno.ENOSPC, errno.EDQUOT)
+                and lock.is_locked
+                and not draft.record.exists()
+            ):
+                shutil.rmtree(draft.path, ignore_errors=True)  # its log may be what filled the disk
             raise MachineError(
                 f"Run {run_id} failed: {error}. Check the free space and permissions of "
                 f"{self.path}, then run the same command again to resume."

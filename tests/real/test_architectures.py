@@ -57,3 +57,13 @@ def test_failed_starts_are_classified_and_foreseen(workspace):
     assert [record["prediction"]["outcome"] for record in records] == [
         r["outcome"] for r in records
     ]
+
+
+def test_the_exact_context_limit_is_found_in_at_most_three_starts(workspace):
+    settings = {"load_format": "dummy", "kv_cache_memory_bytes": "9MiB"}
+    workspace.scenario(engine="vllm", settings=settings, find="max_model_len", workload=WORKLOAD)
+    records = workspace.run()
+    outcomes = {record["settings"]["max_model_len"]: record["outcome"] for record in records}
+    (limit,) = filter(None, (record["search"]["limit"] for record in records))
+    assert (outcomes[limit], outcomes[limit + 1]) == ("ok", "kv_cache_too_small")
+    assert len(records) <= 3

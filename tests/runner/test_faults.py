@@ -127,7 +127,8 @@ def test_a_workload_that_the_server_refuses_is_invalid(gpu_workspace):
 def test_the_scenario_chooses_the_compile_cache_state(gpu_workspace):
     gpu_workspace.env["VLLM_CACHE_ROOT"] = str(gpu_workspace.path / "cache")
     gpu_workspace.scenario(sweep={"compile_cache": ["warm", "cold", "shared"]})
-    assert [record["compile_cache"] for record in gpu_workspace.run()] == ["warm", "cold", "warm"]
+    records = gpu_workspace.run("--jobs", "1")
+    assert [record["compile_cache"] for record in records] == ["warm", "cold", "warm"]
 
 
 def test_no_secret_is_stored_or_shown(gpu_workspace):

@@ -23,7 +23,7 @@ def sweep(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sweep")
     nvml = StandInNvml.create(folder, count=2)
     nvml.devices[1].set_used(8 * server.MIB)
-    workspace = Workspace(folder, nvml.env)
+    workspace = Workspace(folder, nvml.env | {"KVSCOPE_CACHE_DIR": str(folder / "own-cache")})
     workspace.scenario(
         engine={"command": STAND_IN_COMMAND, "version": request.param},
         settings={"gpu_memory_utilization": 0.1},  # about the stand-in's budget

@@ -8,6 +8,7 @@ import pytest
 from jsonschema import Draft7Validator
 from ruamel.yaml import YAML
 
+from profiler.core.placement import Kubernetes, Slurm
 from profiler.core.settings import ALIASES, GRAPH_MODES, KV_CACHE_DTYPES
 from profiler.scenario import examples, keys, scenario_schema, shipped
 
@@ -18,6 +19,7 @@ RUN_COUNTS = {
     "gpt2-precision": 4,
     "gpu-batch": 6,
     "gpu-calibrate": 13,
+    "gpu-cluster": 2,
     "gpu-context": 4,
     "gpu-graphs": 8,
     "gpu-tgi": 4,
@@ -108,3 +110,10 @@ def test_the_schema_accepts_ordinary_spellings(load, schema_errors, text):
 def test_the_schema_rejects_what_the_loader_rejects(refusal, schema_errors, text):
     assert refusal(text)
     assert schema_errors(f"model: a/b\n{text}")
+
+
+def test_the_cluster_page_names_every_key():
+    page = (DOCS / "cluster.md").read_text(encoding="utf-8")
+    assert [
+        name for name in Slurm.model_fields | Kubernetes.model_fields if f"`{name}`" not in page
+    ] == []

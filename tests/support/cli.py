@@ -7,8 +7,13 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import psutil
+
+from profiler.runner.interpret import interpret
+from profiler.store import RunFolder, read_record
 from tests.support import vllm_stand_in
 from tests.support.models import LLAMA
+from tests.support.nvml.waiting import wait_until
 
 ROOT = Path(__file__).parents[2]
 KVSCOPE = [sys.executable, "-m", "profiler"]
@@ -58,3 +63,17 @@ class Workspace:
         """Run the scenario and return its records."""
         done = self.kvscope("run", "scenario.yaml", "--out", "out", "--json", *args, status=status)
         return json_lines(done)
+
+    def strays(self):
+        """The processes that still work in this folder, as all of a sweep's do."""
+        return [
+            each.info
+            for each in psutil.process_iter(["cwd", "cmdline", "pid"])
+            if each.info["cwd"] == str(self.path) and each.pid != os.getpid()
+        ]
+
+    def assert_left_clean(self):
+        """No process is left, and every run that is in the folder is whole."""
+        assert wait_until(lambda: not self.strays()), self.strays()
+        for run in self.out.glob("[!.]*"):
+            assert interpret(RunFolder(run)).outcome == read_record(run / "record.json").outcome

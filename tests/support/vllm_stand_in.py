@@ -7,6 +7,8 @@ routes that kvscope uses. Variables named STAND_IN_* change its behaviour:
     FAULT      one of the words that `fault(...)` is asked about below
     START_S    how long a start takes
     TOKEN_S    how long a token takes
+    MOST_SEQS  above this max_num_seqs, it runs out of memory under load
+    PORT_FILE  the first start writes its port there, and waits until the file is emptied
     PIDS       a file to which it adds the ids of its processes
 """
 
@@ -215,8 +217,11 @@ class Handler(BaseHTTPRequestHandler):
             self.generate(engine, len(body["prompt"]), body["max_tokens"])
 
     def generate(self, engine, prompt_tokens, output_tokens):
-        if fault("oom_serving"):
+        most = int(os.environ.get("STAND_IN_MOST_SEQS", 2**20))
+        if fault("oom_serving") or engine.args.max_num_seqs > most:
             die(OUT_OF_MEMORY)
+        if fault("crash_serving"):
+            os.kill(os.getpid(), signal.SIGKILL)
         self.answer(200)
         for produced in range(output_tokens):
             engine.held[id(self)] = prompt_tokens + produced
@@ -236,6 +241,7 @@ def parse_args():
     parser.add_argument("--port", type=int, required=True)
     parser.add_argument("--max-model-len", type=int, default=1024)
     parser.add_argument("--kv-cache-memory-bytes", type=int)
+    parser.add_argument("--max-num-seqs", type=int, default=256)
     parser.add_argument("--tensor-parallel-size", type=int, default=1)
     parser.add_argument("--compilation-config", default="{}")
     parser.add_argument("--enforce-eager", action="store_true")
@@ -243,8 +249,29 @@ def parse_args():
     return parser.parse_known_args()[0]
 
 
+def offer_port(port):
+    path = Path(os.environ.get("STAND_IN_PORT_FILE", os.devnull))
+    if not path.exists():
+        path.write_text(str(port))
+        while path.read_text():
+            time.sleep(0.01)
+
+
+def serve(engine):
+    ThreadingHTTPServer.request_queue_size = 128
+    ThreadingHTTPServer.allow_reuse_port = fault("reuse_port")
+    if fault("binds_late"):  # as uvicorn does, though it is quicker
+        print("INFO:     Application startup complete.", flush=True)
+        time.sleep(2)
+    server = ThreadingHTTPServer((engine.args.host, engine.args.port), Handler)
+    server.engine = engine
+    print("INFO:     Application startup complete.", flush=True)
+    threading.Thread(target=server.serve_forever).start()
+
+
 def main():
     args = parse_args()
+    offer_port(args.port)
     if pids := os.environ.get("STAND_IN_PIDS"):
         worker = subprocess.Popen(["sleep", "600"], start_new_session=True)
         with Path(pids).open("a") as file:
@@ -260,12 +287,12 @@ def main():
     if fault("hang"):
         time.sleep(3600)
     engine = Engine(args)
+    for _ in range(2000 * fault("flood")):
+        print("x" * 40_000)
+    for device in engine.devices * fault("leak"):
+        device.add_used(GIB)
     engine.start()
-    ThreadingHTTPServer.request_queue_size = 128
-    server = ThreadingHTTPServer((args.host, args.port), Handler)
-    server.engine = engine
-    print("INFO:     Application startup complete.", flush=True)
-    threading.Thread(target=server.serve_forever).start()
+    serve(engine)
 
 
 if __name__ == "__main__":

@@ -52,6 +52,10 @@ class Image:
         return visibility_env(devices)
 
 
+def release_in_tag(name: str) -> str | None:
+    return tag[1] if (tag := _RELEASE_TAG.search(name)) else None
+
+
 def find_image(
     written: str, runtime: str | None, version: str | None, cache: Path
 ) -> tuple[Image, str | None]:
@@ -61,17 +65,17 @@ def find_image(
             f"engine.image has {_PLACEHOLDER} in it. Give engine.version, or sweep engine_version."
         )
     name = written.replace(_PLACEHOLDER, version or "")
-    tag = _RELEASE_TAG.search(name)
-    if tag and version and tag[1] != version:
+    tag = release_in_tag(name)
+    if tag and version and tag != version:
         raise InputError(
-            f"engine.image is release {tag[1]}, and the scenario asks for {version}. "
+            f"engine.image is release {tag}, and the scenario asks for {version}. "
             f"Leave the version out, or write {_PLACEHOLDER} in the image's tag."
         )
     if name.startswith("/") and not Path(name).is_file():
         raise InputError(f"engine.image: {name} does not exist. Make it with `apptainer pull`.")
     runtime, program = _find_runtime(name, runtime)
     folder = cache / "containers" / hashlib.sha256(name.encode()).hexdigest()[:12]
-    return Image(name, runtime, program, folder), tag[1] if tag else version
+    return Image(name, runtime, program, folder), tag or version
 
 
 def _find_runtime(name: str, asked: str | None) -> tuple[str, str]:

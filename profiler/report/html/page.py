@@ -31,6 +31,7 @@ def html_report(found: Sequence[Found], history_order: str | None, damage: Seque
     runs, common = number_runs(found)
     axes, past = swept_axes(runs), stepped_first(histories(found, history_order))
     panels = [
+        tables.limits_panel(runs),
         memory_panel(runs),
         history_panel(past),
         accuracy_panel(runs),

@@ -12,7 +12,7 @@ from profiler.report.frame import relative_error
 from profiler.report.html.memory import device_total
 from profiler.report.html.parts import Panel, Run
 from profiler.report.layout import Section, with_content
-from profiler.report.sections import remark_sections, workload_section
+from profiler.report.sections import limits_found, remark_sections, workload_section
 from profiler.report.text import LABELS, UNKNOWN, show_error, show_figure, show_ranges
 from profiler.report.watch import watch_section
 
@@ -25,6 +25,13 @@ _SIZES = (
     "device_peak_bytes",
 )
 _LONGEST_RANGES = 40
+
+
+def limits_panel(runs: Sequence[Run]) -> Panel:
+    found = limits_found([(run.number, run.record) for run in runs])
+    lines = [f"{runs[number - 1].title}: {text}" for number, text in found]
+    lead = "The largest values that worked." if found else "The scenario has no `find`."
+    return Panel("limits", "Limits", lead, sections=with_content([Section("", lines=lines)]))
 
 
 def failures_panel(runs: Sequence[Run]) -> Panel:

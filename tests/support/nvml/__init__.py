@@ -18,6 +18,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -243,7 +244,8 @@ class StandInNvml:
     ) -> StandInDevice:
         position = self._state.count
         state = self._state.devices[position]
-        state.uuid = f"{kind}-{position:x}a1b2c3d-0000-4000-8000-{position:012x}".encode()
+        machine = zlib.crc32(bytes(self._path))  # kvscope locks a card by its UUID, host-wide
+        state.uuid = f"{kind}-{position:x}a1b2c3d-0000-4000-8000-{machine:012x}".encode()
         state.name = name.encode()
         state.total, state.reserved, state.mig_parent = total_bytes, reserved_bytes, mig_parent
         state.capability_major, state.capability_minor = capability

@@ -1,0 +1,1 @@
+"""Runs a sweep as jobs of Slurm or Kubernetes."""

@@ -1,0 +1,62 @@
+"""What the commands need from a scheduler, and the wait that is the same for all."""
+
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from profiler.cluster import kubernetes, slurm
+from profiler.cluster.submission import JobState, Submission
+from profiler.core.errors import MachineError
+from profiler.scenario import Scenario
+
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 15.0
+_MOST_SILENCES = 8
+"""A busy controller misses some questions, and that is no reason to stop waiting."""
+
+
+class Draft(Protocol):
+    @property
+    def submission(self) -> Submission: ...
+
+    @property
+    def notes(self) -> Sequence[str]: ...
+
+    def text(self, batch: int | None = None) -> str:
+        """Exactly what would be submitted: all of it, or one job."""
+
+    def submit(self) -> Submission: ...
+
+
+class Backend(Protocol):
+    def draft(self, scenario: Scenario, results: Path, calibration: Path | None) -> Draft: ...
+
+    def states(self, submission: Submission, results: Path) -> list[JobState]: ...
+
+    def cancel(self, submission: Submission) -> None: ...
+
+    def fetch(self, submission: Submission, results: Path) -> int: ...
+
+
+BACKENDS: dict[str, Backend] = {"slurm": slurm, "kubernetes": kubernetes}
+
+
+def wait_for(
+    submission: Submission, results: Path, on_change: Callable[[list[JobState]], None]
+) -> list[JobState]:
+    states: list[JobState] = []
+    pause_s, silences = _FIRST_PAUSE_S, 0
+    while True:
+        try:
+            latest, silences = BACKENDS[submission.backend].states(submission, results), 0
+        except MachineError:
+            silences += 1
+            if silences > _MOST_SILENCES or not states:
+                raise
+            latest = states
+        if latest != states:
+            on_change(states := latest)
+        if all(each.is_over for each in states):
+            return states
+        time.sleep(pause_s)
+        pause_s = min(1.1 * pause_s, _LONGEST_PAUSE_S)

@@ -1,0 +1,164 @@
+"""Job arrays through sbatch. Nothing here needs Slurm's accounting."""
+
+import os
+import shlex
+import sys
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from profiler.cluster.order import Order, OrderedRun, make_order, secrets_of
+from profiler.cluster.programs import call
+from profiler.cluster.submission import Job, JobState, Submission, new_submission
+from profiler.core.errors import InputError, MachineError
+from profiler.core.files import write_atomically
+from profiler.scenario import Scenario
+
+_ORDER_FILE = "order.json"
+_WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT")
+_CHECK_SLURM = "Check that `squeue` works here."
+
+
+def done_marker(folder: Path, batch: int, index: int) -> Path:
+    """A task leaves it behind, since Slurm forgets a finished job within minutes."""
+    return folder / f"{batch}-{index}.done"
+
+
+@dataclass(frozen=True)
+class Draft:
+    scenario: Scenario
+    results: Path
+    order: Order
+    submission: Submission
+    notes: tuple[str, ...] = ()
+
+    def text(self, batch: int | None = None) -> str:
+        """As commands that a shell would run to the same effect."""
+        blocks = []
+        for index in range(len(self.order.batches)) if batch is None else [batch]:
+            script, end = self._script(index), "KVSCOPE_JOB"
+            while end in script:
+                end += "_"
+            command = " \\\n  ".join(map(shlex.quote, self._command(index)))
+            blocks.append(f"{command} <<'{end}'\n{script}{end}\n")
+        return "\n".join(blocks)
+
+    def submit(self) -> Submission:
+        folder = self.submission.reserve(self.results)
+        write_atomically(folder / _ORDER_FILE, self.order.text)
+        self.submission.save(self.results)  # first, so that `cancel` finds whatever follows
+        env, jobs = os.environ | secrets_of(self.scenario), []
+        advice = "Check the scenario's `slurm` keys; without GPUs, write `gres: none`."
+        try:
+            for index, job in enumerate(self.submission.jobs):
+                answer = call(self._command(index), advice, self._script(index), env)
+                job_id = answer.strip().rpartition("\n")[2].partition(";")[0]
+                jobs.append(job.model_copy(update={"id": job_id}))
+        except MachineError as error:
+            if not jobs:
+                raise
+            raise MachineError(
+                f"{error} The jobs before it are queued; `kvscope cancel {self.results}` ends them."
+            ) from error
+        submission = self.submission.model_copy(update={"jobs": tuple(jobs)})
+        submission.save(self.results)
+        return submission
+
+    def _command(self, batch: int) -> list[str]:
+        job, asked = self.submission.jobs[batch], self.scenario.slurm
+        throttle = f"%{asked.max_parallel}" if asked.max_parallel else ""
+        options = {
+            "job-name": job.name,
+            "array": f"0-{job.tasks - 1}{throttle}",
+            "nodes": 1,
+            "ntasks": 1,
+            "gres": f"{asked.gres}:{job.gpus}" if job.gpus else None,
+            "partition": asked.partition,
+            "account": asked.account,
+            "time": asked.time,
+            "output": f"{str(self._folder).replace('%', '%%')}/{batch}-%a.log",
+            "open-mode": "append",
+            "export": "ALL",
+        }
+        given = (f"--{name}={value}" for name, value in options.items() if value is not None)
+        return ["sbatch", "--parsable", *given, *asked.options]
+
+    def _script(self, batch: int) -> str:
+        asked = self.scenario.slurm
+        task = [asked.python or sys.executable, "-P", "-m", "profiler", "task"]
+        task += [str(self._folder / _ORDER_FILE), "--out", str(self.results.absolute())]
+        task += ["--batch", str(batch), "--mark-done", "--index"]
+        lines = [
+            "#!/bin/bash",
+            "set -e",
+            *(line.rstrip("\n") for line in asked.setup),
+            f'exec {shlex.join(task)} "$SLURM_ARRAY_TASK_ID"',
+        ]
+        return "".join(f"{line}\n" for line in lines)
+
+    @property
+    def _folder(self) -> Path:
+        return self.submission.folder(self.results.absolute())
+
+
+def draft(scenario: Scenario, results: Path, calibration: Path | None) -> Draft:
+    if "\\" in str(results.absolute()):
+        raise InputError("Slurm cannot log to a path with a backslash. Give --out another folder.")
+    asked = scenario.slurm
+    order = make_order(
+        scenario,
+        calibration,
+        asked.runs_per_task,
+        has_gpus=asked.gres.lower() != "none",
+        prepare=lambda spec: (OrderedRun(spec=spec, model_path=spec.model_path), None),
+    )
+    return Draft(scenario, results, order, new_submission("slurm", order, results, asked))
+
+
+def states(submission: Submission, results: Path) -> list[JobState]:
+    """By name, since an id may have passed to another job by now."""
+    names = ",".join(job.name for job in submission.jobs)
+    command = [
+        "squeue",
+        "--noheader",
+        "--array",
+        "--all",
+        f"--name={names}",
+        "--format=%j %K %T %r",
+    ]
+    # The user's SQUEUE_* variables could filter our jobs out.
+    env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+    rows = [line.split(maxsplit=3) for line in call(command, _CHECK_SLURM, env=env).splitlines()]
+    folder = submission.folder(results)
+    return [
+        _state(job, batch, [row for row in rows if len(row) == 4 and row[0] == job.name], folder)
+        for batch, job in enumerate(submission.jobs)
+    ]
+
+
+def _state(job: Job, batch: int, queued: list[list[str]], folder: Path) -> JobState:
+    reasons = Counter(reason for _, _, state, reason in queued if state in _WAITING)
+    left = set(range(job.tasks)) - {int(row[1]) for row in queued if row[1].isdecimal()}
+    names = {each.name for each in folder.iterdir()}  # a listing also renews NFS's cache
+    failed = sorted(n for n in left if done_marker(folder, batch, n).name not in names)
+    logs = (folder / f"{batch}-{index}.log" for index in failed)
+    hint = next((f"see {log}" for log in logs if log.name in names), None)
+    waiting = reasons.total()
+    return JobState(
+        job,
+        waiting=waiting,
+        running=len(queued) - waiting,
+        done=len(left) - len(failed),
+        hint=hint or next((reason for reason in reasons if reason != "None"), None),
+    )
+
+
+def cancel(submission: Submission) -> None:
+    env = {name: value for name, value in os.environ.items() if not name.startswith("SCANCEL_")}
+    for job in submission.jobs:
+        call(["scancel", f"--user={os.getuid()}", f"--name={job.name}"], _CHECK_SLURM, env=env)
+
+
+def fetch(submission: Submission, results: Path) -> int:
+    """The tasks write to the results folder themselves."""
+    return 0

@@ -1,0 +1,158 @@
+"""Finds the largest value of a setting with which a run works, in few starts."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from profiler.analysis.compare.capacity import capacity_of
+from profiler.analysis.diagnose.facts import facts_of
+from profiler.core.errors import InputError
+from profiler.core.figures import Outcome
+from profiler.core.record import Record
+from profiler.core.search import Search, SearchStep
+from profiler.engines.vllm.releases import NEWEST_RELEASE
+from profiler.engines.vllm.sizing.budget import longest_context
+from profiler.engines.vllm.sizing.problem import RefusedSettingsError
+from profiler.engines.vllm.weights import context_limits
+from profiler.estimate.prediction import architecture_of, problem_of
+from profiler.runner.planned_run import PlannedRun
+
+_CONTEXT = "max_model_len"
+_WITHOUT_A_PREDICTION = {_CONTEXT: 4096, "max_num_seqs": 256}
+_LARGEST = {_CONTEXT: 2**24, "max_num_seqs": 2**16}
+_STRIDES = (0.0, 0.03, 0.12, 0.5, 1.0)
+"""With no hint, each step from the nearest known value is a larger share of it."""
+
+
+def first_try(run: PlannedRun, search: Search) -> PlannedRun:
+    """The largest value that the model expects to start."""
+    least, most = _range(run, search)
+
+    def fails(value: int) -> bool:
+        prediction, _ = run.with_setting(search.largest, value).predict()
+        return prediction is None or prediction.outcome is not Outcome.OK
+
+    values = range(least, most + 1)
+    if fails(least):
+        return run.with_setting(search.largest, min(max(least, _guess(run, search)), most))
+    return run.with_setting(search.largest, values[bisect_left(values, True, key=fails) - 1])
+
+
+def _guess(run: PlannedRun, search: Search) -> int:
+    return 0 if run.predict()[0] else _WITHOUT_A_PREDICTION[search.largest]
+
+
+def _range(run: PlannedRun, search: Search) -> tuple[int, int]:
+    least, most = 1, search.up_to or _LARGEST[search.largest]
+    if search.largest == _CONTEXT:
+        if workload := run.spec.workload:
+            least = max(workload.prompt_lengths) + workload.output_tokens
+        most = min(most, _models_length(run) or most)
+    return least, max(least, most)
+
+
+def _models_length(run: PlannedRun) -> int | None:
+    if run.config is None or run.spec.env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") == "1":
+        return None
+    version = run.choice.version if run.spec.engine.name == "vllm" else None
+    with suppress(InputError):
+        model = architecture_of(run.request(), run.config)
+        return context_limits(model, version or NEWEST_RELEASE).longest
+    return None
+
+
+@dataclass
+class _Bracket:
+    least: int
+    most: int
+    works: int = 0
+    fails: int | None = None
+    blind_steps: int = 0
+    tried: dict[int, Record] = field(default_factory=dict)
+
+    @property
+    def open_range(self) -> range:
+        return range(max(self.works + 1, self.least), self.fails or self.most + 1)
+
+    def note(self, value: int, record: Record) -> None:
+        self.tried[value] = record
+        if record.outcome is Outcome.OK:
+            self.works = value
+        elif record.is_final:
+            self.fails = value
+
+    def next_value(self, last: int, hint: int | None) -> int:
+        untried = self.open_range
+        if hint and min(hint, self.most) in untried:
+            return min(hint, self.most)
+        if hint == self.works == last and not self.blind_steps:
+            self.blind_steps += 1
+            return untried[0]  # one more must fail, or the hint is not the limit
+        if self.works and self.fails:
+            return untried[(len(untried) - 1) // 2]
+        stride = _STRIDES[min(self.blind_steps, len(_STRIDES) - 1)]
+        self.blind_steps += 1
+        value = last * (1 + stride) if self.works else last / (1 + stride)
+        return min(max(round(value), untried[0]), untried[-1])
+
+
+def search_limit(
+    first: PlannedRun, search: Search, obtain: Callable[[PlannedRun], Record | None]
+) -> list[tuple[Record, SearchStep]]:
+    """Each try with its part in the search. `obtain` gives None if another kvscope has the try."""
+    setting = search.largest
+    bracket, run = _Bracket(*_range(first, search)), first
+    while record := obtain(run):
+        value = getattr(run.spec.settings, setting)
+        bracket.note(value, record)
+        is_spent = len(bracket.tried) >= search.max_starts
+        if not record.is_final or not bracket.open_range or is_spent:
+            answer = bracket.works or value
+            step = SearchStep(setting=setting)
+            last_word = SearchStep(
+                setting=setting,
+                conclusion=_conclusion(bracket, search, value),
+                limit=bracket.works or None,
+                is_exact=not bracket.open_range,
+            )
+            return [(r, last_word if v == answer else step) for v, r in bracket.tried.items()]
+        run = run.with_setting(setting, bracket.next_value(value, _hint(run, record, setting)))
+    return []
+
+
+def _hint(run: PlannedRun, record: Record, setting: str) -> int | None:
+    """The limit by the engine's own message, or by the pool that it made."""
+    if record.outcome is not Outcome.OK:
+        facts = facts_of(record)
+        if setting == _CONTEXT:
+            return facts.longest or facts.said.get("limit")
+        return facts.said.get("state_blocks")
+    if setting != _CONTEXT or record.engine == "transformers":
+        return None
+    if record.engine == "vllm" and run.config and (blocks := record.observed.kv_cache_blocks):
+        with suppress(InputError, RefusedSettingsError):
+            request = run.request()
+            if size := record.effective_settings.get("block_size"):
+                request = request._replace(settings=request.settings.replace(block_size=size))
+            return longest_context(problem_of(request, run.config), blocks)
+    return capacity.tokens if (capacity := capacity_of(record)) else None
+
+
+def _conclusion(bracket: _Bracket, search: Search, last: int) -> str:
+    setting, works, fails = search.largest, bracket.works, bracket.fails
+    starts = f"{len(bracket.tried)} start{'s' * (len(bracket.tried) > 1)}"
+    failure = f"{fails:,} gives {bracket.tried[fails].outcome}" if fails else ""
+    if not bracket.open_range:
+        if not works:
+            return f"No {setting} works: even {failure} ({starts})."
+        ceiling = "find.up_to" if works == search.up_to else "the model's own limit"
+        return f"The largest {setting} is {works:,}: {failure or f'that is {ceiling}'} ({starts})."
+    facts = filter(None, [f"{works:,} works" if works else None, failure])
+    known = " and ".join(facts) or "nothing is known"
+    if bracket.tried[last].is_final:
+        return f"The search for {setting} stopped after {starts}: {known}. Raise find.max_starts."
+    return (
+        f"The search for {setting} broke off, as the try of {last:,} says nothing about the "
+        f"settings: {known}. The same command resumes it."
+    )

@@ -1,0 +1,136 @@
+"""One run as this machine would start it."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from profiler.architecture.config import Config
+from profiler.capture.container.runtimes import CONTAINERS, Container
+from profiler.capture.container.shared import hub_folders, hub_variables, model_folders
+from profiler.capture.devices import visibility_env
+from profiler.capture.install import EngineChoice, cache_root
+from profiler.core.constants import Calibration
+from profiler.core.machine import Device, Machine
+from profiler.core.prediction import Prediction
+from profiler.core.redaction import Redactor
+from profiler.core.request import Request
+from profiler.core.spec import RunSpec
+from profiler.engines import get_engine
+from profiler.engines.base import Engine, Launch
+from profiler.estimate.run_request import predict_run, request_of_run
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    spec: RunSpec
+    machine: Machine
+    """With only the devices that this run takes."""
+    choice: EngineChoice
+    launch: Launch
+    config: Config | None
+    obstacle: str | None
+    """Why it cannot be started here."""
+    calibration: Calibration | None
+    has_neighbours: bool = False
+    """Other runs may compile at the same time, so its cards get a compile cache of their own."""
+
+    @property
+    def engine(self) -> Engine:
+        return get_engine(self.spec.engine.name)
+
+    @cached_property
+    def shown_spec(self) -> RunSpec:
+        """The spec as it may be stored or printed."""
+        spec = self.spec
+        redactor = Redactor(spec.env, (*(spec.engine.command or ()), *spec.extra_args))
+        command = spec.engine.command and redactor.args(spec.engine.command)
+        return spec.model_copy(
+            update={
+                "engine": spec.engine.model_copy(update={"command": command}),
+                "env": redactor.env(spec.env),
+                "extra_args": redactor.args(spec.extra_args),
+            }
+        )
+
+    @cached_property
+    def id(self) -> str:
+        """A hash of all that defines the run. Timeouts and the values of secrets do not."""
+        asked = self.shown_spec.model_dump(mode="json", exclude={"timeouts": True, "engine": True})
+        definition = {name: value for name, value in asked.items() if value} | {
+            "engine": [self.spec.engine.name, self.choice.version, self.shown_spec.engine.command],
+            "gpus": [device.name for device in self.machine.devices],
+            "local_config": self.config if self.spec.model_path else None,
+        }
+        if image := self.spec.engine.image:  # a file's name, like a model's, is free of its place
+            definition["image"] = Path(image).name if image.startswith("/") else image
+        return hashlib.sha256(json.dumps(definition, sort_keys=True).encode()).hexdigest()[:12]
+
+    def with_setting(self, name: str, value: int) -> "PlannedRun":
+        spec = self.spec.model_copy(
+            update={"settings": self.spec.settings.replace(**{name: value})}
+        )
+        launch = self.engine.launch(spec, self.choice.version, self.machine)
+        return replace(self, spec=spec, launch=launch)
+
+    def on(self, devices: Sequence[Device], has_neighbours: bool) -> "PlannedRun":
+        machine = self.machine.model_copy(update={"devices": tuple(devices)})
+        return replace(self, machine=machine, has_neighbours=has_neighbours)
+
+    def command(self, model: str) -> tuple[str, ...]:
+        return (*self.choice.command, model, *self.launch.args)
+
+    @property
+    def shown_command(self) -> tuple[str, ...]:
+        command = self.command(self.spec.model_source)
+        env = self.environment()
+        if container := self.container(self.spec.model_path):
+            command = container.command(command, env)
+        return Redactor(self.spec.env, command, hides_home=False).args(command)
+
+    def environment(self) -> dict[str, str]:
+        """The server's own. A container inherits only what it needs to reach the Hub."""
+        if image := self.choice.image:
+            inherited = hub_variables(os.environ | self.spec.env)
+            inherited |= self.engine.empty_cache_env(image.compile_cache)
+            env = self.engine.environment(inherited, self.launch)
+            env |= image.visibility_env(self.machine.devices)
+            return env | self._own_caches(image.compile_cache, {})
+        env = self.engine.environment(os.environ, self.launch)
+        if self.choice.bin_dir:
+            env["PATH"] = os.pathsep.join([str(self.choice.bin_dir), env.get("PATH", os.defpath)])
+        if self.machine.devices:
+            env |= visibility_env(self.machine.devices)
+        return env | self._own_caches(cache_root() / "compiled", env)
+
+    def _own_caches(self, root: Path, env: Mapping[str, str]) -> dict[str, str]:
+        """Where the user has placed a cache, the cards' own is inside that."""
+        if not (self.has_neighbours and self.machine.devices):
+            return {}
+        card = self.machine.devices[0].uuid
+        caches = self.engine.empty_cache_env(root / card).items()
+        return {name: str(Path(env[name], card)) if env.get(name) else own for name, own in caches}
+
+    def container(self, model: Path | None, scratch: Path | None = None) -> Container | None:
+        """A new one for each start. `model` is where the model is, if it is local."""
+        image = self.choice.image
+        if image is None:
+            return None
+        return CONTAINERS[image.runtime](
+            image,
+            self.machine.devices,
+            read_only=(*self.launch.folders, *(model_folders(model) if model else ())),
+            writable=(*hub_folders(os.environ | self.spec.env), image.compile_cache),
+            scratch=scratch,
+        )
+
+    def request(self) -> Request:
+        env = self.engine.memory_variables(self.environment())
+        settings, version = self.launch.settings, self.choice.version
+        return request_of_run(self.spec, settings, version, self.machine, env)
+
+    def predict(self) -> tuple[Prediction | None, str | None]:
+        return predict_run(self.request(), self.config, self.calibration)

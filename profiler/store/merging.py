@@ -1,0 +1,33 @@
+"""Moves runs from one results folder into another."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from profiler.core.errors import InputError
+from profiler.core.record import Record
+from profiler.store.reading import read_record
+from profiler.store.results import RECORD_FILE, ResultsFolder
+
+
+def merge_runs(source: Path, results: ResultsFolder) -> int:
+    """Return how many were moved. A try that broke does not replace a result."""
+    moved = 0
+    for path in sorted(source.glob(f"*/{RECORD_FILE}")):
+        with results.claim(path.parent.name) as draft:
+            if draft and _replaces(_read(path), _read(results.finished(draft.path.name).record)):
+                draft.empty()
+                path.parent.replace(draft.path)
+                results.publish(draft)
+                moved += 1
+    return moved
+
+
+def _read(path: Path) -> Record | None:
+    with suppress(InputError):
+        return read_record(path)
+    return None
+
+
+def _replaces(new: Record | None, old: Record | None) -> bool:
+    """A damaged record comes along if there is no other, so that reports name it."""
+    return old is None or (new is not None and new != old and new.is_final >= old.is_final)
