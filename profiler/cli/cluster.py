@@ -107,6 +107,8 @@ def _wait(submission: "Submission", results: Path, as_json: bool) -> None:
         records, problems = read_records([results])
         say("\n".join([*problems, f"Results are in {results}\n"]))
         print_bytes(render(records, Format.TABLE, terminal_width()))
+        if submission.jobs[0].gpus and (on_cpu := sum(each.on_cpu for each in records)):
+            say(f"warning: {on_cpu} runs measured the CPU: their tasks saw no GPU through NVML.")
     if failed := [each for each in states if each.failed]:
         raise MachineError(
             f"{sum(each.failed for each in failed)} of {sum(each.job.tasks for each in states)} "

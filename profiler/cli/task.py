@@ -29,7 +29,10 @@ def task(path: Path, out: Path, batch: int, index: int, mark_done: bool) -> None
     order, machine = read_order(path), find_machine()
     if batch >= len(order.batches) or index >= order.batches[batch].tasks:
         raise InputError(f"{path} has no task {index} in batch {batch}. Submit the scenario again.")
-    if order.batches[batch].gpus and not machine.devices:
+    wanted = order.batches[batch].gpus
+    if 0 < len(machine.devices) < wanted:
+        raise MachineError(f"The job asked for {wanted} GPUs, and got fewer. Check its resources.")
+    if wanted and not machine.devices:
         say("The job asked for GPUs, but NVML shows none, so these runs measure the CPU.")
     with tempfile.TemporaryDirectory(prefix="kvscope-") as scratch:
         constants = Path(scratch, "calibration.json")
@@ -41,5 +44,8 @@ def task(path: Path, out: Path, batch: int, index: int, mark_done: bool) -> None
     conclude(records, out, as_json=True)
     if late := [each for each in records if each.outcome is Outcome.TIMEOUT]:
         raise MachineError(f"Run {late[0].id} timed out. {late[0].reason}")
+    answers = [each for each in records if not each.search or each.search.conclusion]
+    if len(answers) < len(share.runs):
+        raise MachineError("Another kvscope is measuring this task's runs. Submit again after it.")
     if mark_done:
         done_marker(path.parent, batch, index).touch()

@@ -12,6 +12,7 @@ from profiler.cluster.programs import call
 from profiler.cluster.submission import Job, JobState, Submission, new_submission
 from profiler.core.errors import InputError, MachineError
 from profiler.core.files import write_atomically
+from profiler.core.redaction import Redactor
 from profiler.scenario import Scenario
 
 _ORDER_FILE = "order.json"
@@ -85,7 +86,8 @@ class Draft:
 
     def _script(self, batch: int) -> str:
         asked = self.scenario.slurm
-        task = [asked.python or sys.executable, "-P", "-m", "profiler", "task"]
+        python = os.path.expanduser(asked.python or sys.executable)  # noqa: PTH111 (keeps ./)
+        task = [python, "-P", "-m", "profiler", "task"]
         task += [str(self._folder / _ORDER_FILE), "--out", str(self.results.absolute())]
         task += ["--batch", str(batch), "--mark-done", "--index"]
         lines = [
@@ -105,6 +107,10 @@ def draft(scenario: Scenario, results: Path, calibration: Path | None) -> Draft:
     if "\\" in str(results.absolute()):
         raise InputError("Slurm cannot log to a path with a backslash. Give --out another folder.")
     asked = scenario.slurm
+    if any(Redactor({}, hides_home=False).text(line) != line for line in asked.setup):
+        raise InputError(
+            "slurm.setup holds a secret, which Slurm would store. Export it before you submit."
+        )
     order = make_order(
         scenario,
         calibration,

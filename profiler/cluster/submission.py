@@ -79,14 +79,17 @@ def slug(text: str) -> str:
     return re.sub("[^a-z0-9]+", "-", text.lower())[:_LONGEST_NAME].strip("-") or "sweep"
 
 
+def token_of(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
+
+
 def new_submission(
     backend: Literal["slurm", "kubernetes"], order: Order, results: Path, placement: Data
 ) -> Submission:
     """Its names are the same in a dry run as in the submission that follows."""
     number = max(_numbers(results), default=0) + 1
     whole = f"{results.absolute()} {number} {order.text} {placement.model_dump_json()}"
-    token = hashlib.sha256(whole.encode(errors="replace")).hexdigest()[:8]
-    name = f"kvscope-{slug(order.name)}-{token}"
+    name = f"kvscope-{slug(order.name)}-{token_of(whole)}"
     jobs = (
         Job(name=f"{name}-{index}", gpus=batch.gpus, tasks=batch.tasks, runs=len(batch.runs))
         for index, batch in enumerate(order.batches)

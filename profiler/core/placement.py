@@ -12,7 +12,7 @@ from profiler.core.units import parse_seconds
 _SLURM_TIME = re.compile(r"(\d+-)?\d+(:\d\d?){0,2}")
 _OWN_OPTIONS = (
     *("array", "error", "export", "job-name", "nodes", "ntasks", "open-mode", "output"),
-    *("parsable", "wait", "wrap", "gres", "clusters"),
+    *("parsable", "wait", "wrap", "gres", "clusters", "gpus-per-node", "gpus-per-task"),
 )
 
 
@@ -40,7 +40,7 @@ def _sbatch_option(text: str) -> str:
     name = text.removeprefix("--").partition("=")[0]
     if not re.fullmatch(r"--[a-z][a-z-]*(=[^\0\n\r]*)?", text):
         raise ValueError(f"write each as --name=value, as in --mem=64G; got {text[:60]!r}")
-    if name != "gpus" and any(own.startswith(name) for own in _OWN_OPTIONS):
+    if any(own.startswith(name) for own in _OWN_OPTIONS):
         raise ValueError(f"kvscope sets --{name} itself. Remove it")
     return text
 
@@ -68,7 +68,9 @@ class Slurm(_Backend):
     time: Annotated[str, AfterValidator(_time_limit)] | None = Field(
         None, description="Each task's limit: 45m, 2h, or any form that sbatch takes."
     )
-    gres: _Word = Field("gpu", description="As in gpu:h100, without a count; or none.")
+    gres: Annotated[str, _like(r"\w+(:(?!\d+$)[\w.+-]+)?", "gpu:h100, with no count")] = Field(
+        "gpu", description="As in gpu:h100, without a count; or none."
+    )
     setup: Annotated[tuple[str, ...], _MANY] = Field(
         (), description="Shell lines that run before kvscope, such as `module load cuda`."
     )

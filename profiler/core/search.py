@@ -19,7 +19,7 @@ class Search(Data):
         "max_model_len", description="The setting to search: max_model_len or max_num_seqs."
     )
     up_to: Count | None = Field(None, description="The largest value to try.")
-    max_starts: Count = Field(12, description="The most starts for each point.")
+    max_starts: Count = Field(20, description="The most starts for each point.")
 
 
 class SearchStep(Data):
@@ -29,4 +29,10 @@ class SearchStep(Data):
     conclusion: str | None = None
     limit: int | None = None
     """The largest value that worked."""
+    least_failing: int | None = None
     is_exact: bool = False
+
+    @property
+    def doubt(self) -> int:
+        """How far above `limit` the real one may be, if the search did not close in on it."""
+        return self.least_failing - self.limit - 1 if self.limit and self.least_failing else 0

@@ -1,5 +1,6 @@
 """One point of a sweep: its records, from the folder if they are there, or else measured."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from profiler.core.errors import InputError
@@ -33,16 +34,21 @@ class Errand:
         """Empty if another kvscope is measuring it."""
         if self.plan.search is None:
             return list(filter(None, [self._obtain(run)]))
-        records = []
-        for record, step in search_limit(run, self.plan.search, self._obtain):
-            records.append(record.model_copy(update={"search": step}))
-            with self.results.claim(record.id) as draft:
-                stored = self.results.finished(record.id)
-                if draft and record.search != step and read_record(stored.record) == record:
-                    stored.write_record(records[-1])
+        steps = search_limit(run, self.plan.search, self._obtain)
+        for record, step in steps:
+            self._note_step(record.id, step)
             if step.conclusion:
                 self.supervision.progress.message(step.conclusion)
-        return records
+                point = run.with_setting(step.setting, None).id
+                if superseded := self.results.swap_answer(point, record.id):
+                    self._note_step(superseded, SearchStep(setting=step.setting))
+        return [record.model_copy(update={"search": step}) for record, step in steps]
+
+    def _note_step(self, run_id: str, step: SearchStep) -> None:
+        folder = self.results.finished(run_id)
+        with self.results.claim(run_id) as draft, suppress(InputError):
+            if draft and (stored := read_record(folder.record)).search != step:
+                folder.write_record(stored.model_copy(update={"search": step}))
 
     def _obtain(self, run: PlannedRun) -> Record | None:
         progress = self.supervision.progress

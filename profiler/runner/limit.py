@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from math import sqrt
 
 from profiler.analysis.compare.capacity import capacity_of
 from profiler.analysis.diagnose.facts import facts_of
@@ -21,8 +22,8 @@ from profiler.runner.planned_run import PlannedRun
 _CONTEXT = "max_model_len"
 _WITHOUT_A_PREDICTION = {_CONTEXT: 4096, "max_num_seqs": 256}
 _LARGEST = {_CONTEXT: 2**24, "max_num_seqs": 2**16}
-_STRIDES = (0.0, 0.03, 0.12, 0.5, 1.0)
-"""With no hint, each step from the nearest known value is a larger share of it."""
+_BLIND_FACTOR = 4
+_WHATEVER_THE_VALUE = (Outcome.OOM_LOAD, Outcome.INSUFFICIENT_FREE_MEMORY)
 
 
 def first_try(run: PlannedRun, search: Search) -> PlannedRun:
@@ -68,12 +69,14 @@ class _Bracket:
     most: int
     works: int = 0
     fails: int | None = None
+    is_hopeless: bool = False
     blind_steps: int = 0
     tried: dict[int, Record] = field(default_factory=dict)
 
     @property
     def open_range(self) -> range:
-        return range(max(self.works + 1, self.least), self.fails or self.most + 1)
+        end = 0 if self.is_hopeless else self.fails or self.most + 1
+        return range(max(self.works + 1, self.least), end)
 
     def note(self, value: int, record: Record) -> None:
         self.tried[value] = record
@@ -81,19 +84,20 @@ class _Bracket:
             self.works = value
         elif record.is_final:
             self.fails = value
+            self.is_hopeless = not self.works and record.outcome in _WHATEVER_THE_VALUE
 
     def next_value(self, last: int, hint: int | None) -> int:
         untried = self.open_range
         if hint and min(hint, self.most) in untried:
             return min(hint, self.most)
-        if hint == self.works == last and not self.blind_steps:
+        if last == self.works and not self.blind_steps and (hint == last or not self.fails):
             self.blind_steps += 1
-            return untried[0]  # one more must fail, or the hint is not the limit
-        if self.works and self.fails:
-            return untried[(len(untried) - 1) // 2]
-        stride = _STRIDES[min(self.blind_steps, len(_STRIDES) - 1)]
+            return untried[0]  # one more must fail, or the hint or the prediction was not the limit
         self.blind_steps += 1
-        value = last * (1 + stride) if self.works else last / (1 + stride)
+        if self.works and self.fails:
+            value = sqrt(self.works * self.fails)
+        else:
+            value = last * _BLIND_FACTOR if self.works else last / _BLIND_FACTOR
         return min(max(round(value), untried[0]), untried[-1])
 
 
@@ -114,6 +118,7 @@ def search_limit(
                 setting=setting,
                 conclusion=_conclusion(bracket, search, value),
                 limit=bracket.works or None,
+                least_failing=bracket.fails,
                 is_exact=not bracket.open_range,
             )
             return [(r, last_word if v == answer else step) for v, r in bracket.tried.items()]
@@ -145,9 +150,10 @@ def _conclusion(bracket: _Bracket, search: Search, last: int) -> str:
     failure = f"{fails:,} gives {bracket.tried[fails].outcome}" if fails else ""
     if not bracket.open_range:
         if not works:
-            return f"No {setting} works: even {failure} ({starts})."
-        ceiling = "find.up_to" if works == search.up_to else "the model's own limit"
-        return f"The largest {setting} is {works:,}: {failure or f'that is {ceiling}'} ({starts})."
+            return f"No {setting} works: {failure} ({starts})."
+        ceilings = {_LARGEST[setting]: "the most that is tried", search.up_to: "find.up_to"}
+        why = failure or "that is " + ceilings.get(works, "the model's own limit")
+        return f"The largest {setting} is {works:,}: {why} ({starts})."
     facts = filter(None, [f"{works:,} works" if works else None, failure])
     known = " and ".join(facts) or "nothing is known"
     if bracket.tried[last].is_final:

@@ -69,7 +69,7 @@ class PlannedRun:
             definition["image"] = Path(image).name if image.startswith("/") else image
         return hashlib.sha256(json.dumps(definition, sort_keys=True).encode()).hexdigest()[:12]
 
-    def with_setting(self, name: str, value: int) -> "PlannedRun":
+    def with_setting(self, name: str, value: int | None) -> "PlannedRun":
         spec = self.spec.model_copy(
             update={"settings": self.spec.settings.replace(**{name: value})}
         )

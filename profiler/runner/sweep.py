@@ -8,8 +8,9 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 
 from profiler.capture.container.pull import ensure_pulled
-from profiler.capture.install import ensure_installable, ensure_installed
+from profiler.capture.install import EngineChoice, ensure_installable, ensure_installed
 from profiler.capture.leases import Cards, Lease
+from profiler.core.errors import KvscopeError
 from profiler.core.evidence import Evidence, LoadTrace
 from profiler.core.record import Record
 from profiler.runner.errand import Errand, finished_record
@@ -70,6 +71,7 @@ class _Sweep:
     _running: dict[int, tuple[threading.Thread, Lease]] = field(default_factory=dict)
     _ended: SimpleQueue[tuple[int, list[Record] | Exception]] = field(default_factory=SimpleQueue)
     _records: dict[int, list[Record]] = field(default_factory=dict)
+    _ready: set[EngineChoice] = field(default_factory=set)
     _error: Exception | None = None
     _has_said_why_it_waits: bool = False
 
@@ -98,7 +100,10 @@ class _Sweep:
     def _advance(self) -> None:
         """After an error nothing more is started, but what is running may finish."""
         if self._error is None:
-            self._start_what_fits()
+            try:
+                self._start_what_fits()
+            except KvscopeError as error:  # an install or a pull
+                self._error = error
         elif not self._running:
             raise self._error
         try:
@@ -116,7 +121,7 @@ class _Sweep:
         for _, queue in sorted(self._waiting.items(), reverse=True):
             while queue and len(self._running) < self.width:
                 run = self.plan.runs[queue[0]]
-                ensure_installed(run.choice, self.progress.message)
+                self._make_ready(run.choice)
                 lease = self._cards.take(run.machine.devices) if run.machine.devices else Lease()
                 if lease is None:
                     break
@@ -124,6 +129,13 @@ class _Sweep:
         if not (self._running or self._has_said_why_it_waits):
             self._has_said_why_it_waits = True
             self.progress.message("Waiting for GPUs that another kvscope is using.")
+
+    def _make_ready(self, choice: EngineChoice) -> None:
+        if choice not in self._ready:
+            ensure_installed(choice, self.progress.message)
+            if choice.image:
+                ensure_pulled(choice.image, self.progress.message)
+            self._ready.add(choice)
 
     def _start(self, index: int, lease: Lease) -> None:
         # The first card keeps the engine's own compile cache, unless other shards may use that.
@@ -138,8 +150,6 @@ class _Sweep:
 
         thread = threading.Thread(target=work, name=run.id, daemon=True)
         self._running[index] = thread, lease
-        if run.choice.image:
-            ensure_pulled(run.choice.image, self.progress.message)
         thread.start()
 
     def _errand(self, index: int, lease: Lease) -> Errand:

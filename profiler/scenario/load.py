@@ -78,6 +78,10 @@ def _read(name: str, tree: Node, base: Path, check: Checker) -> Scenario:
             f"find: {search.largest} is searched for, and cannot be set too. For a ceiling, "
             f"write find: {{largest: {search.largest}, up_to: N}}.",
         )
+    workload = runs[0].workload
+    needed = max(workload.prompt_lengths) + workload.output_tokens if workload else 0
+    if search and search.largest == "max_model_len" and (search.up_to or needed) < needed:
+        check.fault(top["find"].line, f"find.up_to is below the workload's {needed:,} tokens.")
     check.raise_faults()
     return replace(without_runs, runs=runs, notes=tuple(check.notes))
 

@@ -102,6 +102,13 @@ class ResultsFolder:
         finally:
             lock.release()
 
+    def swap_answer(self, search_id: str, run_id: str) -> str | None:
+        """Note which run concludes a search. Returns the one that did before, if another."""
+        note = self._work / f"{search_id}.answer"
+        earlier = note.read_text(errors="replace") if note.exists() else run_id
+        write_atomically(note, run_id)
+        return earlier if earlier != run_id and earlier.isalnum() else None
+
     def publish(self, draft: RunFolder) -> RunFolder:
         """Move a draft that has its record into place, replacing an earlier try."""
         target = self.finished(draft.path.name)

@@ -1,13 +1,15 @@
 """What needs no scheduler."""
 
+import json
 import subprocess
 
 import pytest
 from ruamel.yaml import YAML
 
-from profiler.cluster import slurm
+from profiler.cluster import kubernetes, slurm
 from profiler.cluster.order import Order
 from profiler.scenario import load_scenario
+from profiler.store import ResultsFolder
 
 
 def submit(kvscope, to, *args, **options):
@@ -75,6 +77,11 @@ def test_tgi_starts_through_its_images_entry_point(kvscope, workspace):
         ("slurm", {"extra_args": ["--api-key", "k3y"]}, "holds a secret"),
         ("slurm", {"extra_args": ["--data-parallel-size", "2"]}, "cannot follow"),
         ("slurm", {"find": "max_model_len", "settings": {"max_model_len": 9}}, "cannot be set too"),
+        ("slurm", {"slurm": {"gres": "gpu:h100:1"}}, "with no count"),
+        ("slurm", {"slurm": {"options": ["--gpus=2"]}}, "kvscope sets --gpus itself"),
+        ("slurm", {"slurm": {"setup": f"export HF_TOKEN=hf_{'a' * 30}"}}, "holds a secret"),
+        ("slurm", {"settings": {"hf_overrides": {"token": "abcdefgh"}}}, "holds a secret"),
+        ("slurm", {"find": {"up_to": 100}, "workload": {}}, "below the workload's 272 tokens"),
         ("slurm", {"find": "dtype"}, "find: 'dtype' is not a valid value"),
         ("kubernetes", {"kubernetes": {"namespace": "A_b"}}, "kubernetes.namespace"),
         ("kubernetes", {"kubernetes": {"tolerations": [{"efect": "x"}]}}, "tolerations.efect"),
@@ -96,3 +103,24 @@ def test_a_host_without_the_schedulers_program(kvscope, workspace, monkeypatch, 
 
 def test_status_of_a_folder_with_no_jobs(kvscope):
     assert "Nothing was submitted" in kvscope("status", ".", status=2).err
+
+
+def test_two_results_folders_never_share_one_on_the_volume(workspace):
+    workspace.scenario()
+    scenario = load_scenario(workspace.path / "scenario.yaml")
+    drafts = (kubernetes.draft(scenario, workspace.path / each / "out", None) for each in "ab")
+    assert len({each.submission.address["folder"] for each in drafts}) == 2
+
+
+def test_a_task_whose_run_is_in_other_hands_is_not_done(kvscope, workspace):
+    workspace.scenario(slurm={"gres": "none"})
+    order = slurm.draft(load_scenario(workspace.path / "scenario.yaml"), workspace.out, None).order
+    (workspace.path / "order.json").write_text(order.text)
+    results = ResultsFolder(workspace.out)
+    results.create()
+    with results.claim(
+        json.loads(kvscope("run", "scenario.yaml", "--dry-run", "--json").out)["id"]
+    ):
+        task = ("task", "order.json", "--out", "out", "--batch", "0", "--index", "0", "--mark-done")
+        assert "Another kvscope" in kvscope(*task, status=3).err
+    assert list(workspace.path.glob("*.done")) == []

@@ -72,7 +72,7 @@ def test_the_models_own_length_ends_the_search(search):
 @settings(max_examples=25, deadline=None)
 @given(st.integers(0, 5000))
 def test_with_no_hint_any_limit_is_found(search, limit):
-    find = {"largest": "batch_size", "max_starts": 30}
+    find = {"largest": "batch_size"}
     tried, found = search(lambda n: {"outcome": "ok" if n <= limit else "oom_serving"}, find)
     assert (found.limit, found.is_exact) == (limit or None, True)
     assert len(set(tried)) == len(tried)
@@ -86,14 +86,19 @@ def test_a_search_that_does_not_end_says_so(search, outcome, message):
     assert (found.is_exact, message in found.conclusion) == (False, True)
 
 
+def test_weights_that_do_not_fit_end_the_search_at_once(search):
+    tried, found = search(lambda _: {"outcome": "oom_load"})
+    assert (len(tried), found.limit, found.is_exact) == (1, None, True)
+
+
 @pytest.mark.slow
 def test_a_limit_must_survive_the_workload_and_a_second_call_starts_nothing(gpu_workspace):
-    gpu_workspace.scenario(
-        find={"largest": "max_num_seqs", "up_to": 8},
-        workload={"concurrency": 1, "prompt_tokens": 9, "output_tokens": 1},
-        env={"STAND_IN_MOST_SEQS": "6"},
-    )
-    records = gpu_workspace.run()
+    workload = {"concurrency": 1, "prompt_tokens": 9, "output_tokens": 1}
+    for ceiling in (3, 8):
+        find = {"largest": "max_num_seqs", "up_to": ceiling}
+        gpu_workspace.scenario(find=find, workload=workload, env={"STAND_IN_MOST_SEQS": "6"})
+        records = gpu_workspace.run()
     report = gpu_workspace.kvscope("report", "out").stdout
-    assert "The largest max_num_seqs is 6: 7 gives oom_serving (3 starts)." in report
+    assert "The largest max_num_seqs is 6: 7 gives oom_serving" in report
+    assert report.count("The largest") == 1
     assert gpu_workspace.run() == records

@@ -94,7 +94,9 @@ def compare_repeats(base: Repeats, new: Repeats, thresholds: Mapping[str, Thresh
     if _has_figures(base) and _has_figures(new):
         movements = {name: _movement(name, base, new, each) for name, each in thresholds.items()}
         if old.search and now.search:
-            movements[LIMIT] = _movement(LIMIT, base, new, thresholds[CAPACITY])
+            limit = _movement(LIMIT, base, new, thresholds[CAPACITY])
+            doubts = (each.doubt for each in (old.search, now.search))
+            movements[LIMIT] = limit._replace(noise=max(limit.noise, *doubts))
         before, after = like_capacities(old, now)
         movements[CAPACITY] = movements[CAPACITY]._replace(
             base=before and before.tokens,

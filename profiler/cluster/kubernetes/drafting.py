@@ -8,7 +8,7 @@ from profiler.capture.container.image import release_in_tag
 from profiler.cluster.kubernetes.jobs import apply, current_place
 from profiler.cluster.kubernetes.manifests import all_manifests, as_yaml, job_manifest
 from profiler.cluster.order import Order, OrderedRun, make_order, secrets_of
-from profiler.cluster.submission import Submission, new_submission, slug
+from profiler.cluster.submission import Submission, new_submission, slug, token_of
 from profiler.core.errors import InputError
 from profiler.core.placement import Kubernetes
 from profiler.core.redaction import Redactor
@@ -61,7 +61,7 @@ def draft(scenario: Scenario, results: Path, calibration: Path | None) -> Draft:
     )
     address = {
         "claim": asked.results_claim or "kvscope-results",
-        "folder": slug(results.absolute().name),
+        "folder": f"{slug(results.absolute().name)}-{token_of(str(results.absolute()))}",
         "pod": asked.model_dump_json(
             by_alias=True, include={"node_selector", "tolerations", "user", "pull_secret"}
         ),
