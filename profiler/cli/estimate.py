@@ -4,8 +4,7 @@ from pathlib import Path
 
 import click
 
-from profiler.cli.output import PATH, calibration_option, json_option
-from profiler.core.errors import InputError
+from profiler.cli.output import PATH, calibration_option, json_option, split_pairs
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
@@ -57,8 +56,6 @@ def estimate(
 
         words = tuple(respelled(words))
     line = parse_serve_line(words)
-    if bad := next((pair for pair in env if "=" not in pair), None):
-        raise InputError(f"--env takes NAME=VALUE, got '{bad}'.")
     given = {
         "model": line.model,
         "gpu": gpu or total,
@@ -68,7 +65,7 @@ def estimate(
         "compile_cache": cache,
         "settings": line.settings,
         "extra_args": line.extra_args,
-        "env": line.env | dict(pair.split("=", 1) for pair in env),
+        "env": line.env | split_pairs(env, "--env takes NAME=VALUE"),
     }
     view = estimating.View(
         calibration=load_calibration(calibration),

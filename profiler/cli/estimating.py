@@ -11,12 +11,12 @@ from profiler.core.errors import InputError, KvscopeError
 from profiler.core.json_lines import read_json_lines
 from profiler.core.prediction import Need
 from profiler.core.request import Request
-from profiler.core.units import GB, parse_bytes, parse_count
+from profiler.core.units import GB
 from profiler.engines.vllm.sizing.problem import RefusedSettingsError
 from profiler.engines.vllm.sizing.solution import solve
 from profiler.estimate import predict, read_request
 from profiler.estimate.prediction import problem_of, sizing_of
-from profiler.estimate.rules import kv_rule, need_of, parameter_rule
+from profiler.estimate.rules import kv_rule, need_of, parameter_rule, quoted_bytes_per_token
 from profiler.report.explanation import explanation_sections, steps_section
 from profiler.report.layout import Section, to_text
 from profiler.report.prediction import checkpoint_section, prediction_sections, rules_section
@@ -37,15 +37,7 @@ class RuleInputs(NamedTuple):
     def quoted_kv_bytes(self, context: int | None) -> int | None:
         if self.kv_quote is None:
             return None
-        size, _, tokens = self.kv_quote.partition("/")
-        try:
-            per_token = parse_bytes(size) / parse_count(tokens)
-        except (ValueError, ZeroDivisionError):
-            per_token = 0
-        if per_token <= 0:
-            raise InputError(
-                f"--kv-quote takes a size and tokens, as in 14GB/32k; got {self.kv_quote}."
-            )
+        per_token = quoted_bytes_per_token(self.kv_quote)
         if context is None or context < 0:
             raise InputError("--kv-quote needs the context to scale it to. Add --max-model-len.")
         return round(per_token * context)

@@ -35,6 +35,7 @@ _NEWER_RELEASE_SHARE = 0.05
 _GENERIC_LAYOUT_SHARE = 0.25
 TIGHT_SHARE_OF_PEAK = 0.75
 """In published failures, torch held 0.6 of the peak activation as reserved but unusable."""
+TIGHT_WARMUP = "and fragmentation can then fail the warm-up. A smaller pool is safer."
 
 
 @dataclass
@@ -216,8 +217,7 @@ def _warn_of_a_tight_warmup(doubts: Doubts, solution: Solution) -> None:
     spare -= round(min(doubts.margins["cuda_graph_bytes"], sizes.get("cuda_graph_bytes", 0)))
     if spare < TIGHT_SHARE_OF_PEAK * sizes["activation_bytes"]:
         doubts.warnings.append(
-            f"As little as {format_bytes(max(spare, 0))} stays free, and fragmentation can then "
-            "fail the warm-up. A smaller pool is safer."
+            f"As little as {format_bytes(max(spare, 0))} stays free, {TIGHT_WARMUP}"
         )
 
 

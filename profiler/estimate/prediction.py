@@ -71,8 +71,11 @@ def _gpu_of(request: Request) -> Gpu | None:
     return None if request.on_cpu else find_gpu(request.gpu, request.gpu_total_bytes)
 
 
-def problem_of(request: Request, config: Config | None = None) -> Problem:
-    """Raises RefusedSettingsError where the engine would refuse the settings."""
+def problem_of(request: Request, config: Config | None = None, gpu: Gpu | None = None) -> Problem:
+    """Raises RefusedSettingsError where the engine would refuse the settings.
+
+    `gpu` is for a card that the catalogue cannot find by the request's name.
+    """
     if request.extra_args:  # a setting may hide among the flags, as -O0 or -tp 2
         line = parse_serve_line([request.model, *request.extra_args])
         request = parse_request(
@@ -80,7 +83,7 @@ def problem_of(request: Request, config: Config | None = None) -> Problem:
             | {"settings": request.settings.given() | line.settings, "extra_args": line.extra_args}
         )
     _refuse_what_is_not_modelled(request)
-    gpu = _gpu_of(request)
+    gpu = gpu or _gpu_of(request)
     return pose(request, architecture_of(request, config), gpu, request.compile_cache != "warm")
 
 

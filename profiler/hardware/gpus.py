@@ -1,7 +1,7 @@
 """From a GPU's name, as people write it, to the memory that CUDA sees on it.
 
 The totals in `gpus.csv` are those that PyTorch reports in public logs, and the compute capabilities
-are from the gpuhunt project's list. An empty cell is unknown.
+are from the gpuhunt project's list. docs/planning.md credits the rates. An empty cell is unknown.
 """
 
 import csv
@@ -27,6 +27,10 @@ class Gpu(NamedTuple):
     compute_capability: float | None = None
     nvml_name: str = ""
     marketed_gb: int | None = None
+    bandwidth_gb_s: float | None = None
+    bf16_tflops: float | None = None
+    fp16_tflops: float | None = None
+    """Both are dense, on tensor cores."""
 
 
 @cache
@@ -46,6 +50,9 @@ def _from_row(row: dict[str, str]) -> Gpu:
         compute_capability=float(row["compute_capability"]),
         nvml_name=row["nvml_name"],
         marketed_gb=int(row["marketed_gb"]),
+        bandwidth_gb_s=float(row["bandwidth_gb_s"] or 0) or None,
+        bf16_tflops=float(row["bf16_tflops"] or 0) or None,
+        fp16_tflops=float(row["fp16_tflops"] or 0) or None,
     )
 
 

@@ -1,0 +1,76 @@
+"""What would fit, when nothing does."""
+
+from collections.abc import Iterator, Sequence
+
+from profiler.analysis.plan.fitting import fit, search
+from profiler.analysis.plan.question import Question, Trial
+from profiler.analysis.plan.trial import why_unsupported
+from profiler.hardware.offers import MOST_GPUS, Offer
+
+HIGHER_UTILIZATION = 0.95
+_GPUS_IN_A_HOST = 8
+
+
+def with_more_of_the_card(question: Question) -> Question | None:
+    if not question.leaves_utilization_open:
+        return None
+    return question.with_settings(gpu_memory_utilization=HIGHER_UTILIZATION)
+
+
+def remedies(question: Question, offers: Sequence[Offer], misses: Sequence[Trial]) -> Iterator[str]:
+    """Each is checked by the model. `offers` are cheapest first, and `misses` are the nearest."""
+    found: set[str] = set()
+    for flags, eased in _easings(question, offers):
+        is_news = not any(each in flags for each in found)
+        if is_news and (trial := _first_fit(eased, offers)):
+            found.add(flags)
+            yield f"With {flags}, it fits {trial.offer.title}."
+    if trial := _first_fit(question, list(_larger(offers))):
+        hosts = " across several hosts" if trial.offer.gpu_count > _GPUS_IN_A_HOST else ""
+        yield f"It fits {trial.offer.cards}{hosts}."
+    yield from _smaller_questions(question, misses)
+
+
+def _first_fit(question: Question, offers: Sequence[Offer]) -> Trial | None:
+    return next(
+        (trial for offer in offers if (trial := search(question, offer)) and trial.fits), None
+    )
+
+
+def _easings(question: Question, offers: Sequence[Offer]) -> Iterator[tuple[str, Question]]:
+    if fuller := with_more_of_the_card(question):
+        yield f"--gpu-memory-utilization {HIGHER_UTILIZATION}", fuller
+    if question.request.settings.dtype is None and any(
+        why_unsupported(question, each.gpu) for each in offers
+    ):
+        yield "--dtype float16", question.with_settings(dtype="float16")
+    if not question.allows_fp8_kv:
+        yield "--allow-fp8-kv", question._replace(allows_fp8_kv=True)
+    if not question.allows_quantized:
+        yield "--allow-quantized", question._replace(allows_quantized=True)
+    if not (question.allows_fp8_kv or question.allows_quantized):
+        both = question._replace(allows_fp8_kv=True, allows_quantized=True)
+        yield "--allow-fp8-kv --allow-quantized", both
+
+
+def _larger(offers: Sequence[Offer]) -> Iterator[Offer]:
+    largest = max(offers, key=lambda each: each.gpu_count * each.gpu.total_bytes)
+    count = 2 ** largest.gpu_count.bit_length()
+    while count <= MOST_GPUS:
+        yield Offer(largest.gpu, count)
+        count *= 2
+
+
+def _smaller_questions(question: Question, misses: Sequence[Trial]) -> Iterator[str]:
+    fastest = max(misses, key=lambda each: each.bounds.max_tokens_per_s or 0)
+    if speed := fastest.bounds.max_tokens_per_s:
+        yield f"The fastest that fits is {fastest.offer.title}, with at most {speed:,.1f} tokens/s."
+        return
+    best = max(misses, key=lambda each: each.requests)
+    smaller = {
+        "concurrency": (int(best.requests), question._replace(concurrency=int(best.requests))),
+        "context": (best.longest_context, question._replace(context=best.longest_context)),
+    }
+    for name, (value, asked) in smaller.items():
+        if value and fit(asked, best.offer).fits:
+            yield f"With --{name} {value}, it fits {best.offer.title}."

@@ -1,0 +1,57 @@
+"""What the two rules of thumb would have picked."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from profiler.analysis.plan.question import Question, RulePick, Trial
+from profiler.core.errors import InputError
+from profiler.engines.vllm.sizing.problem import RefusedSettingsError
+from profiler.engines.vllm.sizing.solution import solve
+from profiler.estimate.prediction import problem_of
+from profiler.estimate.rules import kv_rule, need_of, parameter_rule
+from profiler.hardware import find_gpu
+from profiler.hardware.offers import Offer
+
+_USUAL_CARD = "A100 SXM 80GB"
+"""The rules date from when this was the card, and are still read in units of it."""
+_MOST_USUAL_CARDS = 8
+
+
+def rule_picks(
+    question: Question,
+    offers: Sequence[Offer],
+    fit: Callable[[Offer], Trial],
+    kv_bytes_per_token: float | None,
+) -> Iterator[RulePick]:
+    """`offers` are cheapest first. `kv_bytes_per_token` is a quoted figure, in place of ours."""
+    settings = question.request.settings.replace(
+        max_model_len=question.context, tensor_parallel_size=None, pipeline_parallel_size=None
+    )
+    request = question.request._replace(
+        gpu=_USUAL_CARD, engine="vllm", engine_version=None, settings=settings, extra_args=()
+    )
+    try:
+        need = need_of(solve(problem_of(request), question.calibration))
+    except (RefusedSettingsError, InputError):
+        return
+    tokens = question.context * question.concurrency
+    kv_bytes = (kv_bytes_per_token or need.kv_bytes_per_token) * tokens
+    sizes = {
+        "parameters × 1.2": parameter_rule(need.parameters, need.bits),
+        "(weights + KV) × 1.05": kv_rule(need.parameters, need.bits, kv_bytes),
+    }
+    for rule, size in sizes.items():
+        large = (
+            [each for each in group if each.marketed_bytes >= size] for group in _readings(offers)
+        )
+        picks = dict.fromkeys(group[0] for group in large if group)
+        yield from [RulePick(rule, size, fit(each)) for each in picks] or [
+            RulePick(rule, size, None)
+        ]
+
+
+def _readings(offers: Sequence[Offer]) -> list[Sequence[Offer]]:
+    """The cheapest of all. For renters, also the cheapest with A100s, and the fewest A100s."""
+    rented_a100s = [each for each in offers if each.instance and each.gpu.name.startswith("A100")]
+    counts = (2**power for power in range(_MOST_USUAL_CARDS.bit_length()))
+    cards = [Offer(find_gpu(_USUAL_CARD), count) for count in counts] if rented_a100s else []
+    return [offers, rented_a100s, cards]

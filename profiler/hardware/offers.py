@@ -1,0 +1,107 @@
+"""The machines that a plan chooses from: instances to rent, or GPUs that the user has.
+
+`instances.csv` has EC2's on-demand prices in us-east-1. docs/planning.md credits its sources.
+"""
+
+import csv
+import re
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import NamedTuple
+
+from profiler.core.errors import InputError, did_you_mean
+from profiler.hardware.gpus import Gpu, catalogue, find_gpu
+
+MOST_GPUS = 64
+_USUAL_MOST_GPUS = 8
+_COUNTED = re.compile(r"(\d{1,9}) ?[x×*] ?(.+)", re.I)
+
+
+class Offer(NamedTuple):
+    gpu: Gpu
+    gpu_count: int
+    instance: str | None = None
+    """None for GPUs that the user has."""
+    usd_per_hour: float | None = None
+    price_date: str | None = None
+    has_ec2_price: bool = False
+
+    @property
+    def cards(self) -> str:
+        return f"{self.gpu_count} × {self.gpu.name}"
+
+    @property
+    def title(self) -> str:
+        return f"{self.instance} ({self.cards})" if self.instance else self.cards
+
+    @property
+    def marketed_bytes(self) -> int:
+        """As someone with a rule of thumb would count it."""
+        marketed = self.gpu.marketed_gb
+        return self.gpu_count * (marketed * 2**30 if marketed else self.gpu.total_bytes)
+
+    @property
+    def expense(self) -> tuple[bool, float, int, int]:
+        """An unknown price comes last."""
+        return (
+            self.usd_per_hour is None,
+            self.usd_per_hour or 0,
+            self.gpu_count,
+            self.gpu.total_bytes,
+        )
+
+
+class Hardware(NamedTuple):
+    instances: Sequence[Offer]
+    own_gpus: Sequence[Gpu] = ()
+    """Those that the user has described, which win over the catalogue's."""
+
+    def gpu_named(self, name: str) -> Gpu:
+        described = {plain_name(each.name): each for each in self.own_gpus}
+        found = described.get(plain_name(name)) or find_gpu(name)
+        gpu = described.get(plain_name(found.name), found)
+        return gpu if gpu.total_bytes else find_gpu(gpu.name)  # which says that its size is unknown
+
+    def matching(self, patterns: Iterable[str]) -> list[Offer]:
+        """`g5.xlarge`, `g5` or `p*`."""
+        chosen: dict[Offer, None] = {}
+        names = {(each.instance or "").lower(): each for each in self.instances}
+        for pattern in patterns:
+            wanted = pattern.strip().lower()
+            forms = [wanted] if wanted in names else [wanted.removeprefix("ml."), f"{wanted}.*"]
+            found = [names[n] for n in names if any(n == f or fnmatchcase(n, f) for f in forms)]
+            if not found:
+                raise InputError(f"No instance matches '{pattern}'. {did_you_mean(wanted, names)}")
+            chosen |= dict.fromkeys(found)
+        return list(chosen)
+
+    def owned(self, text: str) -> list[Offer]:
+        """`h100` is up to 8 of them, and `2xh100` up to 2."""
+        counted = _COUNTED.fullmatch(text.strip())
+        most, name = (int(counted[1]), counted[2]) if counted else (_USUAL_MOST_GPUS, text)
+        if not 0 < most <= MOST_GPUS:
+            raise InputError(f"--gpu {text}: give from 1 to {MOST_GPUS} GPUs.")
+        counts = sorted({most, *(2**power for power in range(most.bit_length()))})
+        return [Offer(self.gpu_named(name), count) for count in counts]
+
+
+def plain_name(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", name.lower())
+
+
+def shipped_hardware() -> Hardware:
+    gpus = {each.name: each for each in catalogue()}
+    with Path(__file__).with_name("instances.csv").open(newline="", encoding="utf-8") as file:
+        instances = [
+            Offer(
+                gpus[row["gpu"]],
+                int(row["gpu_count"]),
+                row["instance"],
+                float(row["usd_per_hour"]) if row["usd_per_hour"] else None,
+                row["price_date"] or None,
+                has_ec2_price=bool(row["usd_per_hour"]),
+            )
+            for row in csv.DictReader(file)
+        ]
+    return Hardware(instances)

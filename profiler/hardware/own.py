@@ -1,0 +1,167 @@
+"""The user's own GPUs, instances and prices, from a CSV file."""
+
+import re
+from collections.abc import Iterator
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from profiler.core.errors import InputError, sentence
+from profiler.core.sheet import parse_number, read_sheet
+from profiler.core.units import GIB
+from profiler.hardware.gpus import Gpu, catalogue
+from profiler.hardware.offers import MOST_GPUS, Hardware, Offer, plain_name
+
+_RANGES = {
+    "gpu_count": (1, MOST_GPUS),
+    "usd_per_hour": (0, 2000),
+    "memory_gib": (1, 2000),
+    "compute_capability": (3, 30),
+    "bandwidth_gb_s": (50, 100_000),
+    "bf16_tflops": (20, 100_000),
+    "fp16_tflops": (20, 100_000),
+}
+"""Outside these, a figure is in another unit."""
+_GPU_COLUMNS = ("memory_gib", "compute_capability", "bandwidth_gb_s", "bf16_tflops", "fp16_tflops")
+_COLUMNS = ("instance", "gpu", "price_date", *_RANGES)
+_ALIASES = {
+    "name": "gpu",
+    "gpu_name": "gpu",
+    "instance_type": "instance",
+    "gpus": "gpu_count",
+    "price": "usd_per_hour",
+    "usd_hour": "usd_per_hour",
+    "date": "price_date",
+    "cuda_total_gib": "memory_gib",
+    "cuda_total_gib_min": "memory_gib",
+    "least_cuda_total_gib": "memory_gib",
+    "dense_bf16_tflops": "bf16_tflops",
+    "dense_fp16_tflops": "fp16_tflops",
+}
+_MOST_FAULTS = 20
+_Row = dict[str, Any]
+
+
+def with_own(hardware: Hardware, path: Path) -> tuple[Hardware, list[str]]:
+    """The hardware with the file's on top, and the columns that were not read."""
+    (line, header), *body = read_sheet(path)
+    columns = [_column(each) for each in header]
+    _check_header(columns, f"{path}:{line}")
+    if not body:
+        raise InputError(f"{path} has a header, but no rows.")
+    faults: dict[int, str] = {}
+    rows = {}
+    for line, cells in body:
+        try:
+            rows[line] = _row(columns, cells)
+        except ValueError as error:
+            faults[line] = str(error)
+    seen: dict[tuple[str, ...], object] = {}
+    for add in (_with_gpu, _with_instance):  # an instance may stand above its GPU's row
+        for line, row in rows.items():
+            try:
+                hardware = hardware if line in faults else add(hardware, row, seen)
+            except (ValueError, InputError) as error:
+                faults[line] = str(error)
+    if faults:
+        named = [f"{path}:{line}: {sentence(faults[line])}" for line in sorted(faults)]
+        raise InputError("\n".join(named[:_MOST_FAULTS]))
+    current = [each._replace(gpu=hardware.gpu_named(each.gpu.name)) for each in hardware.instances]
+    unread = [text for text, name in zip(header, columns, strict=True) if name not in _COLUMNS]
+    return hardware._replace(instances=current), list(filter(None, unread))
+
+
+def _column(heading: str) -> str:
+    name = re.sub("[^a-z0-9]+", "_", heading.lower()).strip("_")
+    return _ALIASES.get(name, name)
+
+
+def _check_header(columns: list[str], where: str) -> None:
+    if not {"instance", "gpu"} & set(columns):
+        known = ", ".join(_COLUMNS)
+        raise InputError(f"{where}: the header needs instance or gpu. It may have {known}.")
+    absent = [name for name in _COLUMNS if name not in columns]
+    for name in columns:
+        if name in _COLUMNS and columns.count(name) > 1:
+            raise InputError(f"{where}: there are two columns for {name}. Keep one.")
+        if name not in _COLUMNS and (near := get_close_matches(name, absent, 1, 0.8)):
+            raise InputError(f"{where}: unknown column '{name}'. Did you mean '{near[0]}'?")
+
+
+def _row(columns: list[str], cells: list[str]) -> _Row:
+    if len(cells) < len(columns) or any(cells[len(columns) :]):
+        raise ValueError(
+            f"it has {len(cells)} cells, and the header {len(columns)}. Leave unknown cells empty, "
+            "and put quotes around a number with a comma"
+        )
+    row = dict(_values(columns, cells))
+    if "instance" not in row and not ("gpu" in row and row.keys() & set(_GPU_COLUMNS)):
+        raise ValueError("it names no instance, and describes no GPU")
+    if "instance" not in row and "usd_per_hour" in row:
+        raise ValueError("a price needs an instance. Give the machine a name")
+    return row
+
+
+def _values(columns: list[str], cells: list[str]) -> Iterator[tuple[str, object]]:
+    for name, text in zip(columns, cells, strict=False):
+        if text and name in _RANGES:
+            least, most = _RANGES[name]
+            bare = re.sub(r"^(US)?\$ ?| ?(\$|USD)$", "", text) if name == "usd_per_hour" else text
+            try:
+                number = parse_number(bare, least)
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from None
+            if not least <= number <= most or (name == "gpu_count" and number % 1):
+                raise ValueError(f"{name}: expected {least:,} to {most:,}, got {text}")
+            yield name, number
+        elif text and name in _COLUMNS:
+            yield name, text
+
+
+def _with_gpu(hardware: Hardware, row: _Row, seen: dict[tuple[str, ...], object]) -> Hardware:
+    figures = {name: row[name] for name in _GPU_COLUMNS if name in row}
+    if not figures:
+        return hardware
+    if "gpu" not in row:
+        raise ValueError("its GPU's figures need the GPU's name")
+    key = plain_name(row["gpu"])
+    for name, value in figures.items():
+        if seen.setdefault((name, key), value) != value:
+            raise ValueError(f"an earlier row gives {row['gpu']} another {name}")
+    gpu = _known_gpu(hardware, row["gpu"]) or Gpu(row["gpu"], 0)
+    if memory := figures.pop("memory_gib", None):
+        gpu = gpu._replace(total_bytes=round(memory * GIB), total_spread_bytes=0)
+    if not gpu.total_bytes and gpu not in catalogue():
+        raise ValueError(f"{row['gpu']} needs memory_gib, the total that CUDA sees")
+    others = (each for each in hardware.own_gpus if each.name != gpu.name)
+    return hardware._replace(own_gpus=[*others, gpu._replace(**figures)])
+
+
+def _known_gpu(hardware: Hardware, name: str) -> Gpu | None:
+    listed = (each for each in catalogue() if plain_name(each.name) == plain_name(name))
+    try:
+        return hardware.gpu_named(name)
+    except InputError:
+        return next(listed, None)
+
+
+def _with_instance(hardware: Hardware, row: _Row, seen: dict[tuple[str, ...], object]) -> Hardware:
+    if "instance" not in row:
+        return hardware
+    key = row["instance"].lower()
+    if seen.setdefault(("instance", key), row) is not row:
+        raise ValueError(f"an earlier row has {row['instance']} too. Keep one")
+    instances = {(each.instance or "").lower(): each for each in hardware.instances}
+    offer = instances.get(key)
+    if offer is None:
+        if not {"gpu", "gpu_count"} <= row.keys():
+            raise ValueError(f"{row['instance']} is new, and needs gpu and gpu_count")
+        offer = Offer(hardware.gpu_named(row["gpu"]), 0, row["instance"])
+    offer = offer._replace(
+        gpu=hardware.gpu_named(row["gpu"]) if "gpu" in row else offer.gpu,
+        gpu_count=int(row.get("gpu_count", offer.gpu_count)),
+    )
+    if "usd_per_hour" in row:
+        price = {"usd_per_hour": row["usd_per_hour"], "price_date": row.get("price_date")}
+        offer = offer._replace(**price, has_ec2_price=False)
+    return hardware._replace(instances=list((instances | {key: offer}).values()))

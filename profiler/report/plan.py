@@ -1,0 +1,135 @@
+"""A plan, as `kvscope plan` prints it."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from profiler.analysis.plan import Plan, Trial
+from profiler.analysis.plan.question import RulePick
+from profiler.core.kinds import ENGINE_TITLES
+from profiler.core.units import GB, GIB
+from profiler.report.layout import Section, with_content
+from profiler.report.text import UNKNOWN, numbered_remarks, show_value
+
+
+def plan_sections(plan: Plan) -> list[Section]:
+    question, request = plan.question, plan.question.request
+    title = (
+        f"{request.model} on {ENGINE_TITLES[request.engine]} {request.engine_version}: "
+        f"{question.concurrency:,} × {question.context:,} tokens"
+    )
+    cheapest = {(each.offer.gpu, each.offer.gpu_count): each for each in reversed(plan.options)}
+    shown = [
+        each for each in plan.options if cheapest[each.offer.gpu, each.offer.gpu_count] is each
+    ]
+    numbered = list(enumerate(shown, start=1))
+    first = shown[0].prediction if shown else None
+    sections = [
+        Section(title, lines=[_verdict(shown), *plan.remedies]),
+        _options(numbered, hidden=len(plan.options) - len(shown)),
+        _speeds(numbered),
+        Section("Why not", lines=[f"{_priced(each)}: {each.objection}" for each in plan.misses]),
+        _rules(plan.rules, plan.misses),
+        Section("Warnings on the first option", lines=first.warnings if first else ()),
+    ]
+    return with_content(sections)
+
+
+def _priced(trial: Trial) -> str:
+    price = trial.offer.usd_per_hour
+    return trial.offer.title + ("" if price is None else f" at ${price:,.2f}/h")
+
+
+def _verdict(options: Sequence[Trial]) -> str:
+    if not options:
+        return "Nothing on offer fits."
+    best = options[0]
+    least = "smallest" if best.offer.usd_per_hour is None else "cheapest"
+    return f"The {least} that fits is {_priced(best)}. --emit writes its deployment."
+
+
+def _options(numbered: Sequence[tuple[int, Trial]], hidden: int) -> Section:
+    rows = [
+        {
+            "#": str(number),
+            "instance": trial.offer.instance or UNKNOWN,
+            "GPUs": trial.offer.cards,
+            "USD/h": UNKNOWN if price is None else f"{price:,.2f}",
+            "requests": f"{int(trial.requests):,}",
+            "headroom": f"{trial.headroom_bytes / GIB:,.1f} GiB",
+        }
+        for number, trial in numbered
+        for price in [trial.offer.usd_per_hour]
+    ]
+    header = [name for name in (rows[0] if rows else "#") if any(r[name] != UNKNOWN for r in rows)]
+    lines = [
+        "requests: of full length, at the cautious end of the interval. headroom: what that pool "
+        "has to spare on each GPU.",
+        *_about_prices(numbered),
+        *[f"Other instances with the same GPUs: {hidden}. --json lists them."] * bool(hidden),
+    ]
+    texts = frozenset(index for index, name in enumerate(header) if name in ("instance", "GPUs"))
+    cells = [[row[name] for name in header] for row in rows]
+    return Section("Options", header or ["#"], cells, lines, texts)
+
+
+def _about_prices(numbered: Sequence[tuple[int, Trial]]) -> Iterator[str]:
+    def source(trial: Trial) -> str:
+        offer = trial.offer
+        if offer.usd_per_hour is None:
+            return "The price is unknown."
+        if offer.has_ec2_price:
+            return f"EC2's on-demand price in us-east-1 on {offer.price_date}. SageMaker's differs."
+        return f"Your price{f' of {offer.price_date}' if offer.price_date else ', undated'}."
+
+    yield from numbered_remarks((n, source(each)) for n, each in numbered if each.offer.instance)
+
+
+def _speeds(numbered: Sequence[tuple[int, Trial]]) -> Section:
+    given = [trial.settings.given() for _, trial in numbered]
+    shared = (
+        {k: v for k, v in given[0].items() if all(s.get(k) == v for s in given)} if given else {}
+    )
+    lines = [
+        f"All: {_pairs(shared)}",
+        "These are roofline bounds, and a real server is slower. first token: of one full-length "
+        "prompt. tokens/s: for each request, with all at full length. A dash: the GPU's rate is "
+        "unknown.",
+    ]
+    rows = [
+        [
+            str(number),
+            _bound("≥ {:,.2f} s", trial.bounds.min_first_token_s),
+            _bound("≤ {:,.1f}", trial.bounds.max_tokens_per_s),
+            _pairs({name: value for name, value in own.items() if name not in shared}),
+        ]
+        for (number, trial), own in zip(numbered, given, strict=True)
+    ]
+    header = ["#", "first token", "tokens/s", "settings"]
+    if not any(row[-1] for row in rows):
+        header, rows = header[:-1], [row[:-1] for row in rows]
+    texts = frozenset(range(3, len(header)))
+    return Section("Speed bounds and settings", header, rows, lines, texts)
+
+
+def _pairs(settings: dict[str, object]) -> str:
+    return " ".join(f"{name}={show_value(value)}" for name, value in settings.items())
+
+
+def _bound(pattern: str, value: float | None) -> str:
+    return UNKNOWN if value is None else pattern.format(value)
+
+
+def _rules(picks: Sequence[RulePick], told: Sequence[Trial]) -> Section:
+    """Each machine is explained once."""
+    explained, lines = {each.offer for each in told}, []
+    for (rule, size), group in groupby(picks, key=lambda each: (each.rule, each.size_bytes)):
+        trials = [each.trial for each in group if each.trial]
+        start = f"{rule} = {size / GB:,.0f} GB"
+        lines.append(f"{start} picks:" if trials else f"{start}: nothing on offer is that large.")
+        for trial in trials:
+            verdict = f"It holds {int(trial.requests):,}." if trial.fits else "It falls short."
+            if not trial.fits and trial.offer not in explained:
+                verdict += f" {trial.objection}"
+            explained.add(trial.offer)
+            lines.append(f"• {_priced(trial)}. {verdict}")
+    return Section("Rules of thumb", lines=lines)
