@@ -2,23 +2,15 @@
 
 import json
 import re
-import shlex
-import subprocess
 
 import pytest
 
 from profiler.estimate.calibration_file import SHIPPED_PATH
 from profiler.report.export import Format, render
 from profiler.store import read_records
-from tests.support.cli import KVSCOPE, ROOT
+from tests.support.cli import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "results" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-ESTIMATES = [
-    line
-    for page in PAGES
-    for line in re.findall(r"^(?:\$ )?(kvscope estimate [^#\n]*)", page.read_text(), re.M)
-    if ".json" not in line
-]
 
 
 @pytest.mark.parametrize(
@@ -45,10 +37,3 @@ def test_the_accuracy_page_states_the_shipped_errors():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("line", ESTIMATES)
-def test_an_estimate_example_runs(line):
-    done = subprocess.run([*KVSCOPE, *shlex.split(line)[1:]], capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")

@@ -115,6 +115,8 @@ def _request(
     env: tuple[str, ...],
     **rest: Any,
 ) -> "Request":
+    from difflib import get_close_matches
+
     from profiler.engines.vllm.serve_line import parse_serve_line
     from profiler.estimate import read_request
 
@@ -127,6 +129,10 @@ def _request(
 
         words = tuple(respelled(words))
     line = parse_serve_line(words)
+    own = [name for each in plan.params for name in each.opts if name.startswith("--")]
+    for flag in line.extra_args:  # any other flag is the engine's, so a typo would pass for one
+        if flag.startswith("--") and (near := get_close_matches(flag, own, 1, 0.8)):
+            raise InputError(f"Unknown option {flag}. Did you mean '{near[0]}'?")
     if not line.model:
         raise InputError("Name a model, as in: kvscope plan Qwen/Qwen3-32B --context 32k")
     fields = {"model": line.model, "gpu": "", "engine": engine, "settings": line.settings, **rest}

@@ -89,7 +89,7 @@ def _check_header(columns: list[str], where: str) -> None:
 
 
 def _row(columns: list[str], cells: list[str]) -> _Row:
-    if len(cells) < len(columns) or any(cells[len(columns) :]):
+    if len(cells) != len(columns):
         raise ValueError(
             f"it has {len(cells)} cells, and the header {len(columns)}. Leave unknown cells empty, "
             "and put quotes around a number with a comma"

@@ -1,14 +1,17 @@
 """What would fit, when nothing does."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from typing import Any
 
-from profiler.analysis.plan.fitting import fit, search
+from profiler.analysis.plan.fitting import search
 from profiler.analysis.plan.question import Question, Trial
 from profiler.analysis.plan.trial import why_unsupported
 from profiler.hardware.offers import MOST_GPUS, Offer
 
 HIGHER_UTILIZATION = 0.95
 _GPUS_IN_A_HOST = 8
+_SHORTEST_USEFUL_CONTEXT = 256
 
 
 def with_more_of_the_card(question: Question) -> Question | None:
@@ -66,11 +69,23 @@ def _smaller_questions(question: Question, misses: Sequence[Trial]) -> Iterator[
     if speed := fastest.bounds.max_tokens_per_s:
         yield f"The fastest that fits is {fastest.offer.title}, with at most {speed:,.1f} tokens/s."
         return
-    best = max(misses, key=lambda each: each.requests)
-    smaller = {
-        "concurrency": (int(best.requests), question._replace(concurrency=int(best.requests))),
-        "context": (best.longest_context, question._replace(context=best.longest_context)),
-    }
-    for name, (value, asked) in smaller.items():
-        if value and fit(asked, best.offer).fits:
+    best = max(misses, key=lambda each: (each.requests, each.offer.marketed_bytes))
+    guesses = {"concurrency": int(best.requests), "context": best.longest_context}
+    for name, guess in guesses.items():
+        if value := _largest_that_fits(question, best.offer, name, guess):
             yield f"With --{name} {value}, it fits {best.offer.title}."
+
+
+def _largest_that_fits(question: Question, offer: Offer, name: str, guess: int) -> int:
+    """The guess is from the pool as it was, which a smaller batch or context may enlarge."""
+
+    def fails(value: int) -> bool:
+        changes: dict[str, Any] = {name: value}
+        trial = search(question._replace(**changes), offer)
+        return not (trial and trial.fits)
+
+    if guess and not fails(guess):
+        return guess
+    least = _SHORTEST_USEFUL_CONTEXT if name == "context" else 1
+    values = range(least, getattr(question, name), least)
+    return values[bisect_left(values, True, key=fails) - 1] if values and not fails(least) else 0

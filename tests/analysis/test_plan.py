@@ -1,0 +1,189 @@
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from profiler.analysis.measurements import read_measurements
+from profiler.analysis.plan import ask, fitting, make_plan
+from profiler.analysis.plan.asking import offers_for
+from profiler.analysis.plan.roofline import bounds_of
+from profiler.analysis.plan.trial import try_settings
+from profiler.core.errors import InputError
+from profiler.core.settings import Settings
+from profiler.estimate import load_calibration, predict, read_request
+from profiler.hardware import find_gpu
+from profiler.hardware.offers import Offer
+from tests.support.cli import ROOT
+
+LLAMA_70B, LLAMA_8B = (f"meta-llama/Llama-3.1-{size}-Instruct" for size in ("70B", "8B"))
+INSTANCES, _ = offers_for((), (), ())
+
+
+def question(model=LLAMA_8B, context=8192, concurrency=1, request=None, **allowed):
+    asked = read_request({"model": model, "gpu": ""} | (request or {}))
+    return ask(asked, context, concurrency, load_calibration())._replace(**allowed)
+
+
+def on(gpu, count, asked):
+    return fitting.fit(asked, Offer(find_gpu(gpu), count))
+
+
+@pytest.mark.parametrize(
+    ("row", "is_told_all"),
+    [("The start's release and settings", True), ("Only its precision", False)],
+)
+def test_it_promises_more_than_was_measured_in_under_5_percent_of_starts(row, is_told_all):
+    counts = Counter()
+    for start in read_measurements(ROOT / "results" / "published" / "vllm.jsonl"):
+        request, own, figures = start.request, start.request.settings, start.figures
+        held = figures.get("max_concurrency") or figures.get("kv_cache_tokens", 0) / (
+            own.max_model_len or 2**62
+        )
+        if start.outcome == "ok" and not held:
+            continue  # its log states no capacity
+        if not is_told_all:
+            kept = ("max_model_len", "dtype", "kv_cache_dtype", "quantization")
+            plain = Settings(**{name: getattr(own, name) for name in kept})
+            request = read_request({"model": request.model, "gpu": ""})._replace(settings=plain)
+        try:
+            asked = ask(request, None, 1, load_calibration())
+        except InputError:  # a context beyond the model's
+            continue
+        gpu = find_gpu(start.request.gpu, start.request.gpu_total_bytes)
+        trial = fitting.fit(asked, Offer(gpu, own.device_count))
+        measured = held if start.outcome == "ok" else 0
+        counts["asked"] += 1
+        counts["over"] += trial.fits and int(trial.requests) > measured
+        counts["refused"] += not trial.fits and measured >= 1
+    assert counts["over"] / counts["asked"] < 0.05
+    cells = (
+        f"{counts[name]} ({counts[name] / counts['asked']:.1%})" for name in ("over", "refused")
+    )
+    page = (ROOT / "docs" / "planning.md").read_text()
+    assert f"| {row} | {' | '.join(cells)} |" in page
+    assert f"the {counts['asked']} [published" in page
+
+
+questions = st.builds(
+    question,
+    st.sampled_from([LLAMA_8B, LLAMA_70B, "google/gemma-3-27b-it", "Qwen/Qwen2.5-7B-Instruct"]),
+    st.integers(64, 32_768),
+    st.integers(1, 40) | st.integers(1, 3000),
+    allows_fp8_kv=st.booleans(),
+    allows_quantized=st.booleans(),
+)
+
+
+@settings(max_examples=15, deadline=None)
+@given(questions)
+def test_each_option_fits_by_estimates_own_interval_and_the_cheapest_is_first(asked):
+    options = make_plan(asked, INSTANCES).options
+    prices = [each.offer.usd_per_hour or float("inf") for each in options]
+    assert prices == sorted(prices)
+    for option in options:
+        prediction = predict(
+            asked.request._replace(gpu=option.offer.gpu.name, settings=option.settings)
+        )
+        assert prediction.outcome == "ok"
+        assert prediction.interval["max_concurrency"][0] >= option.requests >= asked.concurrency
+        assert prediction.settings["max_num_seqs"] >= asked.concurrency
+        assert option.settings.device_count == option.offer.gpu_count
+
+
+@settings(max_examples=40, deadline=None)
+@given(questions, st.sampled_from([each for each in INSTANCES if each.gpu.name != "T4"]))
+def test_the_short_cuts_lose_no_fit(asked, offer):
+    every = (
+        try_settings(asked, offer, replace(common, **layout, **batch))
+        for common in fitting._precisions(asked, offer)
+        for layout in fitting._layouts(asked, offer.gpu_count)
+        for batch in fitting._batches(asked, only_leanest=False)
+    )
+    assert fitting.fit(asked, offer).fits == any(each.fits for each in every)
+
+
+def test_what_fits_only_as_predicted_is_no_option():
+    miss = on("l4", 1, question(context=131_072))
+    assert miss.longest_context < miss.expected_context
+    assert not on("l4", 1, question(context=miss.expected_context)).fits
+    assert on("l4", 1, question(context=miss.longest_context)).fits
+
+
+def test_heads_that_tensor_parallelism_cannot_split_get_pipeline_stages():
+    chosen = on("l4", 8, question("Qwen/Qwen2.5-7B-Instruct")).settings
+    assert (chosen.tensor_parallel_size, chosen.pipeline_parallel_size) == (4, 2)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "request_", "objection"),
+    [
+        ("t4", {}, "no BF16"),
+        ("v100-32gb", {"engine_version": "0.10.0"}, "no BF16"),
+        ("v100-32gb", {"settings": {"dtype": "float16"}}, "CUDA 13"),
+        ("b200", {"engine": "tgi"}, "not built for"),
+        ("t4", {"settings": {"dtype": "float16"}}, None),
+    ],
+)
+def test_compute_capability(gpu, request_, objection):
+    found = on(gpu, 4, question(request=request_)).objection
+    assert objection in found if objection else found is None
+
+
+def test_precision_is_given_up_only_where_allowed_and_needed():
+    def narrowed(gpu, count, **allowed):
+        trial = on(gpu, count, question(LLAMA_70B, 128_000, **allowed))
+        return trial.fits and (trial.settings.kv_cache_dtype, trial.settings.quantization)
+
+    both = {"allows_fp8_kv": True, "allows_quantized": True}
+    assert narrowed("h200", 2, **both) == (None, None)
+    assert narrowed("h100 nvl", 2, **both) == ("fp8", None)
+    assert narrowed("h100", 2, **both) == (None, "fp8")
+    assert narrowed("h100", 2) is False
+
+
+def test_the_roofline_by_hand():
+    """Llama-3.1-8B: 32 layers of 218,103,808 weights, 32 heads and 8 KV heads of 128."""
+    layers, head, context, batch = 32 * 218_103_808, 128_256 * 4096, 100_000, 2
+    bounds = bounds_of(question().model, find_gpu("h100"), Settings(), "bfloat16", context, batch)
+    attention = 32 * 32 * 128 * 4 * context**2 / 2
+    step_bytes = 2 * (layers + head) + batch * context * 131_072
+    assert bounds.min_first_token_s == pytest.approx((2 * layers * context + attention) / 989e12)
+    assert bounds.max_tokens_per_s == pytest.approx(3350e9 / step_bytes)
+    assert bounds.max_total_tokens_per_s == batch * bounds.max_tokens_per_s
+
+
+def test_experts_that_a_token_does_not_use_are_not_read():
+    speeds = [
+        on("h200", 1, question(name)).bounds.max_tokens_per_s
+        for name in ("Qwen/Qwen3-30B-A3B", "Qwen/Qwen3-32B")
+    ]
+    assert speeds[0] > 7 * speeds[1]
+
+
+def test_an_unknown_rate_is_never_guessed():
+    assert on("a10g", 1, question()).bounds.min_first_token_s is None
+    assert on("rtx pro 6000 server", 1, question()).bounds.max_tokens_per_s is None
+    assert "unknown" in on("rtx pro 6000 server", 1, question(min_tokens_per_s=1)).objection
+
+
+def test_a_least_speed_drops_slow_options_and_says_so():
+    plan = make_plan(question(min_tokens_per_s=30), INSTANCES)
+    assert plan.options[0].offer.instance == "g5.xlarge"
+    assert "at most 18." in next(
+        m.objection for m in plan.misses if m.offer.instance == "g6.xlarge"
+    )
+
+
+def test_when_nothing_fits_it_says_what_would():
+    plan = make_plan(question(LLAMA_70B, 32_000, 4), offers_for(["2xh100"], (), ())[0])
+    assert plan.options == []
+    assert "With --allow-quantized, it fits 2 × H100 SXM." in plan.remedies
+    assert "It fits 4 × H100 SXM." in plan.remedies
+
+
+def test_a_batch_that_leaves_no_pool_is_answered_with_a_smaller_one():
+    asked = question("Qwen/Qwen2.5-7B-Instruct", 512, 3000)
+    (remedy,) = make_plan(asked, offers_for((), ["g6.48xlarge"], ())[0]).remedies[-1:]
+    assert remedy.startswith("With --concurrency ")
