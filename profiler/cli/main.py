@@ -1,6 +1,7 @@
 """The command line, and the one place where an error becomes a message and an exit code."""
 
 import gc
+import io
 import signal
 import sys
 from types import FrameType
@@ -67,6 +68,8 @@ def main() -> None:
         number = getattr(signal, name, None)
         if number and signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
             signal.signal(number, _interrupt)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # an ASCII terminal has no ×
     code = _exit_code()
     gc.freeze()  # spares the exit a last walk through every module
     sys.exit(code)

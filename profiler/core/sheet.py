@@ -12,7 +12,7 @@ from profiler.core.errors import InputError
 _DELIMITERS = ",;\t|"
 _LARGEST_FILE = 2**24
 _GROUPED = re.compile(r"\d{1,3}([.,'’ ])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?", re.ASCII)  # noqa: RUF001
-_PLAIN = re.compile(r"\d+(?:[.,]\d*)?|[.,]\d+", re.ASCII)
+_PLAIN = re.compile(r"(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][+-]?\d\d?)?", re.ASCII)
 
 
 def read_sheet(path: Path) -> Iterator[tuple[int, list[str]]]:

@@ -14,14 +14,14 @@ from profiler.hardware.offers import MOST_GPUS, Hardware, Offer, plain_name
 
 _RANGES = {
     "gpu_count": (1, MOST_GPUS),
-    "usd_per_hour": (0, 2000),
-    "memory_gib": (1, 2000),
+    "usd_per_hour": (0, 999),
+    "memory_gib": (1, 999),
     "compute_capability": (3, 30),
-    "bandwidth_gb_s": (50, 100_000),
-    "bf16_tflops": (20, 100_000),
-    "fp16_tflops": (20, 100_000),
+    "bandwidth_gb_s": (50, 49_999),
+    "bf16_tflops": (20, 19_999),
+    "fp16_tflops": (20, 19_999),
 }
-"""Outside these, a figure is in another unit."""
+"""Outside these, a figure is in another unit. They leave `1,555` just one reading."""
 _GPU_COLUMNS = ("memory_gib", "compute_capability", "bandwidth_gb_s", "bf16_tflops", "fp16_tflops")
 _COLUMNS = ("instance", "gpu", "price_date", *_RANGES)
 _ALIASES = {

@@ -175,3 +175,8 @@ def test_the_sagemaker_script_creates_its_endpoint(kvscope, monkeypatch, tmp_pat
 )
 def test_bad_input(kvscope, args, message):
     assert message in kvscope("plan", MODEL, *args, status=2).err
+
+
+def test_a_terminal_without_unicode(workspace):
+    workspace.env["PYTHONIOENCODING"] = "ascii"
+    assert "g7e.24xlarge (4 ? RTX" in workspace.kvscope(*EXAMPLE).stdout

@@ -23,7 +23,7 @@ def read(tmp_path):
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        (f"{HEADER}\nBüro,X1,2,1.006,44.5,1555\n", "utf-8"),
+        (f"{HEADER}\nBüro,X1,2,1.006,4.45E+01,1555\n", "utf-8"),
         (f'{HEADER}\r\nBüro,X1,2.0,"1,006","44,5","1,555"\r\n,,,,,\r\n', "utf-8-sig"),
         (f"sep=;\n{HEADER.upper().replace(',', ';')}\nBüro; X1 ;2;1,006;44,50;1.555", "cp1252"),
         (
@@ -66,7 +66,7 @@ def test_a_rate_that_the_catalogue_lacks_reaches_its_instances(read):
         ("a,h100,2,-1,,", "usd_per_hour"),
         ("a,h100,2,3 €,,", "usd_per_hour"),
         ("a,h100,2,nan,,", "usd_per_hour"),
-        ("a,X1,2,1,81559,", "memory_gib: expected 1 to 2,000"),
+        ("a,X1,2,1,81559,", "memory_gib: expected 1 to 999"),
         ("a,X1,2,1,,900", "X1 needs memory_gib"),
         ("a,X1,2,1,,", "Unknown GPU 'X1'"),
         ("a,,2,1,,", "needs gpu and gpu_count"),
