@@ -8,6 +8,7 @@ import click
 from profiler.cli.output import PATH, json_option, print_json, say, terminal_width
 from profiler.core.errors import InputError
 from profiler.core.files import write_atomically
+from profiler.core.units import counted
 
 
 @click.command()
@@ -35,7 +36,7 @@ def calibrate(sources: tuple[Path, ...], out: Path, from_scratch: bool, as_json:
         )
     found = read_sources(sources)
     for reason, count in found.left_out.items():
-        say(f"Left out {count} run{'s' * (count > 1)}: {reason}")
+        say(f"Left out {counted(count, 'run')}: {reason}")
     result = fit_and_check(
         found.observations, Calibration() if from_scratch else load_calibration()
     )

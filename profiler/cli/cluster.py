@@ -17,6 +17,7 @@ from profiler.cli.output import (
 )
 from profiler.core.errors import InputError, MachineError
 from profiler.core.files import write_atomically
+from profiler.core.units import counted
 
 if TYPE_CHECKING:
     from profiler.cluster.backends import Draft
@@ -75,7 +76,8 @@ def submit(
         if as_json:
             print_json({"backend": to, **job.model_dump()})
         else:
-            print(f"{job.id or job.name}: {job.runs} runs in {job.tasks} tasks of {job.gpus} GPUs")
+            size = f"{counted(job.runs, 'run')} in {counted(job.tasks, 'task')}"
+            print(f"{job.id or job.name}: {size} of {counted(job.gpus, 'GPU')}")
     if wait:
         _wait(submission, results, as_json)
     else:

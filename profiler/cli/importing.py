@@ -9,6 +9,7 @@ import click
 from profiler.cli.hints import hint_options, read_hints
 from profiler.cli.output import PATH, json_option, print_bytes, print_json, say, terminal_width
 from profiler.core.errors import InputError
+from profiler.core.units import counted
 
 if TYPE_CHECKING:
     from profiler.core.record import Record
@@ -57,7 +58,7 @@ def import_logs(logs: tuple[Path, ...], out: Path | None, as_json: bool, **optio
 
 
 def _summary(found: int, known: int, shown: int, out: Path | None) -> str:
-    parts = [f"Found {found:,} start-up{'s' * (found > 1)}."]
+    parts = [f"Found {counted(found, 'start-up')}."]
     if out is None:
         parts.append("Add --out DIR to keep the records.")
     else:

@@ -69,6 +69,11 @@ def _preview(plan: "Plan", as_json: bool) -> None:
     missing = sorted({each.title for each in managed if not each.ready})
     for note in (*plan.notes, *(f"{each} would be installed first." for each in missing)):
         say(note)
+    if plan.search:
+        say(
+            f"Each run is the first try of a search for the largest {plan.search.largest}, "
+            f"which stops after {plan.search.max_starts} starts at most."
+        )
     if as_json:
         for each in plan.runs:
             print_json(describe_run(each))

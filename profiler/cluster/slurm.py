@@ -49,7 +49,7 @@ class Draft:
         write_atomically(folder / _ORDER_FILE, self.order.text)
         self.submission.save(self.results)  # first, so that `cancel` finds whatever follows
         env, jobs = os.environ | secrets_of(self.scenario), []
-        advice = "Check the scenario's `slurm` keys; without GPUs, write `gres: none`."
+        advice = "Check `sinfo` and the scenario's `slurm` keys (`gres: none` asks for no GPU)."
         try:
             for index, job in enumerate(self.submission.jobs):
                 answer = call(self._command(index), advice, self._script(index), env)

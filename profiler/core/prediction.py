@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from profiler.core.figures import Figures, Outcome, RankFigures
 
+MAY_NOT_START = "At the low end of the interval, it does not start."
+
 
 @dataclass(frozen=True, kw_only=True)
 class Baselines:

@@ -102,3 +102,7 @@ def format_bytes(size: float) -> str:
     if abs(size) >= KIB:
         return f"{size / KIB:,.1f} KiB"
     return f"{size:,.0f} B"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

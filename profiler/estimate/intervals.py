@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from profiler.core.constants import SAME_SETUP, Calibration
 from profiler.core.figures import Figures, Outcome
-from profiler.core.units import GIB, format_bytes
+from profiler.core.units import GIB, counted, format_bytes
 from profiler.engines.vllm.releases import NEWEST_RELEASE, release_of
 from profiler.engines.vllm.serve_line import effects_in
 from profiler.engines.vllm.sizing.budget import pool_bytes
@@ -111,7 +111,7 @@ def _add_measured_margins(doubts: Doubts, solution: Solution, calibration: Calib
     nearest = max(filter(None, found), key=lambda each: each[1])[0].setup
     state = f"has not been calibrated. The nearest set-up is {nearest.version} on {nearest.gpu}"
     if is_own_setup:
-        state = f"is calibrated on {models} model{'s' * (models > 1)} only"
+        state = f"is calibrated on {counted(models, 'model')} only"
     doubts.warnings.append(
         f"vLLM {setup.version} on {setup.gpu}{layout if setup.layout else ''} {state}, "
         "so the interval is wider."

@@ -1,6 +1,7 @@
 """The user's own GPUs, instances and prices, from a CSV file."""
 
 import re
+import unicodedata
 from collections.abc import Iterator
 from difflib import get_close_matches
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 from profiler.core.errors import InputError, sentence
 from profiler.core.sheet import parse_number, read_sheet
-from profiler.core.units import GIB
+from profiler.core.units import GIB, format_bytes
 from profiler.hardware.gpus import Gpu, catalogue
 from profiler.hardware.offers import MOST_GPUS, Hardware, Offer, plain_name
 
@@ -38,14 +39,17 @@ _ALIASES = {
     "dense_bf16_tflops": "bf16_tflops",
     "dense_fp16_tflops": "fp16_tflops",
 }
+_THOUSANDS_OF_DOLLARS = re.compile(r"(US)?\$ ?[1-9]\d{0,2},\d{3}")
 _MOST_FAULTS = 20
 _Row = dict[str, Any]
 
 
 def with_own(hardware: Hardware, path: Path) -> tuple[Hardware, list[str]]:
-    """The hardware with the file's on top, and the columns that were not read."""
+    """The hardware with the file's on top, and remarks on what may surprise its author."""
     (line, header), *body = read_sheet(path)
     columns = [_column(each) for each in header]
+    if foreign := next(filter(_names_another_currency, header), None):
+        raise InputError(f"{path}:{line}: '{foreign}' is not in dollars. Convert it to USD.")
     _check_header(columns, f"{path}:{line}")
     if not body:
         raise InputError(f"{path} has a header, but no rows.")
@@ -56,6 +60,7 @@ def with_own(hardware: Hardware, path: Path) -> tuple[Hardware, list[str]]:
             rows[line] = _row(columns, cells)
         except ValueError as error:
             faults[line] = str(error)
+    before = hardware
     seen: dict[tuple[str, ...], object] = {}
     for add in (_with_gpu, _with_instance):  # an instance may stand above its GPU's row
         for line, row in rows.items():
@@ -67,8 +72,31 @@ def with_own(hardware: Hardware, path: Path) -> tuple[Hardware, list[str]]:
         named = [f"{path}:{line}: {sentence(faults[line])}" for line in sorted(faults)]
         raise InputError("\n".join(named[:_MOST_FAULTS]))
     current = [each._replace(gpu=hardware.gpu_named(each.gpu.name)) for each in hardware.instances]
+    hardware = hardware._replace(instances=current)
     unread = [text for text, name in zip(header, columns, strict=True) if name not in _COLUMNS]
-    return hardware._replace(instances=current), list(filter(None, unread))
+    return hardware, list(_remarks(before, hardware, list(filter(None, unread))))
+
+
+def _remarks(before: Hardware, after: Hardware, unread: list[str]) -> Iterator[str]:
+    if unread:
+        yield f"these columns were not read: {', '.join(unread)}."
+    sizes = {each.gpu.name: each.gpu.total_bytes for each in before.instances}
+    for gpu in (each for each in after.own_gpus if each not in before.own_gpus):
+        size, old_size = gpu.total_bytes, sizes.get(gpu.name, gpu.total_bytes)
+        if size != old_size:
+            yield (
+                f"every instance with {gpu.name} now has {format_bytes(size)} a GPU, "
+                f"in place of {format_bytes(old_size)}."
+            )
+        elif size and not size % GIB:
+            yield (
+                f"{size // GIB} GiB for {gpu.name} looks like its marketed size. CUDA sees less, "
+                "so give what torch.cuda.mem_get_info() reports."
+            )
+
+
+def _names_another_currency(heading: str) -> bool:
+    return any(unicodedata.category(sign) == "Sc" and sign != "$" for sign in heading)
 
 
 def _column(heading: str) -> str:
@@ -97,8 +125,8 @@ def _row(columns: list[str], cells: list[str]) -> _Row:
     row = dict(_values(columns, cells))
     if "instance" not in row and not ("gpu" in row and row.keys() & set(_GPU_COLUMNS)):
         raise ValueError("it names no instance, and describes no GPU")
-    if "instance" not in row and "usd_per_hour" in row:
-        raise ValueError("a price needs an instance. Give the machine a name")
+    if "instance" not in row and row.keys() & {"usd_per_hour", "gpu_count"}:
+        raise ValueError("a price or a count needs an instance. Give the machine a name")
     return row
 
 
@@ -108,7 +136,7 @@ def _values(columns: list[str], cells: list[str]) -> Iterator[tuple[str, object]
             least, most = _RANGES[name]
             bare = re.sub(r"^(US)?\$ ?| ?(\$|USD)$", "", text) if name == "usd_per_hour" else text
             try:
-                number = parse_number(bare, least)
+                number = parse_number(bare, 1000 if _THOUSANDS_OF_DOLLARS.match(text) else least)
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
             if not least <= number <= most or (name == "gpu_count" and number % 1):
@@ -130,6 +158,11 @@ def _with_gpu(hardware: Hardware, row: _Row, seen: dict[tuple[str, ...], object]
             raise ValueError(f"an earlier row gives {row['gpu']} another {name}")
     gpu = _known_gpu(hardware, row["gpu"]) or Gpu(row["gpu"], 0)
     if memory := figures.pop("memory_gib", None):
+        if gpu.marketed_gb and memory >= gpu.marketed_gb:
+            raise ValueError(
+                f"CUDA sees less than {gpu.marketed_gb} GiB of one {gpu.name}, and memory_gib is "
+                f"{memory:g}. Correct it, leave it empty, or give this GPU another name"
+            )
         gpu = gpu._replace(total_bytes=round(memory * GIB), total_spread_bytes=0)
     if not gpu.total_bytes and gpu not in catalogue():
         raise ValueError(f"{row['gpu']} needs memory_gib, the total that CUDA sees")

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from profiler.core.constants import Calibration, Factors, Linear, Setup
-from profiler.core.units import format_bytes
+from profiler.core.units import counted, format_bytes
 from profiler.engines.vllm.sizing.solution import Solution
 from profiler.report.layout import Section
 from profiler.report.text import LABELS
@@ -72,7 +72,7 @@ def _origin(name: str, calibration: Calibration, setup: Setup) -> _Row:
     constant, own = found[0], found[0].setup
     versions = " to ".join(dict.fromkeys([own.version, constant.last_version]))
     where = ", ".join(filter(None, [versions, own.gpu, own.layout]))
-    return [name, f"{where} ({constant.runs} run{'s' * (constant.runs > 1)})"]
+    return [name, f"{where} ({counted(constant.runs, 'run')})"]
 
 
 def _pool_rows(solution: Solution) -> Iterator[_Row]:

@@ -5,6 +5,7 @@ from itertools import groupby
 
 from profiler.analysis.plan import Plan, Trial
 from profiler.analysis.plan.question import RulePick
+from profiler.analysis.plan.trial import UNKNOWN_CAPABILITY
 from profiler.core.kinds import ENGINE_TITLES
 from profiler.core.units import GB, GIB
 from profiler.report.layout import Section, with_content
@@ -24,10 +25,10 @@ def plan_sections(plan: Plan) -> list[Section]:
     numbered = list(enumerate(shown, start=1))
     first = shown[0].prediction if shown else None
     sections = [
-        Section(title, lines=[_verdict(shown), *plan.remedies]),
+        Section(title, lines=[_verdict(shown), *_caveats(plan), *plan.remedies]),
         _options(numbered, hidden=len(plan.options) - len(shown)),
         _speeds(numbered),
-        Section("Why not", lines=[f"{_priced(each)}: {each.objection}" for each in plan.misses]),
+        Section("Why not", lines=_why_not(plan)),
         _rules(plan.rules, plan.misses),
         Section("Warnings on the first option", lines=first.warnings if first else ()),
     ]
@@ -47,6 +48,24 @@ def _verdict(options: Sequence[Trial]) -> str:
     return f"The {least} that fits is {_priced(best)}. --emit writes its deployment."
 
 
+def _caveats(plan: Plan) -> Iterator[str]:
+    """What may change the purchase, and so cannot wait until after the tables."""
+    if plan.options:
+        cheaper = (m for m in plan.misses if m.offer.expense < plan.options[0].offer.expense)
+        if eased := next((each for each in cheaper if each.fits_with), None):
+            yield f"With {eased.fits_with}, {_priced(eased)} fits too."
+    words = plan.question.request.extra_args
+    if flags := [each.partition("=")[0] for each in words if each.startswith("--")]:
+        yield f"Not options of plan, and passed on to the engine: {' '.join(flags)}"
+
+
+def _why_not(plan: Plan) -> list[str]:
+    objections = {each.objection for each in plan.misses}
+    if not plan.options and len(objections) == 1 < len(plan.misses):
+        return [f"Even on the largest machines: {objections.pop()}"]
+    return [f"{_priced(each)}: {each.objection}" for each in plan.misses]
+
+
 def _options(numbered: Sequence[tuple[int, Trial]], hidden: int) -> Section:
     rows = [
         {
@@ -62,8 +81,13 @@ def _options(numbered: Sequence[tuple[int, Trial]], hidden: int) -> Section:
     ]
     header = [name for name in (rows[0] if rows else "#") if any(r[name] != UNKNOWN for r in rows)]
     lines = [
-        "requests: of full length, at the cautious end of the interval. headroom: what that pool "
-        "has to spare on each GPU.",
+        "requests: how many of full length the KV pool holds, at the cautious end of the interval; "
+        "max_num_seqs may admit fewer. headroom: what that pool has to spare on each GPU.",
+        *numbered_remarks(
+            (number, UNKNOWN_CAPABILITY)
+            for number, trial in numbered
+            if trial.offer.gpu.compute_capability is None
+        ),
         *_about_prices(numbered),
         *[f"Other instances with the same GPUs: {hidden}. --json lists them."] * bool(hidden),
     ]
@@ -127,7 +151,7 @@ def _rules(picks: Sequence[RulePick], told: Sequence[Trial]) -> Section:
         start = f"{rule} = {size / GB:,.0f} GB"
         lines.append(f"{start} picks:" if trials else f"{start}: nothing on offer is that large.")
         for trial in trials:
-            verdict = f"It holds {int(trial.requests):,}." if trial.fits else "It falls short."
+            verdict = f"It holds {int(trial.requests):,}." if trial.has_room else "It falls short."
             if not trial.fits and trial.offer not in explained:
                 verdict += f" {trial.objection}"
             explained.add(trial.offer)

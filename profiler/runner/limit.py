@@ -12,6 +12,7 @@ from profiler.core.errors import InputError
 from profiler.core.figures import Outcome
 from profiler.core.record import Record
 from profiler.core.search import Search, SearchStep
+from profiler.core.units import counted
 from profiler.engines.vllm.releases import NEWEST_RELEASE
 from profiler.engines.vllm.sizing.budget import longest_context
 from profiler.engines.vllm.sizing.problem import RefusedSettingsError
@@ -146,7 +147,7 @@ def _hint(run: PlannedRun, record: Record, setting: str) -> int | None:
 
 def _conclusion(bracket: _Bracket, search: Search, last: int) -> str:
     setting, works, fails = search.largest, bracket.works, bracket.fails
-    starts = f"{len(bracket.tried)} start{'s' * (len(bracket.tried) > 1)}"
+    starts = counted(len(bracket.tried), "start")
     failure = f"{fails:,} gives {bracket.tried[fails].outcome}" if fails else ""
     if not bracket.open_range:
         if not works:

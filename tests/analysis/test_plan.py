@@ -11,6 +11,7 @@ from profiler.analysis.plan.asking import offers_for
 from profiler.analysis.plan.roofline import bounds_of
 from profiler.analysis.plan.trial import try_settings
 from profiler.core.errors import InputError
+from profiler.core.prediction import MAY_NOT_START
 from profiler.core.settings import Settings
 from profiler.estimate import load_calibration, predict, read_request
 from profiler.hardware import find_gpu
@@ -109,6 +110,27 @@ def test_what_fits_only_as_predicted_is_no_option():
     assert miss.longest_context < miss.expected_context
     assert not on("l4", 1, question(context=miss.expected_context)).fits
     assert on("l4", 1, question(context=miss.longest_context)).fits
+
+
+def test_a_start_of_tgi_that_may_fail_is_no_option():
+    asked = question("Qwen/Qwen3-8B", 8000, request={"engine": "tgi"})
+    assert on("l4", 1, asked).objection == MAY_NOT_START
+    for option in make_plan(asked, INSTANCES).options:
+        assert MAY_NOT_START not in option.prediction.warnings
+
+
+def test_a_tight_warm_up_gets_room_unless_the_utilization_is_given():
+    request = {"engine_version": "0.11.0", "settings": {"dtype": "float16"}}
+    asked = question("Qwen/Qwen3-8B", request=request)
+    trial = on("t4", 2, asked)
+    assert trial.fits
+    assert trial.settings.gpu_memory_utilization < 0.9
+    assert "warm-up" in on("t4", 2, asked.with_settings(gpu_memory_utilization=0.9)).objection
+
+
+def test_fp16_is_suggested_only_where_vllm_takes_it():
+    assert "--dtype float16" in on("t4", 8, question()).objection
+    assert "refuses FP16" in on("t4", 8, question("google/gemma-3-27b-it")).objection
 
 
 def test_heads_that_tensor_parallelism_cannot_split_get_pipeline_stages():

@@ -160,7 +160,14 @@ def test_the_sagemaker_script_creates_its_endpoint(kvscope, monkeypatch, tmp_pat
         (("--context", "1M"), "takes at most 131,072 tokens"),
         (("--context", "long"), "--context: expected a whole number"),
         (("--concurrency", "0"), "--concurrency: must be more than 0"),
-        (("--concurrency", "8", "--max-num-seqs", "4"), "below --concurrency"),
+        (("--concurrency", "8", "--max-num-seqs", "4"), "--max-num-seqs is too low"),
+        (("--concurrency", "200", "--max-num-batched-tokens", "128"), "Raise it to 200"),
+        (("--engine", "tgi", "--concurrency", "8", "--max-batch-size", "4"), "size is too low"),
+        (("--emit", "tgi", "--concurrency", "8", "--max-concurrent-requests", "4"), "too low"),
+        (("--emit", "tgi", "--context", "8k", "--max-batch-total-tokens", "4k"), "to 8,000"),
+        (("--speculative-config", '{"model": "Qwen/Qwen3-32B"}'), "no draft model"),
+        (("--engine", "tgi", "--env", "SPECULATE=3"), "no draft model"),
+        (("--tensor-parallel-size", "3"), "have 1, 2, 4, 8 GPUs"),
         (("--context", "8k", "--max-model-len", "4k"), "Give one of them"),
         (("--gpu", "h101"), "Unknown GPU"),
         (("--gpu", "0xh100"), "give from 1 to 64"),
@@ -175,6 +182,37 @@ def test_the_sagemaker_script_creates_its_endpoint(kvscope, monkeypatch, tmp_pat
 )
 def test_bad_input(kvscope, args, message):
     assert message in kvscope("plan", MODEL, *args, status=2).err
+
+
+@pytest.mark.parametrize("target", ["vllm", "tgi", "sagemaker", "scenario"])
+@pytest.mark.parametrize("given", [("--env", "HF_TOKEN=sesame"), ("--api-key", "sesame")])
+def test_no_secret_is_written_out(kvscope, target, given):
+    done = kvscope(*EXAMPLE, *given, "--emit", target, status=2)
+    assert "would write a secret" in done.err
+    assert "sesame" not in done.out + done.err
+
+
+def test_what_may_change_the_purchase_stands_above_the_tables(kvscope):
+    output = kvscope("plan", "Qwen/Qwen3-8B", "--context", "8k").out
+    assert "0.95, g6.xlarge (1 × L4) at $0.80/h fits too" in flat(output.partition("Options")[0])
+    output = kvscope(*EXAMPLE, "--users", "40").out
+    assert "passed on to the engine: --users" in flat(output.partition("Options")[0])
+
+
+def test_an_unknown_compute_capability_is_not_passed_over(kvscope, workspace):
+    (workspace.path / "own.csv").write_text("gpu,memory_gib\nX9,300.5")
+    asked = (*EXAMPLE, "--hardware", "own.csv", "--gpu", "1xX9")
+    assert "#1: The GPU's compute capability is unknown" in kvscope(*asked).out
+    assert "compute capability is unknown" in kvscope(*asked, "--emit", "vllm").err
+
+
+def test_the_rules_are_judged_on_memory_alone(kvscope):
+    output = flat(kvscope(*EXAMPLE, "--min-tokens-per-second", "1000").out)
+    assert "at $21.96/h. It holds 2." in output
+
+
+def test_a_refusal_that_no_machine_escapes_is_told_once(kvscope):
+    assert kvscope(*EXAMPLE, "--quantization", "awq").out.count("needs a checkpoint") == 1
 
 
 def test_a_terminal_without_unicode(workspace):

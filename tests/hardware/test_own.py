@@ -1,5 +1,6 @@
 import pytest
 
+from profiler.analysis.plan.asking import offers_for
 from profiler.core.errors import InputError
 from profiler.hardware import catalogue
 from profiler.hardware.offers import shipped_hardware
@@ -57,6 +58,19 @@ def test_a_rate_that_the_catalogue_lacks_reaches_its_instances(read):
 
 
 @pytest.mark.parametrize(
+    ("row", "note"),
+    [
+        ("l4,23.5", "every instance with L4 now has 23.50 GiB a GPU, in place of 22.03 GiB"),
+        ("X1,48", "48 GiB for X1 looks like its marketed size"),
+        ("X1,44.3", "No instance has X1"),
+    ],
+)
+def test_a_row_that_may_surprise_its_author_is_remarked_on(tmp_path, row, note):
+    (tmp_path / "own.csv").write_text(f"gpu,memory_gib\n{row}")
+    assert note in offers_for((), (), [tmp_path / "own.csv"])[1][0]
+
+
+@pytest.mark.parametrize(
     ("row", "message"),
     [
         ("a,h100,2,1,5,,", "7 cells, and the header 6"),
@@ -67,6 +81,10 @@ def test_a_rate_that_the_catalogue_lacks_reaches_its_instances(read):
         ("a,h100,2,3 €,,", "usd_per_hour"),
         ("a,h100,2,nan,,", "usd_per_hour"),
         ("a,X1,2,1,81559,", "memory_gib: expected 1 to 999"),
+        ('a,h100,2,"$1,250",,', "usd_per_hour: expected 0 to 999"),
+        ("a,l4,1,1,24,", "CUDA sees less than 24 GiB of one L4"),
+        ("a,h100,8,1,640,", "CUDA sees less than 80 GiB"),
+        (",X1,2,,44.3,", "a count needs an instance"),
         ("a,X1,2,1,,900", "X1 needs memory_gib"),
         ("a,X1,2,1,,", "Unknown GPU 'X1'"),
         ("a,,2,1,,", "needs gpu and gpu_count"),
@@ -87,6 +105,7 @@ def test_a_bad_row_is_named(read, row, message):
         ("a,h100,2\nb,l4,1", "needs instance or gpu"),
         ("instance,usd_per_huor\na,1", "Did you mean 'usd_per_hour'"),
         ("instance,price,usd_per_hour\na,1,2", "two columns"),
+        ("instance,Price (€)\na,1", "not in dollars"),
         ('instance,price\n"a,1', "Check the quotes"),
         ("PK\x03\x04", "workbook"),
     ],

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from profiler.analysis.plan.fitting import fit, search
+from profiler.analysis.plan.fitting import fit, refuse_impossible_layout, search
 from profiler.analysis.plan.question import Question, RulePick, Trial
 from profiler.analysis.plan.remedies import HIGHER_UTILIZATION, remedies, with_more_of_the_card
 from profiler.analysis.plan.thumb import rule_picks
@@ -27,6 +27,7 @@ class Plan(NamedTuple):
 def make_plan(
     question: Question, offers: Sequence[Offer], quoted_kv_bytes_per_token: float | None = None
 ) -> Plan:
+    refuse_impossible_layout(question, offers)
     offers = sorted(offers, key=lambda each: each.expense)
     cheapest = {_cards(each): each for each in reversed(offers)}
     tried = {cards: search(question, offer) for cards, offer in cheapest.items()}
@@ -60,7 +61,7 @@ def _worth_telling(misses: Mapping[Offer, Trial | None], options: Sequence[Trial
     cheaper = [each for each in misses if limit is None or each.expense < limit]
     largest = {each.gpu: each for each in sorted(cheaper, key=lambda each: each.gpu_count)}
     by_price = sorted(misses, key=lambda each: each.expense, reverse=True)
-    slow = {each.gpu: each for each in by_price if (t := misses[each]) and t.headroom_bytes > 0}
+    slow = {each.gpu: each for each in by_price if (t := misses[each]) and t.has_room}
     nearest = sorted((slow | largest).values(), key=lambda each: -each.marketed_bytes)
     nearest.sort(key=lambda each: each not in cheaper)
     return sorted(nearest[:_MOST_MISSES], key=lambda each: each.expense)
@@ -73,7 +74,7 @@ def _with_advice(question: Question, trial: Trial) -> Trial:
     other = fit(fuller, trial.offer)
     flag = f"--gpu-memory-utilization {HIGHER_UTILIZATION}"
     if other.fits:
-        return trial._replace(objection=f"{trial.objection} With {flag} it fits.")
+        return trial._replace(objection=f"{trial.objection} With {flag} it fits.", fits_with=flag)
     if other.longest_context > trial.longest_context and other.headroom_bytes < 0:
         more = f"With {flag}, {other.longest_context:,} and {other.expected_context:,}."
         if not trial.expected_context:

@@ -1,5 +1,6 @@
 """Checks what a plan is asked, and gathers the machines to choose from."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from profiler.core.constants import Calibration
 from profiler.core.errors import InputError, sentence
 from profiler.core.request import Request
 from profiler.core.settings import AUTO_FIT
+from profiler.engines.tgi.flags import given_options
 from profiler.engines.vllm.releases import NEWEST_RELEASE
 from profiler.engines.vllm.weights import context_limits
 from profiler.estimate.prediction import architecture_of
@@ -44,9 +46,41 @@ def ask(
         raise InputError(
             f"A plan is for one server. Give --concurrency at most {_MOST_REQUESTS:,}."
         )
-    if requests > (fixed.max_num_seqs or requests):
-        raise InputError("--max-num-seqs is below --concurrency. Raise it, or leave it out.")
+    _refuse_lower_limits(request, length, requests)
+    _refuse_speculation(request)
     return Question(request, model, length, requests, calibration)
+
+
+def _refuse_lower_limits(request: Request, context: int, concurrency: int) -> None:
+    """The engine would queue the requests that the pool has room for."""
+    fixed = request.settings
+    limits: dict[str, tuple[object, int]] = {
+        "--max-num-seqs": (fixed.max_num_seqs, concurrency),
+        "--max-num-batched-tokens": (fixed.max_num_batched_tokens, concurrency),
+    }
+    if request.engine == "tgi":
+        given = given_options(request.extra_args, request.env)
+        needs = {
+            "--max-batch-size": concurrency,
+            "--max-concurrent-requests": concurrency,
+            "--max-batch-total-tokens": concurrency * context,
+        }
+        given |= {"--max-batch-size": str(fixed.max_num_seqs)} if fixed.max_num_seqs else {}
+        limits = {flag: (given.get(flag), need) for flag, need in needs.items()}
+    for flag, (limit, need) in limits.items():
+        if limit is not None and _count(flag, limit) < need:
+            raise InputError(
+                f"{flag} is too low for --concurrency. Raise it to {need:,}, or leave it out."
+            )
+
+
+def _refuse_speculation(request: Request) -> None:
+    for flag in given_options(request.extra_args, request.env):
+        if re.match("--(num[-_])?speculat", flag):
+            raise InputError(
+                f"{flag}: a plan counts no draft model, and its speed bounds would not hold. "
+                "Plan without it, then add it to the scenario from --emit and run that."
+            )
 
 
 def _count(option: str, value: object) -> int:
@@ -61,14 +95,19 @@ def offers_for(
     gpus: Iterable[str], instances: Iterable[str], files: Iterable[Path]
 ) -> tuple[list[Offer], list[str]]:
     """With neither GPUs nor instances named, every instance. Also gives notes on the files."""
-    hardware, notes = shipped_hardware(), []
+    hardware = shipped_hardware()
+    notes: list[str] = []
     for path in files:
         from profiler.hardware.own import with_own
 
-        hardware, unread = with_own(hardware, path)
-        notes += [f"{path}: these columns were not read: {', '.join(unread)}."] * bool(unread)
+        hardware, remarks = with_own(hardware, path)
+        notes += (f"{path}: {each}" for each in remarks)
     owned = [offer for text in _items(gpus) for offer in hardware.owned(text)]
     chosen = list(dict.fromkeys([*owned, *hardware.matching(_items(instances))]))
+    if not chosen:
+        rented = {each.gpu for each in hardware.instances}
+        idle = (each.name for each in hardware.own_gpus if each not in rented)
+        notes += (f"No instance has {name}. To plan on it, give --gpu '{name}'." for name in idle)
     return chosen or list(hardware.instances), notes
 
 

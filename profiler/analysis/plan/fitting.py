@@ -1,6 +1,6 @@
 """Finds the plainest settings with which a model fits one machine."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -8,12 +8,15 @@ from typing import Any
 from profiler.analysis.plan.question import Question, Trial
 from profiler.analysis.plan.roofline import least_kv_bytes
 from profiler.analysis.plan.trial import try_settings, why_unsupported
+from profiler.core.errors import InputError
 from profiler.core.settings import Settings
 from profiler.engines.vllm.releases import NEWEST_RELEASE, release_of
+from profiler.estimate.intervals import TIGHT_WARMUP
 from profiler.hardware.offers import Offer
 
 UTILIZATION = 0.9
 """vLLM's long-standing default. More is tighter against whatever the model leaves out."""
+_LEAST_UTILIZATION, _UTILIZATION_STEP = 0.7, 0.05
 _FIRST_WITH_FP8 = 8.9
 _SMALLEST_DEFAULT_BATCH, _SMALLEST_DEFAULT_STEP = 256, 2048
 _TGI_PREFILL_TOKENS = 4096
@@ -49,6 +52,15 @@ def search(question: Question, offer: Offer) -> Trial | None:
     return max(misses, key=_nearness, default=None)
 
 
+def refuse_impossible_layout(question: Question, offers: Sequence[Offer]) -> None:
+    counts = sorted({each.gpu_count for each in offers})
+    if not any(any(_layouts(question, count)) for count in counts):
+        raise InputError(
+            f"The machines on offer have {', '.join(map(str, counts))} GPUs, and a plan uses all "
+            "of them. The parallel sizes that you gave fit none: leave them out, or give --gpu."
+        )
+
+
 def _fit_at(question: Question, offer: Offer, common: Settings, is_hopeless: bool = False) -> Trial:
     misses = []
     for layout in _layouts(question, offer.gpu_count):
@@ -59,6 +71,12 @@ def _fit_at(question: Question, offer: Offer, common: Settings, is_hopeless: boo
             if trial.prediction and _is_out_of_reach(trial, question):
                 return _fit_at(question, offer, common, is_hopeless=True)
             misses.append(trial)
+    share = common.gpu_memory_utilization or 0
+    is_tight = any((each.objection or "").endswith(TIGHT_WARMUP) for each in misses)
+    if is_tight and question.leaves_utilization_open and share > _LEAST_UTILIZATION:
+        roomier = replace(common, gpu_memory_utilization=round(share - _UTILIZATION_STEP, 2))
+        if (trial := _fit_at(question, offer, roomier)).has_room:
+            return trial
     objection = f"No layout that the flags allow uses {offer.gpu_count} GPUs."
     return max(misses, key=_nearness, default=Trial(offer, common, objection))
 

@@ -51,6 +51,10 @@ class Trial(NamedTuple):
     headroom_bytes: int = 0
     """What the cautious pool has beyond the need, on one GPU."""
     bounds: Bounds = Bounds()
+    has_room: bool = False
+    """Whether it fits as far as memory goes."""
+    fits_with: str | None = None
+    """A flag that would make it fit."""
 
     @property
     def fits(self) -> bool:

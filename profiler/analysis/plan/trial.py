@@ -7,7 +7,7 @@ from typing import NamedTuple
 from profiler.analysis.plan.question import Question, Trial
 from profiler.analysis.plan.roofline import Bounds, bounds_of
 from profiler.core.figures import Outcome
-from profiler.core.prediction import Prediction
+from profiler.core.prediction import MAY_NOT_START, Prediction
 from profiler.core.request import Request
 from profiler.core.settings import Settings
 from profiler.core.units import format_bytes
@@ -15,11 +15,15 @@ from profiler.engines import size_without_fitting
 from profiler.engines.vllm.releases import NEWEST_RELEASE, release_of
 from profiler.engines.vllm.sizing.budget import longest_context
 from profiler.engines.vllm.sizing.problem import RefusedSettingsError
+from profiler.engines.vllm.weights.rules import rules_of
 from profiler.estimate.intervals import TIGHT_WARMUP
 from profiler.estimate.prediction import prediction_of, problem_of
 from profiler.hardware import Gpu
 from profiler.hardware.offers import Offer
 
+UNKNOWN_CAPABILITY = (
+    "The GPU's compute capability is unknown, so it may not run this dtype or this engine."
+)
 _FIRST_WITH_BF16 = 8.0
 _OLDEST_IN_NEW_BUILDS = 7.5
 _FIRST_ON_CUDA_13 = "0.20.0"
@@ -43,9 +47,12 @@ def why_unsupported(question: Question, gpu: Gpu) -> str | None:
     if request.engine == "tgi" and not _OLDEST_IN_NEW_BUILDS <= capability <= _NEWEST_IN_TGI:
         return f"TGI's image is not built for compute capability {capability}."
     version = release_of(request.engine_version or NEWEST_RELEASE)
-    is_new = request.engine == "vllm" and version >= release_of(_FIRST_ON_CUDA_13)
+    is_vllm = request.engine == "vllm"
+    is_new = is_vllm and version >= release_of(_FIRST_ON_CUDA_13)
     if dtype_of(question) == "bfloat16" and capability < _FIRST_WITH_BF16:
-        return f"It has no BF16 (compute capability {capability}); --dtype float16 would try FP16."
+        is_refused = is_vllm and question.model.model_type in rules_of(str(version)).no_float16
+        way_out = "vLLM refuses FP16 for this model" if is_refused else "--dtype float16 tries FP16"
+        return f"It has no BF16 (compute capability {capability}); {way_out}."
     if is_new and capability < _OLDEST_IN_NEW_BUILDS:
         return f"vLLM {version} is built on CUDA 13, which lacks compute capability {capability}."
     return None
@@ -66,6 +73,8 @@ def try_settings(question: Question, offer: Offer, settings: Settings) -> Trial:
     except RefusedSettingsError as refusal:
         return Trial(offer, settings, str(refusal))
     prediction = sized.prediction
+    if offer.gpu.compute_capability is None:
+        prediction = replace(prediction, warnings=(UNKNOWN_CAPABILITY, *prediction.warnings))
     if prediction.outcome not in _POOL_OUTCOMES or "kv_cache_blocks" not in prediction.interval:
         return Trial(offer, settings, _why_no_pool(prediction), prediction)
 
@@ -88,11 +97,13 @@ def try_settings(question: Question, offer: Offer, settings: Settings) -> Trial:
         return trial._replace(objection=_why_too_small(trial, question))
     if prediction.outcome is not Outcome.OK:
         return trial._replace(objection=prediction.reason)
+    if MAY_NOT_START in prediction.warnings:
+        return trial._replace(objection=MAY_NOT_START)
     if tight := next((each for each in prediction.warnings if each.endswith(TIGHT_WARMUP)), None):
         return trial._replace(objection=tight)
     dtype = str(prediction.settings.get("dtype") or dtype_of(question).replace("auto", "float16"))
     bounds = bounds_of(question.model, offer.gpu, settings, dtype, question.context, wanted)
-    return trial._replace(bounds=bounds, objection=_why_too_slow(bounds, question))
+    return trial._replace(bounds=bounds, objection=_why_too_slow(bounds, question), has_room=True)
 
 
 def _by_vllm(question: Question, request: Request, gpu: Gpu) -> _Sized:

@@ -10,7 +10,7 @@ from profiler.architecture import Architecture
 from profiler.core.constants import Calibration, Setup
 from profiler.core.errors import InputError
 from profiler.core.figures import Figures, Outcome, RankFigures
-from profiler.core.prediction import Need, Prediction, Sizing, Step
+from profiler.core.prediction import MAY_NOT_START, Need, Prediction, Sizing, Step
 from profiler.core.request import Request
 from profiler.core.units import GIB, format_bytes
 from profiler.engines.tgi.sizing.doubts import doubts_about, refuse_what_is_not_modelled
@@ -87,7 +87,7 @@ def _predict(bare: Prediction, request: Request, shard: Shard, gpu: Gpu) -> Pred
         interval["device_peak_bytes"] = max(idle, 0), min(peak + GIB, gpu.total_bytes)
     warnings = [*shard.model.warnings, *(text for _, text in doubts)]
     if outcome is Outcome.OK and worst.verdict()[0] is not Outcome.OK:
-        warnings.append("At the low end of the interval, it does not start.")
+        warnings.append(MAY_NOT_START)
     elif outcome is not Outcome.OK and best.verdict()[0] is Outcome.OK:
         warnings.append("At the high end of the interval, it would start.")
     rank = figures | {"kv_block_bytes": shard.block_bytes}
