@@ -156,7 +156,7 @@ def test_a_signal_leaves_no_process_and_loses_no_finished_run(gpu_workspace, num
         env={"STAND_IN_FAULT": "hang_second", "STAND_IN_PIDS": str(pids)},
     )
     child = gpu_workspace.start(
-        *("run", "scenario.yaml", "--out", "out"),
+        *("run", "scenario.yaml", "--out", "out", "--jobs", "1"),
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     assert wait_until(lambda: len(pids_in(pids)) == 4)
@@ -199,7 +199,8 @@ def test_a_forced_try_that_breaks_leaves_the_result_alone(workspace):
 
 def test_a_failure_beside_a_neighbour_is_tried_again(gpu_workspace, nvml):
     gpu_workspace.scenario()
-    nvml.devices[0].set_used(70 * server.GIB)
+    for device in nvml.devices:  # an idle one would be taken
+        device.set_used(70 * server.GIB)
     gpu_workspace.env["STAND_IN_FAULT"] = "oom_load"
     assert gpu_workspace.run()[0]["outcome"] == "oom_load"
     nvml.devices[0].set_used(0)
