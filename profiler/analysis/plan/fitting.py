@@ -6,7 +6,7 @@ from itertools import product
 from typing import Any
 
 from profiler.analysis.plan.question import Question, Trial
-from profiler.analysis.plan.roofline import least_kv_bytes
+from profiler.analysis.plan.roofline import FIRST_WITH_FP8, least_kv_bytes
 from profiler.analysis.plan.trial import try_settings, why_unsupported
 from profiler.core.errors import InputError
 from profiler.core.settings import Settings
@@ -17,7 +17,6 @@ from profiler.hardware.offers import Offer
 UTILIZATION = 0.9
 """vLLM's long-standing default. More is tighter against whatever the model leaves out."""
 _LEAST_UTILIZATION, _UTILIZATION_STEP = 0.7, 0.05
-_FIRST_WITH_FP8 = 8.9
 _SMALLEST_DEFAULT_BATCH, _SMALLEST_DEFAULT_STEP = 256, 2048
 _TGI_PREFILL_TOKENS = 4096
 _KNOWN_TO_QUANTIZE_BY_LAYER = "0.34.0"
@@ -113,7 +112,7 @@ def _precisions(question: Question, offer: Offer) -> Iterator[Settings]:
     fixed, stored = question.request.settings, question.model.quantization
     share = UTILIZATION if question.leaves_utilization_open else fixed.gpu_memory_utilization
     common = replace(fixed, max_model_len=question.context, gpu_memory_utilization=share)
-    has_fp8 = (offer.gpu.compute_capability or 0) >= _FIRST_WITH_FP8
+    has_fp8 = (offer.gpu.compute_capability or 0) >= FIRST_WITH_FP8
     caches, methods = [fixed.kv_cache_dtype], [fixed.quantization]
     if question.allows_fp8_kv and has_fp8 and fixed.kv_cache_dtype is None:
         caches.append("fp8")

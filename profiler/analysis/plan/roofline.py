@@ -9,7 +9,7 @@ from profiler.architecture.tensors import ONE, Tensor
 from profiler.core.settings import Settings
 from profiler.hardware import Gpu
 
-_FIRST_WITH_FP8 = 8.9
+FIRST_WITH_FP8 = 8.9
 _BITS_ON_LOADING = {"fp8": 8, "eetq": 8, "bitsandbytes-8bit": 8, "bitsandbytes": 4}
 
 
@@ -48,7 +48,7 @@ def bounds_of(
         bits,
         settings.quantization,
         kv_bits=_kv_bits(model, settings) or bits,
-        has_narrow_arithmetic=(gpu.compute_capability or _FIRST_WITH_FP8) >= _FIRST_WITH_FP8,
+        has_narrow_arithmetic=(gpu.compute_capability or FIRST_WITH_FP8) >= FIRST_WITH_FP8,
     )
     work = _work(model, precision, tp, context, batch)
     tflops = {"bfloat16": gpu.bf16_tflops, "float16": gpu.fp16_tflops}.get(dtype)
