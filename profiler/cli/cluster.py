@@ -133,11 +133,13 @@ def status(results: Path, wait: bool, as_json: bool) -> None:
     submission = read_submissions(results)[-1]
     if wait:
         _wait(submission, results, as_json)
+        if not as_json:
+            return
     states = BACKENDS[submission.backend].states(submission, results)
     if as_json:
         for each in states:
             print_json(each.job.model_dump() | counts_of(each) | {"hint": each.hint})
-    elif not wait:
+    else:
         print(to_text([jobs_section(states)], terminal_width()), end="")
 
 

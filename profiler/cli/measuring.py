@@ -1,4 +1,4 @@
-"""What `run`, `submit --wait` and a cluster's task have in common."""
+"""What `run` and a cluster's task have in common."""
 
 import sys
 from collections.abc import Sequence

@@ -13,7 +13,7 @@ from profiler.architecture import Config
 from profiler.core.errors import InputError
 from profiler.core.fields import Data
 from profiler.core.machine import Device, Machine
-from profiler.core.redaction import REDACTED, Redactor
+from profiler.core.redaction import REDACTED, Redactor, secrets_in
 from profiler.core.search import Search
 from profiler.core.spec import RunSpec
 from profiler.core.version import VERSION
@@ -104,9 +104,7 @@ def read_order(path: Path) -> Order:
 
 def secrets_of(scenario: Scenario) -> dict[str, str]:
     """The variables that an order leaves out, and that a task takes from its environment."""
-    env = scenario.runs[0].env
-    shown = Redactor(env, hides_home=False).env(env)
-    return {name: value for name, value in env.items() if shown[name] != value}
+    return secrets_in(scenario.runs[0].env)
 
 
 def _without_secrets(spec: RunSpec) -> RunSpec:

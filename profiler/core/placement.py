@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
 from profiler.core.fields import Count, Data, read_as
 from profiler.core.kinds import SIZE, SWITCH, as_list
-from profiler.core.units import parse_seconds
+from profiler.core.units import GIB, parse_seconds
 
 _SLURM_TIME = re.compile(r"(\d+-)?\d+(:\d\d?){0,2}")
 _OWN_OPTIONS = (
@@ -98,7 +98,7 @@ class Kubernetes(_Backend):
     gpu_resource: _Label = Field("nvidia.com/gpu", description="The resource to ask for, or none.")
     cpus_per_gpu: Count | None = Field(None, description="The cores to request.")
     memory_per_gpu: _Size | None = Field(None, description="The host memory to request.")
-    shared_memory: _Size = Field(8 * 2**30, description="The size of /dev/shm.")
+    shared_memory: _Size = Field(8 * GIB, description="The size of /dev/shm.")
     node_selector: dict[_Label, _Label] = Field({}, description="Labels that a node must have.")
     tolerations: Annotated[tuple[Toleration, ...], _MANY] = Field(
         (), description="As in a Pod's spec."

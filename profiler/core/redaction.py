@@ -91,3 +91,9 @@ class Redactor:
         for position, secret in _secret_arguments(args):
             shown[position] = args[position].removesuffix(secret) + REDACTED
         return tuple(self.text(arg) for arg in shown)
+
+
+def secrets_in(env: Mapping[str, str]) -> dict[str, str]:
+    """The variables that are a secret, or hold one."""
+    shown = Redactor(env, hides_home=False).env(env)
+    return {name: value for name, value in env.items() if shown[name] != value}

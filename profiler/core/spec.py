@@ -60,6 +60,11 @@ class Workload(_Strict):
         return list(islice(cycle(self.prompt_tokens), self.concurrency))
 
     @property
+    def longest_request(self) -> int:
+        """In tokens, with its answer."""
+        return max(self.prompt_lengths) + self.output_tokens
+
+    @property
     def summary(self) -> str:
         prompts = ",".join(map(str, self.prompt_tokens))
         return f"{self.concurrency}×({prompts}+{self.output_tokens})"

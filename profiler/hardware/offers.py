@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from profiler.core.errors import InputError, did_you_mean
+from profiler.core.units import GIB
 from profiler.hardware.gpus import Gpu, catalogue, find_gpu
 
 MOST_GPUS = 64
@@ -39,7 +40,7 @@ class Offer(NamedTuple):
     def marketed_bytes(self) -> int:
         """As someone with a rule of thumb would count it."""
         marketed = self.gpu.marketed_gb
-        return self.gpu_count * (marketed * 2**30 if marketed else self.gpu.total_bytes)
+        return self.gpu_count * (marketed * GIB if marketed else self.gpu.total_bytes)
 
     @property
     def expense(self) -> tuple[bool, float, int, int]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from profiler.analysis.compare import Comparison, Status
-from profiler.analysis.compare.causes import LOG_STEP_BYTES
+from profiler.analysis.compare.causes import LOG_STEP_BYTES, ROUNDING_BYTES
 from profiler.analysis.compare.differences import Difference
 from profiler.analysis.compare.repeats import Repeats
 from profiler.analysis.compare.verdict import Movement
@@ -95,7 +95,7 @@ def _about_capacity(comparison: Comparison) -> Iterator[str]:
 
 def _is_rounding(comparison: Comparison, causes: list[str]) -> bool:
     sizes = (comparison.shifts.sizes.get(cause, 0) for cause in causes)
-    return not comparison.split.rates and max(map(abs, sizes)) <= 1.5 * LOG_STEP_BYTES
+    return not comparison.split.rates and max(map(abs, sizes)) <= ROUNDING_BYTES
 
 
 def _cause(comparison: Comparison, cause: str) -> str:

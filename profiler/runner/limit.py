@@ -49,7 +49,7 @@ def _range(run: PlannedRun, search: Search) -> tuple[int, int]:
     least, most = 1, search.up_to or _LARGEST[search.largest]
     if search.largest == _CONTEXT:
         if workload := run.spec.workload:
-            least = max(workload.prompt_lengths) + workload.output_tokens
+            least = workload.longest_request
         most = min(most, _models_length(run) or most)
     return least, max(least, most)
 

@@ -118,8 +118,7 @@ def _check_workload_fits(points: list[Point], sweep: Sweep, check: Checker) -> N
     workload = sweep.common.workload
     if workload is None:
         return
-    prompt = max(workload.prompt_lengths)
-    needed = prompt + workload.output_tokens
+    prompt, needed = max(workload.prompt_lengths), workload.longest_request
     too_short: dict[Choice, list[Point]] = defaultdict(list)
     for point in points:
         limit = point.get("max_model_len")

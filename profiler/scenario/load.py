@@ -79,7 +79,7 @@ def _read(name: str, tree: Node, base: Path, check: Checker) -> Scenario:
             f"write find: {{largest: {search.largest}, up_to: N}}.",
         )
     workload = runs[0].workload
-    needed = max(workload.prompt_lengths) + workload.output_tokens if workload else 0
+    needed = workload.longest_request if workload else 0
     if search and search.largest == "max_model_len" and (search.up_to or needed) < needed:
         check.fault(top["find"].line, f"find.up_to is below the workload's {needed:,} tokens.")
     check.raise_faults()

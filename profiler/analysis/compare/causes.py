@@ -26,6 +26,8 @@ CAUSES = (
     "unexplained",
 )
 LOG_STEP_BYTES = 0.01 * GIB
+ROUNDING_BYTES = 1.5 * LOG_STEP_BYTES
+"""More than one step of a logged figure's last digit, and less than two."""
 _FIXED_POOL = ("kv_cache_memory_bytes", "num_gpu_blocks_override")
 _LARGEST_USUAL_BLOCK = 128
 _GRANULE_SHARE = 0.002

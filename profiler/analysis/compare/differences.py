@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from profiler.analysis.compare.repeats import Repeats
 from profiler.core.record import Record
+from profiler.core.units import GIB
 
 _OWN_VERSION = "kvscope"
 
@@ -54,7 +55,7 @@ def _environment(record: Record) -> dict[str, object]:
         **{name: text for name, text in record.versions.items() if name != _OWN_VERSION},
         "driver": machine and machine.driver_version,
         "driver's CUDA": machine and machine.cuda_version,
-        "GPU total": total and f"{total / 2**30:.2f} GiB",
+        "GPU total": total and f"{total / GIB:.2f} GiB",
         "CPU": machine.cpu if machine and record.on_cpu else None,
         "compile cache": record.compile_cache,
     }

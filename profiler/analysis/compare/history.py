@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from profiler.analysis.compare.asked import Asked, identity, release_order
-from profiler.analysis.compare.causes import LOG_STEP_BYTES
+from profiler.analysis.compare.causes import ROUNDING_BYTES
 from profiler.analysis.compare.repeats import Repeats, group_repeats
 from profiler.analysis.compare.verdict import Comparison, Status, compare_repeats
 from profiler.core.record import Record
@@ -113,4 +113,4 @@ def _stepped(change: Comparison) -> tuple[str, ...]:
 def _least_step(figure: str, *records: Record) -> float:
     """Rounding alone can move a logged figure by its last digit."""
     is_exact = all(each.sources.get(figure) == "probe" for each in records)
-    return MIB if is_exact else 1.5 * LOG_STEP_BYTES
+    return MIB if is_exact else ROUNDING_BYTES

@@ -36,7 +36,7 @@ class Repeats:
         """Those whose figures count: the ones that started, if any did."""
         return self.started or self.records
 
-    @property
+    @cached_property
     def typical(self) -> Record:
         """The one of median capacity. It is a real run, so its figures add up."""
         if len(self.records) == 1:

@@ -11,7 +11,7 @@ from profiler.cluster.order import Order, OrderedRun, make_order, secrets_of
 from profiler.cluster.submission import Submission, new_submission, slug, token_of
 from profiler.core.errors import InputError
 from profiler.core.placement import Kubernetes
-from profiler.core.redaction import Redactor
+from profiler.core.redaction import secrets_in
 from profiler.core.spec import RunSpec
 from profiler.engines.vllm.releases import NEWEST_RELEASE
 from profiler.scenario import Scenario
@@ -74,17 +74,13 @@ def draft(scenario: Scenario, results: Path, calibration: Path | None) -> Draft:
         f"The value of {name} is not sent. The Secret {asked.secret or 'hf-token'} must hold it."
         for name in secrets_of(scenario)
     )
-    if hidden := [name for name, value in _shown(asked).items() if value != asked.env[name]]:
+    if hidden := list(secrets_in(asked.env)):
         raise InputError(
             f"kubernetes.env: {hidden[0]} holds a secret, which the manifest would show. Put it in "
             "the Secret, all of whose keys become variables."
         )
     submission = submission.model_copy(update={"address": address})
     return Draft(asked, results, order, submission, tuple(notes))
-
-
-def _shown(asked: Kubernetes) -> dict[str, str]:
-    return Redactor(asked.env, hides_home=False).env(asked.env)
 
 
 def _inside_its_image(spec: RunSpec, asked: Kubernetes) -> tuple[OrderedRun, str]:

@@ -50,7 +50,7 @@ def with_workload(settings: Settings, workload: "Workload | None") -> Settings:
     if settings.max_model_len is not None:
         return settings
     return settings.replace(
-        max_model_len=prompt + workload.output_tokens,
+        max_model_len=workload.longest_request,
         max_num_batched_tokens=settings.max_num_batched_tokens or batch * prompt,
     )
 
