@@ -1,5 +1,6 @@
 from collections import Counter
 from dataclasses import replace
+from functools import cache
 
 import pytest
 from hypothesis import given, settings
@@ -31,25 +32,36 @@ def on(gpu, count, asked):
     return fitting.fit(asked, Offer(find_gpu(gpu), count))
 
 
-@pytest.mark.parametrize(
-    ("row", "is_told_all"),
-    [("The start's release and settings", True), ("Only its precision", False)],
-)
-def test_it_promises_more_than_was_measured_in_under_5_percent_of_starts(row, is_told_all):
+def with_only(request, *names):
+    kept = ("max_model_len", "dtype", "kv_cache_dtype", "quantization", *names)
+    return request._replace(
+        settings=Settings(**{name: getattr(request.settings, name) for name in kept})
+    )
+
+
+GIVEN = {
+    "The start's release and settings": lambda request: request,
+    "Its release, precision and utilization": lambda request: with_only(
+        request, "gpu_memory_utilization"
+    ),
+    "Only its precision": lambda request: read_request(
+        {"model": request.model, "gpu": ""}
+    )._replace(settings=with_only(request).settings),
+}
+
+
+@cache
+def promises(row):
     counts = Counter()
     for start in read_measurements(ROOT / "results" / "published" / "vllm.jsonl"):
-        request, own, figures = start.request, start.request.settings, start.figures
+        own, figures = start.request.settings, start.figures
         held = figures.get("max_concurrency") or figures.get("kv_cache_tokens", 0) / (
             own.max_model_len or 2**62
         )
         if start.outcome == "ok" and not held:
             continue  # its log states no capacity
-        if not is_told_all:
-            kept = ("max_model_len", "dtype", "kv_cache_dtype", "quantization")
-            plain = Settings(**{name: getattr(own, name) for name in kept})
-            request = read_request({"model": request.model, "gpu": ""})._replace(settings=plain)
         try:
-            asked = ask(request, None, 1, load_calibration())
+            asked = ask(GIVEN[row](start.request), None, 1, load_calibration())
         except InputError:  # a context beyond the model's
             continue
         gpu = find_gpu(start.request.gpu, start.request.gpu_total_bytes)
@@ -58,7 +70,17 @@ def test_it_promises_more_than_was_measured_in_under_5_percent_of_starts(row, is
         counts["asked"] += 1
         counts["over"] += trial.fits and int(trial.requests) > measured
         counts["refused"] += not trial.fits and measured >= 1
-    assert counts["over"] / counts["asked"] < 0.05
+    return counts
+
+
+@pytest.mark.parametrize("row", ["The start's release and settings", "Only its precision"])
+def test_it_promises_more_than_was_measured_in_under_5_percent_of_starts(row):
+    assert promises(row)["over"] / promises(row)["asked"] < 0.05
+
+
+@pytest.mark.parametrize("row", GIVEN)
+def test_the_manual_states_how_often_it_promises_too_much(row):
+    counts = promises(row)
     cells = (
         f"{counts[name]} ({counts[name] / counts['asked']:.1%})" for name in ("over", "refused")
     )
