@@ -9,7 +9,8 @@ pytestmark = pytest.mark.slow
 EXACT_FIGURES = ("kv_cache_bytes", "kv_cache_blocks", "kv_cache_tokens", "kv_bytes_per_token")
 # Neither is a multiple of any block size, so that every rounding is put to the test.
 SETTINGS = {"kv_cache_memory_bytes": 123_456_789, "max_model_len": 3000}
-WORKLOAD = {"concurrency": 3, "prompt_tokens": [20, 140, 390], "output_tokens": 24}
+# Each request takes its last block in its first steps, so the peak stands even if one runs ahead.
+WORKLOAD = {"concurrency": 3, "prompt_tokens": [31, 159, 383], "output_tokens": 32}
 
 
 @pytest.mark.parametrize(
