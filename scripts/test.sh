@@ -4,6 +4,6 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/venv.sh
 use_venv ".[test]"
-# Where Python may not write .pyc files, every command that a test starts would compile kvscope again.
+# Where Python may not write .pyc files, each command in a test would compile kvscope again.
 python -m compileall -q profiler tests/support
 exec pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder "$@"

@@ -1,6 +1,7 @@
 """Sweeps through a real Slurm. The GPUs and the server are stand-ins."""
 
 import json
+import time
 
 import pytest
 
@@ -92,6 +93,7 @@ def test_a_task_that_is_ended_loses_nothing_and_resumes(cluster, ending):
     if ending == "requeue":
         scontrol("requeue", job["id"])
         assert wait_until(lambda: status(cluster) == {"waiting": 1})
+        time.sleep(1.1)  # Slurm kills a job that restarts in the second in which it was stopped
         scontrol("update", f"job={job['id']}", "StartTime=now")
         cluster.kvscope("status", "out", "--wait")
     else:
