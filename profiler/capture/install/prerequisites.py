@@ -10,12 +10,12 @@ from pathlib import Path
 
 from profiler.capture.install.environment import Environment
 from profiler.core.machine import Backend
+from profiler.core.units import GIB
 
 # The releases whose source the patches in cpu_source.py are known to fit.
 CPU_RELEASES = ("0.34.0", "0.35.0")
 
-_GIB = 2**30
-_DISK_NEEDED_BYTES: dict[Backend, int] = {"cpu": 4 * _GIB, "cuda": 12 * _GIB}
+_DISK_NEEDED_BYTES: dict[Backend, int] = {"cpu": 4 * GIB, "cuda": 12 * GIB}
 _CPU_INFO = Path("/proc/cpuinfo")
 _OLDEST_GCC = 12
 _COMPILER_NAMES = ("g++", "g++-15", "g++-14", "g++-13", "g++-12")
@@ -111,7 +111,7 @@ def _storage(environment: Environment) -> list[Prerequisite]:
         detail = f"{nearest} is not a folder that you can write to"
         return [Prerequisite("cache folder", detail, f"Change that, or {elsewhere}.")]
     free, needed = shutil.disk_usage(nearest).free, _DISK_NEEDED_BYTES[environment.backend]
-    space = f"{free / _GIB:.1f} GiB free in {nearest}; the install needs about {needed // _GIB} GiB"
+    space = f"{free / GIB:.1f} GiB free in {nearest}; the install needs about {needed // GIB} GiB"
     return [
         Prerequisite("cache folder", str(folder.parent)),
         Prerequisite(
