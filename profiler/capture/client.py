@@ -2,7 +2,7 @@
 
 import httpx
 
-from profiler.engines.base import Call
+from profiler.engines.base.launch import Call
 
 _DOCUMENT_TIMEOUT_S = 30
 

@@ -12,7 +12,8 @@ from typing import Any
 import httpx
 
 from profiler.core.evidence import Exchange, LoadReading, LoadTrace
-from profiler.engines.base import Call, Engine
+from profiler.engines.base import Engine
+from profiler.engines.base.launch import Call
 
 _POLL_INTERVAL_S = 0.25
 """Serving the metrics page slows the server, so it is read often only where use peaks."""
@@ -94,8 +95,8 @@ class Load:
 
     async def _read_gauges(self, client: httpx.AsyncClient) -> None:
         with suppress(httpx.HTTPError, ValueError):  # a reading that is lost leaves the others
-            response = await client.get(self.engine.metrics_path, timeout=5)
-            reading = self.engine.read_load(response.raise_for_status().text)
+            response = await client.get(self.engine.reader.metrics_path, timeout=5)
+            reading = self.engine.reader.read_load(response.raise_for_status().text)
             if not self._readings or self._readings[-1][1] != reading:
                 self._readings.append((round(self.clock(), 4), reading))
 

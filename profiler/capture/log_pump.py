@@ -10,7 +10,7 @@ from typing import BinaryIO
 from profiler.core.figures import Phase
 from profiler.core.redaction import Redactor
 from profiler.core.units import MIB, format_bytes
-from profiler.engines.base import LogReader
+from profiler.engines.base.reading import LogReader
 
 LOG_LIMIT_BYTES = 64 * MIB
 """Beyond this only the lines that say something about memory are kept, up to as much again."""

@@ -61,14 +61,14 @@ class Server:
         redactor = Redactor(env, command)
         env = {**env, **dict(zip(port_variables, map(str, other_ports), strict=True))}
         host = container.listen_host if container else LOOPBACK
-        self._address_args = engine.address_args(host, self._port)
+        self._address_args = engine.launcher.address_args(host, self._port)
         self.command = (*command, *self._address_args)
         if container:
             container.make_folders()
             self.command = container.command(self.command, env, self._port)
             env = container.client_environment(env)
         removal = container.removal if container else ()
-        self._reader = engine.new_log_reader()
+        self._reader = engine.reader.new_log_reader()
         with ExitStack() as stack:
             self.process = stack.enter_context(
                 KeptProcess(self.command, env, grace_s, removal, locks)
@@ -108,7 +108,7 @@ class Server:
         return Ending.DIED
 
     def is_healthy(self, timeout_s: float = 1) -> bool:
-        return self.client.answers(self._engine.health_path, timeout_s)
+        return self.client.answers(self._engine.launcher.health_path, timeout_s)
 
     def has_a_rival(self) -> bool:
         """Whether an answer on its port may have been another server's."""

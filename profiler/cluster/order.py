@@ -17,7 +17,7 @@ from profiler.core.redaction import REDACTED, Redactor, secrets_in
 from profiler.core.search import Search
 from profiler.core.spec import RunSpec
 from profiler.core.version import VERSION
-from profiler.engines import get_engine
+from profiler.engines.registry import get_engine
 from profiler.scenario import Scenario
 
 MOST_TASKS = 1000
@@ -123,7 +123,9 @@ def _check_flags(spec: RunSpec, has_gpus: bool) -> None:
     card = Device(uuid="", name="", visible_as="0")
     machine = Machine(devices=(card,) * spec.settings.device_count * has_gpus)
     engine = get_engine(spec.engine.name)
-    engine.launch(engine.without_inert_settings(spec, machine)[0], spec.engine.version, machine)
+    engine.launcher.launch(
+        engine.launcher.without_inert_settings(spec, machine)[0], spec.engine.version, machine
+    )
 
 
 def _restored(run: OrderedRun, scratch: Path) -> RunSpec:

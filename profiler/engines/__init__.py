@@ -11,13 +11,7 @@ if TYPE_CHECKING:
     from profiler.core.constants import Calibration
     from profiler.core.prediction import Sizing
     from profiler.core.request import Request
-    from profiler.engines.base import Engine
     from profiler.hardware import Gpu
-
-
-def get_engine(name: str) -> "Engine":
-    engine: Engine = import_module(f"{__name__}.{name}.engine").ENGINE
-    return engine
 
 
 def size_without_fitting(

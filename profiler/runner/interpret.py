@@ -11,7 +11,7 @@ from profiler.core.evidence import Evidence, Failure, Testimony
 from profiler.core.figures import Outcome
 from profiler.core.record import PhaseMemory, Record
 from profiler.core.samples import read_samples
-from profiler.engines import get_engine
+from profiler.engines.registry import get_engine
 from profiler.estimate.run_request import predict_run, request_of_run
 from profiler.runner import caveats
 from profiler.runner.reconcile import disagreements, figure_fields
@@ -24,9 +24,9 @@ def interpret(folder: RunFolder, calibration: Calibration | None = None) -> Reco
     evidence = read_evidence(folder.evidence)
     spec, launched, machine = evidence.spec, evidence.launched_settings, evidence.machine
     engine = get_engine(spec.engine.name)
-    paths = {name: folder.path / name for name in engine.documents}
+    paths = {name: folder.path / name for name in engine.reader.documents}
     documents = {name: path.read_text("utf-8") for name, path in paths.items() if path.exists()}
-    testimonies, silent = engine.testimonies(evidence, _lines(folder.log), documents)
+    testimonies, silent = engine.reader.testimonies(evidence, _lines(folder.log), documents)
     logged = testimonies["log"]
     timelines = _timelines(evidence, folder.samples)
     if evidence.sampling is not None:

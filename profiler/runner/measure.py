@@ -83,7 +83,9 @@ class _Start:
             "engine_version": run.choice.version,
             "launched_settings": run.launch.settings,
             "command": self._redactor.args(run.command(run.spec.model_source)),
-            "env": self._redactor.env(run.engine.memory_variables(self._env) | run.launch.env),
+            "env": self._redactor.env(
+                run.engine.launcher.memory_variables(self._env) | run.launch.env
+            ),
             "machine": run.machine,
             "notes": run.launch.notes,
         }
@@ -146,7 +148,7 @@ class _Start:
         if self.lost_its_port:
             ending, load = Ending.DIED, None
             self._problems["port"] = "Another server took its port, three times over."
-            for name in run.engine.documents:
+            for name in run.engine.reader.documents:
                 (self._folder.path / name).unlink(missing_ok=True)
         return {
             "command": self._redactor.args(server.command),
@@ -164,7 +166,7 @@ class _Start:
             scratch = Path(name)
             self._env |= {each: str(scratch / each.lower()) for each in run.launch.socket_variables}
             if run.spec.compile_cache == "cold":
-                self._env |= run.engine.empty_cache_env(scratch)
+                self._env |= run.engine.launcher.empty_cache_env(scratch)
             if path is None or path.is_dir() or run.config is None:
                 yield scratch, run.spec.model_source
                 return
@@ -207,7 +209,7 @@ class _Start:
         return Ending.DIED, load
 
     def _fetch_documents(self, server: Server) -> None:
-        for name, call in self._run.engine.documents.items():
+        for name, call in self._run.engine.reader.documents.items():
             try:
                 text = server.client.fetch(call)
             except ConnectionError as error:
@@ -220,7 +222,9 @@ class _Start:
 
         engine, config = self._run.engine, self._run.config or {}
         calls = [
-            engine.completion(model, prompt, workload.output_tokens, server.command, self._env)
+            engine.launcher.completion(
+                model, prompt, workload.output_tokens, server.command, self._env
+            )
             for prompt in distinct_prompts(workload.prompt_lengths, config.get("vocab_size"))
         ]
 

@@ -10,7 +10,7 @@ from profiler.core.constants import Calibration
 from profiler.core.errors import InputError, KvscopeError, MachineError
 from profiler.core.machine import Machine
 from profiler.core.search import Search
-from profiler.engines import get_engine
+from profiler.engines.registry import get_engine
 from profiler.estimate.hopeless import why_hopeless
 from profiler.runner.limit import first_try
 from profiler.runner.planned_run import PlannedRun
@@ -69,14 +69,14 @@ def plan_sweep(
     runs: dict[str, PlannedRun] = {}
     for asked in scenario.runs:
         engine = get_engine(asked.engine.name)
-        spec, collapse_note = engine.without_inert_settings(asked, machine)
+        spec, collapse_note = engine.launcher.without_inert_settings(asked, machine)
         needed = spec.settings.device_count
         choice = choose(spec.engine, machine.backend)
         run = PlannedRun(
             spec=spec,
             machine=machine.model_copy(update={"devices": machine.devices[:needed]}),
             choice=choice,
-            launch=engine.launch(spec, choice.version, machine),
+            launch=engine.launcher.launch(spec, choice.version, machine),
             config=find_config(spec.model_source, spec.settings.revision),
             obstacle=_too_few_devices(needed, machine),
             calibration=calibration,

@@ -19,8 +19,9 @@ from profiler.core.prediction import Prediction
 from profiler.core.redaction import Redactor
 from profiler.core.request import Request
 from profiler.core.spec import RunSpec
-from profiler.engines import get_engine
-from profiler.engines.base import Engine, Launch
+from profiler.engines.base import Engine
+from profiler.engines.base.launch import Launch
+from profiler.engines.registry import get_engine
 from profiler.estimate.run_request import predict_run, request_of_run
 
 
@@ -73,7 +74,7 @@ class PlannedRun:
         spec = self.spec.model_copy(
             update={"settings": self.spec.settings.replace(**{name: value})}
         )
-        launch = self.engine.launch(spec, self.choice.version, self.machine)
+        launch = self.engine.launcher.launch(spec, self.choice.version, self.machine)
         return replace(self, spec=spec, launch=launch)
 
     def on(self, devices: Sequence[Device], has_neighbours: bool) -> "PlannedRun":
@@ -95,11 +96,11 @@ class PlannedRun:
         """The server's own. A container inherits only what it needs to reach the Hub."""
         if image := self.choice.image:
             inherited = hub_variables(os.environ | self.spec.env)
-            inherited |= self.engine.empty_cache_env(image.compile_cache)
-            env = self.engine.environment(inherited, self.launch)
+            inherited |= self.engine.launcher.empty_cache_env(image.compile_cache)
+            env = self.engine.launcher.environment(inherited, self.launch)
             env |= image.visibility_env(self.machine.devices)
             return env | self._own_caches(image.compile_cache, {})
-        env = self.engine.environment(os.environ, self.launch)
+        env = self.engine.launcher.environment(os.environ, self.launch)
         if self.choice.bin_dir:
             env["PATH"] = os.pathsep.join([str(self.choice.bin_dir), env.get("PATH", os.defpath)])
         if self.machine.devices:
@@ -111,7 +112,7 @@ class PlannedRun:
         if not (self.has_neighbours and self.machine.devices):
             return {}
         card = self.machine.devices[0].uuid
-        caches = self.engine.empty_cache_env(root / card).items()
+        caches = self.engine.launcher.empty_cache_env(root / card).items()
         return {name: str(Path(env[name], card)) if env.get(name) else own for name, own in caches}
 
     def container(self, model: Path | None, scratch: Path | None = None) -> Container | None:
@@ -128,7 +129,7 @@ class PlannedRun:
         )
 
     def request(self) -> Request:
-        env = self.engine.memory_variables(self.environment())
+        env = self.engine.launcher.memory_variables(self.environment())
         settings, version = self.launch.settings, self.choice.version
         return request_of_run(self.spec, settings, version, self.machine, env)
 

@@ -10,8 +10,8 @@ from profiler.capture.install.existing import installed_version, is_python
 from profiler.core.errors import InputError
 from profiler.core.machine import Backend
 from profiler.core.spec import EngineSpec
-from profiler.engines.transformers.engine import CHILD
 from profiler.engines.transformers.job import PINNED_RELEASE
+from profiler.engines.transformers.launcher import CHILD
 
 _OLDEST_RELEASE = "4.51.0"
 

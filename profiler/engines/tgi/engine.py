@@ -1,66 +1,27 @@
 """TGI, behind the interface in `engines.base`."""
 
-from collections.abc import Mapping, Sequence
-from types import MappingProxyType
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING
 
-from profiler.engines.base import Call, Engine
-from profiler.engines.tgi import launch, metrics, witnesses
-from profiler.engines.tgi.flags import given_options
-from profiler.engines.tgi.log import TgiLogReader
+from profiler.engines.base import Engine
 
-
-class Tgi:
-    health_path = "/health"
-    metrics_path = "/metrics"
-    documents: Mapping[str, Call] = MappingProxyType({witnesses.INFO_FILE: Call("/info")})
-
-    without_inert_settings = staticmethod(launch.with_graphs_that_tgi_has)
-    environment = staticmethod(launch.server_environment)
-    memory_variables = staticmethod(launch.memory_variables)
-    empty_cache_env = staticmethod(launch.empty_cache_env)
-    launch = staticmethod(launch.plan_launch)
-    read_load = staticmethod(metrics.read_load)
-    testimonies = staticmethod(witnesses.hear_witnesses)
-
-    def new_log_reader(self) -> TgiLogReader:
-        return TgiLogReader()
-
-    def address_args(self, host: str, port: int) -> tuple[str, ...]:
-        return "--hostname", host, "--port", str(port)
-
-    def completion(
-        self,
-        model: str,
-        prompt: Sequence[int],
-        output_tokens: int,
-        args: Sequence[str],
-        env: Mapping[str, str],
-    ) -> Call:
-        """TGI takes only text. Each number makes a token or more, and `truncate` cuts the rest."""
-        body = {
-            "inputs": " ".join(map(str, prompt)),
-            "parameters": {
-                "truncate": len(prompt),
-                "max_new_tokens": output_tokens,
-                "do_sample": False,
-                "details": True,
-            },
-        }
-        key = given_options(args, env).get("--api-key")
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
-        return Call("/generate_stream", body, headers, _as_openai_event)
+if TYPE_CHECKING:
+    from profiler.engines.base.launch import Launcher
+    from profiler.engines.base.reading import Reader
 
 
-def _as_openai_event(event: dict[str, Any]) -> dict[str, Any]:
-    if "error" in event:  # TGI reports these inside the stream, after HTTP 200
-        return event
-    details = event.get("details") or {}
-    usage = {
-        "prompt_tokens": details.get("input_length"),  # not in TGI 2.2
-        "completion_tokens": details.get("generated_tokens"),
-    }
-    return {"choices": [event.get("token")], "usage": usage if details else None}
+class Tgi(Engine):
+    name = "tgi"
+    title = "TGI"
 
+    @cached_property
+    def launcher(self) -> "Launcher":
+        from profiler.engines.tgi.launcher import TgiLauncher
 
-ENGINE: Engine = Tgi()
+        return TgiLauncher()
+
+    @cached_property
+    def reader(self) -> "Reader":
+        from profiler.engines.tgi.reader import TgiReader
+
+        return TgiReader()

@@ -10,7 +10,7 @@ from profiler.core.errors import InputError
 from profiler.core.machine import Machine
 from profiler.core.settings import AUTO_FIT, Settings
 from profiler.core.spec import RunSpec
-from profiler.engines.base import Launch
+from profiler.engines.base.launch import Launch
 from profiler.engines.tgi.flags import FLAGS, given_options, launcher_flags
 from profiler.engines.tgi.launch_traits import OLDEST_RELEASE, launch_traits
 from profiler.engines.vllm.launch import without_graph_settings

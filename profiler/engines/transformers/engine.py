@@ -1,99 +1,27 @@
 """Plain Transformers, behind the interface in `engines.base`."""
 
-import json
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from types import MappingProxyType
+from functools import cached_property
+from typing import TYPE_CHECKING
 
-from profiler.core.evidence import LoadReading
-from profiler.core.machine import Machine
-from profiler.core.settings import GRAPH_SETTINGS
-from profiler.core.spec import RunSpec
-from profiler.engines.base import Call, Engine, Launch
-from profiler.engines.transformers import witnesses
-from profiler.engines.transformers.job import job_of, with_workload
+from profiler.engines.base import Engine
 
-CHILD = Path(__file__).parent / "child" / "kvscope_generate.py"
-
-_PRIVATE_ENV = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
-_MEMORY_VARIABLE_PREFIXES = ("PYTORCH_", "CUBLAS_", "CUDA_MODULE_")
-_GPU_SETTINGS = (*GRAPH_SETTINGS, "gpu_memory_utilization")
+if TYPE_CHECKING:
+    from profiler.engines.base.launch import Launcher
+    from profiler.engines.base.reading import Reader
 
 
-class Transformers:
-    health_path = metrics_path = "/"
-    documents: Mapping[str, Call] = MappingProxyType({witnesses.PROBE_FILE: Call("/")})
+class Transformers(Engine):
+    name = "transformers"
+    title = "Transformers"
 
-    testimonies = staticmethod(witnesses.hear_witnesses)
+    @cached_property
+    def launcher(self) -> "Launcher":
+        from profiler.engines.transformers.launcher import TransformersLauncher
 
-    def without_inert_settings(self, spec: RunSpec, machine: Machine) -> tuple[RunSpec, str | None]:
-        settings, notes = with_workload(spec.settings, spec.workload), []
-        if spec.workload is not None:
-            notes.append(
-                "Transformers serves no requests: the workload only gives max_num_seqs and "
-                "max_model_len where they are not set."
-            )
-        inert = [name for name in _GPU_SETTINGS if name in settings.given()]
-        if inert and machine.backend == "cpu":
-            settings = settings.replace(**dict.fromkeys(inert))
-            notes.append(f"On a CPU, runs that differ only in {' or '.join(inert)} are one run.")
-        changed = spec.model_copy(update={"settings": settings, "workload": None})
-        return changed, " ".join(notes) or None
+        return TransformersLauncher()
 
-    def launch(self, spec: RunSpec, version: str | None, machine: Machine) -> Launch:
-        settings, job = spec.settings, job_of(spec.settings, spec.extra_args, bool(machine.devices))
-        decode = job.length - job.prompt
-        notes = [f"It prefills {job.batch} × {job.prompt} tokens, then decodes {decode} more."]
-        if spec.model_path and spec.model_path.is_file() and settings.load_format is None:
-            settings = settings.replace(load_format="dummy")
-            notes.append("The model is a config file alone, so its weights are random (dummy).")
-        if job.capture_sizes:
-            notes.append(f"It captures decode graphs for batches of {list(job.capture_sizes)}.")
-        values = {
-            "device": machine.backend,
-            "batch": job.batch,
-            "prompt": job.prompt,
-            "decode": decode,
-            "dtype": settings.dtype,
-            "quantization": job.quantization,
-            "utilization": settings.gpu_memory_utilization,
-            "revision": settings.revision,
-            "hf-overrides": settings.hf_overrides and json.dumps(settings.hf_overrides),
-        }
-        args = [f"--{name}={value}" for name, value in values.items() if value]
-        args += ["--dummy"] if settings.load_format == "dummy" else []
-        args += ["--trust-remote-code"] if settings.trust_remote_code else []
-        args += ["--capture", *map(str, job.capture_sizes)] if job.capture_sizes else []
-        return Launch(settings, tuple(args), _PRIVATE_ENV | spec.env, tuple(notes))
+    @cached_property
+    def reader(self) -> "Reader":
+        from profiler.engines.transformers.reader import TransformersReader
 
-    def address_args(self, host: str, port: int) -> tuple[str, ...]:
-        return "--host", host, "--port", str(port)
-
-    def environment(self, inherited: Mapping[str, str], launch: Launch) -> dict[str, str]:
-        # An install compiles no bytecode; the first start leaves what the later ones need.
-        return {k: v for k, v in inherited.items() if k != "PYTHONDONTWRITEBYTECODE"} | launch.env
-
-    def memory_variables(self, env: Mapping[str, str]) -> dict[str, str]:
-        return {key: env[key] for key in sorted(env) if key.startswith(_MEMORY_VARIABLE_PREFIXES)}
-
-    def empty_cache_env(self, folder: Path) -> dict[str, str]:
-        return {}  # nothing is compiled
-
-    def new_log_reader(self) -> witnesses.EventReader:
-        return witnesses.EventReader()
-
-    def completion(
-        self,
-        model: str,
-        prompt: Sequence[int],
-        output_tokens: int,
-        args: Sequence[str],
-        env: Mapping[str, str],
-    ) -> Call:
-        raise AssertionError("`without_inert_settings` leaves no workload to send")
-
-    def read_load(self, page: str) -> LoadReading:
-        return LoadReading()
-
-
-ENGINE: Engine = Transformers()
+        return TransformersReader()

@@ -9,7 +9,7 @@ from profiler.core.machine import Machine
 from profiler.core.settings import GRAPH_SETTINGS, Settings
 from profiler.core.spec import RunSpec
 from profiler.core.units import GIB, format_bytes
-from profiler.engines.base import Launch
+from profiler.engines.base.launch import Launch
 from profiler.engines.vllm.flags import serve_flags
 from profiler.engines.vllm.releases import traits_of
 from profiler.engines.vllm.serve_line import flags_with_effect

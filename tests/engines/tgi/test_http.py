@@ -5,7 +5,7 @@ import json
 import pytest
 from jsonschema import Draft4Validator
 
-from profiler.engines import get_engine
+from profiler.engines.registry import get_engine
 from profiler.engines.tgi.info import read_info
 from tests.support import tgi_stand_in as server
 from tests.support.shared import SHARED, needs_shared
@@ -38,9 +38,13 @@ def test_requests_and_answers_keep_to_the_contract(release):
         validator = Draft4Validator(content["schema"] | {"components": api["components"]})
         return [error.message for error in validator.iter_errors(value)]
 
-    args, call = server_args(release), TGI.completion("a/b", [11, 12, 13], 4, (), {})
-    assert "get" in api["paths"][TGI.health_path].keys() & api["paths"][TGI.metrics_path].keys()
-    (document,) = TGI.documents.values()
+    args, call = server_args(release), TGI.launcher.completion("a/b", [11, 12, 13], 4, (), {})
+    assert (
+        "get"
+        in api["paths"][TGI.launcher.health_path].keys()
+        & api["paths"][TGI.reader.metrics_path].keys()
+    )
+    (document,) = TGI.reader.documents.values()
     info = api["paths"][document.path]["get"]["responses"]["200"]
     assert faults(info, server.info(release, args)) == []
     assert server.REPORTED[release] == api["info"]["version"]
@@ -50,7 +54,9 @@ def test_requests_and_answers_keep_to_the_contract(release):
     assert faults(route["requestBody"], call.body | {"parameters": {"ignore_eos": True}})
     events = server.events(release, args, call.body)
     assert [faults(route["responses"]["200"], event) for event in events] == [[]] * 4
-    (refusal,) = server.events(release, args, TGI.completion("a/b", [11], 9999, (), {}).body)
+    (refusal,) = server.events(
+        release, args, TGI.launcher.completion("a/b", [11], 9999, (), {}).body
+    )
     assert faults(route["responses"]["422"], refusal) == []
     assert "error" in call.as_openai_event(refusal)
 
@@ -78,5 +84,5 @@ def test_another_servers_page_is_refused(page):
 
 def test_the_metrics_give_the_batch_size_and_no_kv_use():
     page = "tgi_batch_current_max_tokens 900\n# TYPE x gauge\ntgi_batch_current_size 3\n"
-    assert (TGI.read_load(page).running, TGI.read_load(page).kv_usage) == (3, None)
-    assert TGI.read_load("").running is None
+    assert (TGI.reader.read_load(page).running, TGI.reader.read_load(page).kv_usage) == (3, None)
+    assert TGI.reader.read_load("").running is None

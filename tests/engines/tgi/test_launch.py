@@ -7,7 +7,7 @@ from profiler.core.errors import InputError, MachineError
 from profiler.core.machine import Device, Machine
 from profiler.core.settings import SETTING_KINDS
 from profiler.core.spec import EngineSpec, RunSpec
-from profiler.engines import get_engine
+from profiler.engines.registry import get_engine
 from tests.support import tgi_stand_in
 
 GPU = Machine(devices=(Device(uuid="GPU-1", name="NVIDIA L4", visible_as="0"),))
@@ -15,8 +15,10 @@ TGI = get_engine("tgi")
 
 
 def launch(version="3.3.5", engine=TGI, **keys):
-    spec, _ = engine.without_inert_settings(RunSpec.model_validate({"model": "a/b"} | keys), GPU)
-    return engine.launch(spec, version, GPU)
+    spec, _ = engine.launcher.without_inert_settings(
+        RunSpec.model_validate({"model": "a/b"} | keys), GPU
+    )
+    return engine.launcher.launch(spec, version, GPU)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +55,7 @@ def test_settings_become_flags(settings, flags):
 )
 def test_settings_without_a_flag_become_variables(version, variable):
     settings = {"enable_prefix_caching": False, "enable_chunked_prefill": False}
-    env = TGI.memory_variables(launch(version, settings=settings).env)
+    env = TGI.launcher.memory_variables(launch(version, settings=settings).env)
     assert env.items() >= {variable: "0", "PREFILL_CHUNKING": "0"}.items()
 
 
@@ -123,7 +125,7 @@ def test_other_refusals(keys, cause):
     keys = {"model": "a/b", "engine": {"image": "tgi"}} | keys
     version = keys.pop("version", None)
     with pytest.raises(InputError, match=cause):
-        TGI.launch(RunSpec.model_validate(keys), version, GPU)
+        TGI.launcher.launch(RunSpec.model_validate(keys), version, GPU)
 
 
 def test_vllm_refuses_the_bitsandbytes_that_it_lacks():
@@ -133,7 +135,7 @@ def test_vllm_refuses_the_bitsandbytes_that_it_lacks():
 
 def test_the_shell_cannot_set_the_launchers_flags():
     shell = {"NUM_SHARD": "8", "MAX_BATCH_SIZE": "1", "ATTENTION": "paged", "HF_HOME": "/hub"}
-    env = TGI.environment(shell, launch(env={"TGI_WIGGLE_ROOM": "0.8"}))
+    env = TGI.launcher.environment(shell, launch(env={"TGI_WIGGLE_ROOM": "0.8"}))
     assert (env.keys() & shell.keys(), env["TGI_WIGGLE_ROOM"]) == ({"HF_HOME"}, "0.8")
 
 

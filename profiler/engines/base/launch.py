@@ -1,12 +1,10 @@
-"""What the rest of kvscope needs from an engine. All of it is pure."""
+"""How an engine is started and sent requests. All of it is pure."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from profiler.core.evidence import Evidence, LoadReading, Testimony
-from profiler.core.figures import Phase
 from profiler.core.machine import Machine
 from profiler.core.settings import Settings
 from profiler.core.spec import RunSpec
@@ -40,20 +38,8 @@ class Call:
     """Translates each event of a streamed answer."""
 
 
-class LogReader(Protocol):
-    """Follows a log line by line, live or from a file."""
-
-    phase: Phase
-
-    def feed(self, line: str) -> bool:
-        """Take in one line, and say whether it told us anything."""
-
-
-class Engine(Protocol):
+class Launcher(Protocol):
     health_path: str
-    metrics_path: str
-    documents: Mapping[str, Call]
-    """What to fetch from an idle server, by the name of the file that it is saved in."""
 
     def without_inert_settings(self, spec: RunSpec, machine: Machine) -> tuple[RunSpec, str | None]:
         """Drop the settings that mean nothing on this machine, and say so."""
@@ -81,12 +67,3 @@ class Engine(Protocol):
         env: Mapping[str, str],
     ) -> Call:
         """A streamed request of exact length, to a server started with `args` and `env`."""
-
-    def new_log_reader(self) -> LogReader: ...
-
-    def read_load(self, page: str) -> LoadReading: ...
-
-    def testimonies(
-        self, evidence: Evidence, log: Iterable[str], documents: Mapping[str, str]
-    ) -> tuple[dict[str, Testimony], dict[str, str]]:
-        """What each witness says, most trusted first, and why any other is silent."""

@@ -1,0 +1,29 @@
+"""The engines that kvscope has. A new one is a line in `ENGINES`."""
+
+from functools import cache
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
+
+from profiler.core.errors import InputError, did_you_mean
+
+if TYPE_CHECKING:
+    from profiler.engines.base import Engine
+
+ENGINES = {
+    "vllm": "profiler.engines.vllm.engine:Vllm",
+    "tgi": "profiler.engines.tgi.engine:Tgi",
+    "transformers": "profiler.engines.transformers.engine:Transformers",
+}
+"""By name, where the engine's class is. A log or a server is tried against them in this order."""
+
+
+@cache
+def get_engine(name: str) -> "Engine":
+    if name not in ENGINES:
+        raise InputError(f"There is no engine {name[:60]!r}. {did_you_mean(name, ENGINES)}")
+    engine: Engine = resolve_name(ENGINES[name])()
+    return engine
+
+
+def all_engines() -> "list[Engine]":
+    return [get_engine(name) for name in ENGINES]
