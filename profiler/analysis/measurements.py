@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from profiler.core.errors import InputError, did_you_mean
 from profiler.core.figures import Outcome, RankFigures
 from profiler.core.json_lines import read_json_lines
-from profiler.core.kinds import as_list
 from profiler.core.request import Request
 from profiler.core.units import GIB
+from profiler.core.value_types import as_list
 from profiler.estimate import read_request
 
 _LARGEST_FIGURE = 2**50
@@ -42,7 +42,7 @@ def _measurement(row: object, where: str, folder: Path) -> Measurement:
     return Measurement(
         id=str(row.get("id", where)),
         model=request.model,
-        request=request._replace(model=_locate(request.model, folder)),
+        request=request.replace(model=_locate(request.model, folder)),
         outcome=Outcome(row.get("outcome", "ok")),
         figures=_in_bytes(row["observed"]),
         assumed=tuple(map(str, as_list(row.get("assumed") or []))),

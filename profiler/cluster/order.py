@@ -11,11 +11,11 @@ from pydantic import ValidationError
 
 from profiler.architecture import Config
 from profiler.core.errors import InputError
-from profiler.core.fields import Data
 from profiler.core.machine import Device, Machine
 from profiler.core.redaction import REDACTED, Redactor, secrets_in
 from profiler.core.search import Search
 from profiler.core.spec import RunSpec
+from profiler.core.value_types import Data
 from profiler.core.version import VERSION
 from profiler.engines.registry import get_engine
 from profiler.scenario import Scenario

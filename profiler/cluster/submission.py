@@ -10,8 +10,8 @@ from pydantic import ValidationError
 
 from profiler.cluster.order import Order
 from profiler.core.errors import InputError
-from profiler.core.fields import Data
 from profiler.core.files import write_atomically
+from profiler.core.value_types import Data
 
 _FOLDER = ".jobs"
 _FILE = "submission.json"

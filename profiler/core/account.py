@@ -1,9 +1,10 @@
 """What an engine that we did not start says of its own set-up."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from profiler.core.settings import SETTING_KINDS
+from profiler.core.settings import SETTING_NAMES, Settings
 
 
 @dataclass
@@ -29,12 +30,9 @@ class Account:
 
 def valid_settings(stated: dict[str, Any]) -> dict[str, Any]:
     """Those of `stated` that are settings with a value that we know, as JSON values."""
-    settings = {}
+    settings: dict[str, Any] = {}
     for name, value in stated.items():
-        if name in SETTING_KINDS and value is not None:
-            try:
-                parsed = SETTING_KINDS[name].parse(value)
-            except ValueError:
-                continue
-            settings[name] = list(parsed) if isinstance(parsed, tuple) else parsed
+        if name in SETTING_NAMES:
+            with suppress(ValueError):
+                settings |= Settings.parse({name: value}).given()
     return settings

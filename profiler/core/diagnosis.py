@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import Field, JsonValue
 
-from profiler.core.fields import Data
 from profiler.core.figures import Phase
+from profiler.core.value_types import Data
 
 
 class Remedy(Data):

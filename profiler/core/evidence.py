@@ -6,11 +6,11 @@ from enum import StrEnum
 
 from pydantic import Field
 
-from profiler.core.fields import Data
 from profiler.core.figures import Outcome, Phase, RankFigures
 from profiler.core.machine import Machine, Sampling
 from profiler.core.settings import Settings
 from profiler.core.spec import RunSpec
+from profiler.core.value_types import Data
 
 SCHEMA_VERSION = 1
 """Of the record and the evidence. Raising it needs a migration in `profiler.store`."""

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from profiler.core.fields import Data
+from profiler.core.value_types import Data
 
 Backend = Literal["cuda", "cpu"]
 

@@ -3,11 +3,10 @@
 import re
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from profiler.core.fields import Count, Data, read_as
-from profiler.core.kinds import SIZE, SWITCH, as_list
 from profiler.core.units import GIB, parse_seconds
+from profiler.core.value_types import Count, Size, StrictData, Switch, as_list
 
 _SLURM_TIME = re.compile(r"(\d+-)?\d+(:\d\d?){0,2}")
 _OWN_OPTIONS = (
@@ -48,15 +47,10 @@ def _sbatch_option(text: str) -> str:
 _Word = Annotated[str, _like(r"\w[\w.,:+@-]*", "gpu-large")]
 _Name = Annotated[str, _like(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", "team-a")]
 _Label = Annotated[str, _like(r"[\w./-]*", "NVIDIA-H100-80GB-HBM3")]
-_Size = Annotated[int, read_as(SIZE)]
 _MANY = BeforeValidator(as_list)
 
 
-class _Section(Data):
-    model_config = ConfigDict(extra="forbid")
-
-
-class _Backend(_Section):
+class _Backend(StrictData):
     runs_per_task: Count = Field(1, description="Runs that one task measures in turn.")
     max_parallel: Count | None = Field(None, description="The most tasks of a job at once.")
     python: str | None = Field(None, description="The Python that runs kvscope there.")
@@ -79,7 +73,7 @@ class Slurm(_Backend):
     )
 
 
-class Toleration(_Section):
+class Toleration(StrictData):
     key: _Label | None = None
     operator: Literal["Exists", "Equal"] | None = None
     value: _Label | None = None
@@ -92,13 +86,13 @@ class Kubernetes(_Backend):
     image: Annotated[str, _like(r"\w([\w.:/@-]|\{version\})*", "NAME:TAG")] | None = Field(
         None, description="By default engine.image, or else vLLM's own."
     )
-    has_kvscope: Annotated[bool, read_as(SWITCH)] = Field(
+    has_kvscope: Switch = Field(
         False, description="The image has kvscope installed, so none is sent or downloaded."
     )
     gpu_resource: _Label = Field("nvidia.com/gpu", description="The resource to ask for, or none.")
     cpus_per_gpu: Count | None = Field(None, description="The cores to request.")
-    memory_per_gpu: _Size | None = Field(None, description="The host memory to request.")
-    shared_memory: _Size = Field(8 * GIB, description="The size of /dev/shm.")
+    memory_per_gpu: Size | None = Field(None, description="The host memory to request.")
+    shared_memory: Size = Field(8 * GIB, description="The size of /dev/shm.")
     node_selector: dict[_Label, _Label] = Field({}, description="Labels that a node must have.")
     tolerations: Annotated[tuple[Toleration, ...], _MANY] = Field(
         (), description="As in a Pod's spec."

@@ -7,12 +7,12 @@ from pydantic import Field, JsonValue
 
 from profiler.core.diagnosis import Diagnosis
 from profiler.core.evidence import SCHEMA_VERSION
-from profiler.core.fields import Data
 from profiler.core.figures import Figures, Outcome, Phase, RankFigures
 from profiler.core.machine import Machine, Sampling
 from profiler.core.prediction import Prediction
 from profiler.core.search import SearchStep
 from profiler.core.spec import Workload
+from profiler.core.value_types import Data
 from profiler.core.watch import Watch
 
 

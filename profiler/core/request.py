@@ -1,55 +1,27 @@
-"""A question to the analytical model."""
+"""The input of a prediction: a model, a GPU, an engine and its settings."""
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
 
-from profiler.core import kinds
-from profiler.core.errors import InputError, did_you_mean, sentence
-from profiler.core.settings import Settings
+from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
-if TYPE_CHECKING:
-    from profiler.core.spec import Workload
+from profiler.core.errors import InputError, did_you_mean
+from profiler.core.settings import NestedSettings, Settings
+from profiler.core.spec import Workload
+from profiler.core.value_types import (
+    DEFAULT_ENGINE,
+    EngineName,
+    Release,
+    Size,
+    StrictData,
+    Text,
+    as_list,
+    describe_errors,
+    one_of,
+)
 
 CPU = "cpu"
 """In place of a GPU's name: the engine's CPU backend."""
-
-
-class Request(NamedTuple):
-    model: str
-    gpu: str
-    gpu_total_bytes: int | None = None
-    engine: str = "vllm"
-    engine_version: str | None = None
-    settings: Settings = Settings()
-    env: Mapping[str, str] = {}
-    extra_args: tuple[str, ...] = ()
-    compile_cache: str | None = None
-    workload: "Workload | None" = None
-
-    @property
-    def on_cpu(self) -> bool:
-        return self.gpu.lower() == CPU
-
-
-def parse_request(data: object) -> Request:
-    """Raises InputError, naming each field that is wrong. Null counts as absent."""
-    if not isinstance(data, Mapping):
-        raise InputError(
-            'A request is an object such as {"model": "Qwen/Qwen3-8B", "gpu": "h100"}.'
-        )
-    faults = [f"'{name}' is missing." for name in ("model", "gpu") if data.get(name) is None]
-    values = {}
-    for name, value in data.items():
-        if name not in _PARSERS:
-            faults.append(f"Unknown key '{name}'. {did_you_mean(str(name), _PARSERS)}")
-        elif value is not None:
-            try:
-                values[name] = _PARSERS[name](value)
-            except ValueError as error:
-                faults.append(sentence(str(error) if name == "settings" else f"{name}: {error}"))
-    if faults:
-        raise InputError(" ".join(faults))
-    return Request(**values)
 
 
 def _word(value: object) -> str:
@@ -58,34 +30,57 @@ def _word(value: object) -> str:
     return str(value)
 
 
-def _env(value: object) -> dict[str, str]:
+def _variables(value: object) -> dict[str, str]:
     if not isinstance(value, Mapping):
         raise ValueError("expected a mapping of names to values")
     return {str(name): _word(text) for name, text in value.items()}
 
 
-def _workload(value: object) -> "Workload":
-    from pydantic import ValidationError
+_Word = Annotated[str, BeforeValidator(_word)]
 
-    from profiler.core.spec import Workload
 
+class Request(StrictData):
+    model: Text
+    gpu: _Word
+    gpu_total_bytes: Size | None = None
+    engine: EngineName = DEFAULT_ENGINE
+    engine_version: Release | None = None
+    settings: NestedSettings = Field(default_factory=Settings)
+    env: Annotated[dict[str, str], BeforeValidator(_variables)] = Field(default_factory=dict)
+    extra_args: Annotated[tuple[_Word, ...], BeforeValidator(as_list)] = ()
+    compile_cache: Annotated[str, one_of("cold", "warm")] | None = None
+    workload: Workload | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_null_as_absent(cls, given: object) -> object:
+        if not isinstance(given, Mapping):
+            raise ValueError(
+                'A request is an object such as {"model": "Qwen/Qwen3-8B", "gpu": "h100"}.'
+            )
+        return {key: value for key, value in given.items() if value is not None or key not in _KEYS}
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.gpu.lower() == CPU
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with `changes`, which are not validated."""
+        return self.model_copy(update=changes)
+
+
+_KEYS = frozenset(Request.model_fields)
+
+
+def parse_request(data: object) -> Request:
+    """Raises InputError, naming each field that is wrong."""
     try:
-        return Workload.model_validate(value)
+        return Request.model_validate(data)
     except ValidationError as error:
-        fault = error.errors()[0]
-        cause = fault["msg"].removeprefix("Value error, ")
-        raise ValueError(": ".join([*map(str, fault["loc"][:1]), cause])) from error
+        items = data.items() if isinstance(data, Mapping) else ()
+        given = [key for key, value in items if value is not None or key not in _KEYS]
+        raise InputError(describe_errors(error, given, _describe_unknown)) from None
 
 
-_PARSERS: dict[str, Callable[[object], Any]] = {
-    "model": kinds.TEXT.parse,
-    "gpu": _word,
-    "gpu_total_bytes": kinds.SIZE.parse,
-    "engine": kinds.ENGINE.parse,
-    "engine_version": kinds.RELEASE.parse,
-    "settings": Settings.parse,
-    "env": _env,
-    "extra_args": lambda value: tuple(map(_word, kinds.as_list(value))),
-    "compile_cache": kinds.one_of("cold", "warm").parse,
-    "workload": _workload,
-}
+def _describe_unknown(key: str) -> str:
+    return f"Unknown key '{key}'. {did_you_mean(key, _KEYS)}"

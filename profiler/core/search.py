@@ -2,20 +2,19 @@
 
 from typing import Annotated
 
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
-from profiler.core.fields import Count, Data, read_as
-from profiler.core.kinds import one_of
+from profiler.core.value_types import Count, Data, StrictData, one_of
 
 LIMIT = "limit"
 """The name under which a found limit is gated like a figure."""
-SEARCHABLE = one_of("max_model_len", "max_num_seqs", aliases={"batch_size": "max_num_seqs"})
+Searchable = Annotated[
+    str, one_of("max_model_len", "max_num_seqs", aliases={"batch_size": "max_num_seqs"})
+]
 
 
-class Search(Data):
-    model_config = ConfigDict(extra="forbid")
-
-    largest: Annotated[str, read_as(SEARCHABLE)] = Field(
+class Search(StrictData):
+    largest: Searchable = Field(
         "max_model_len", description="The setting to search: max_model_len or max_num_seqs."
     )
     up_to: Count | None = Field(None, description="The largest value to try.")

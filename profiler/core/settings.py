@@ -1,14 +1,35 @@
 """The engine settings that shape memory, under vLLM's argument names."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Self
 
-from profiler.core import kinds
-from profiler.core.errors import did_you_mean, sentence
-from profiler.core.kinds import COUNT, SWITCH, WORD, Kind, one_of
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    model_serializer,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
+
+from profiler.core.errors import did_you_mean
 from profiler.core.units import parse_count
+from profiler.core.value_types import (
+    Count,
+    LowercaseText,
+    Size,
+    StrictData,
+    Switch,
+    Text,
+    Utilization,
+    as_list,
+    describe_errors,
+    one_of,
+    read_with,
+    typed_or_text,
+)
 
 AUTO_FIT = -1
 ALIASES = {
@@ -61,10 +82,10 @@ def _context_length(value: object) -> int:
     return length
 
 
-def _capture_sizes(value: object) -> tuple[int, ...]:
-    if not kinds.as_list(value):
+def _capture_sizes(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    if not sizes:
         raise ValueError("needs at least 1 item")
-    return tuple(sorted(set(map(COUNT.parse, kinds.as_list(value)))))
+    return tuple(sorted(set(sizes)))
 
 
 def _json_object(value: object) -> dict[str, Any]:
@@ -77,82 +98,78 @@ def _json_object(value: object) -> dict[str, Any]:
     return copy
 
 
-_CONTEXT_LENGTH = Kind(
-    _context_length, kinds.typed_or_text("integer", "^(auto|[0-9][0-9,_.]*[kKmM]?)$")
-)
-_DTYPE = one_of("auto", "float16", "bfloat16", "float32", aliases=_DTYPE_ALIASES | _FLOAT32_ALIASES)
-_KV_CACHE_DTYPE = one_of(*KV_CACHE_DTYPES, aliases=_DTYPE_ALIASES)
-_GRAPH_MODE = one_of(*GRAPH_MODES, aliases={"off": "NONE", "false": "NONE"})
-_CAPTURE_SIZES = Kind(_capture_sizes, lambda: {"type": "array"})
-_JSON_OBJECT = Kind(_json_object, lambda: {"type": "object"})
+_CONTEXT_LENGTH_SCHEMA = typed_or_text("integer", "^(auto|[0-9][0-9,_.]*[kKmM]?)$")
+_ContextLength = Annotated[int, read_with(_context_length, _CONTEXT_LENGTH_SCHEMA)]
+_Dtype = Annotated[
+    str, one_of("auto", "float16", "bfloat16", "float32", aliases=_DTYPE_ALIASES | _FLOAT32_ALIASES)
+]
+_KvCacheDtype = Annotated[str, one_of(*KV_CACHE_DTYPES, aliases=_DTYPE_ALIASES)]
+_GraphMode = Annotated[str, one_of(*GRAPH_MODES, aliases={"off": "NONE", "false": "NONE"})]
+_CaptureSizes = Annotated[
+    tuple[Count, ...], BeforeValidator(as_list), AfterValidator(_capture_sizes)
+]
+_JsonObject = Annotated[dict[str, Any], BeforeValidator(_json_object)]
 
 
-def _setting(kind: Kind, description: str) -> Any:
-    return field(default=None, metadata={"kind": kind, "description": description})
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
+class Settings(StrictData):
     """None means the engine's own default, and is left out of the JSON."""
 
-    max_model_len: int | None = _setting(_CONTEXT_LENGTH, "Longest request, in tokens.")
-    max_num_seqs: int | None = _setting(COUNT, "Batch size: most requests in one step.")
-    max_num_batched_tokens: int | None = _setting(COUNT, "Most tokens in one step.")
-    gpu_memory_utilization: float | None = _setting(
-        kinds.UTILIZATION, "Share of the device that the engine may budget."
+    max_model_len: _ContextLength | None = Field(None, description="Longest request, in tokens.")
+    max_num_seqs: Count | None = Field(None, description="Batch size: most requests in one step.")
+    max_num_batched_tokens: Count | None = Field(None, description="Most tokens in one step.")
+    gpu_memory_utilization: Utilization | None = Field(
+        None, description="Share of the device that the engine may budget."
     )
-    kv_cache_memory_bytes: int | None = _setting(
-        kinds.SIZE, "Fixed KV pool per device. vLLM then skips its profiling."
+    kv_cache_memory_bytes: Size | None = Field(
+        None, description="Fixed KV pool per device. vLLM then skips its profiling."
     )
-    num_gpu_blocks_override: int | None = _setting(COUNT, "Fixed number of KV blocks.")
-    block_size: int | None = _setting(COUNT, "Tokens per KV block.")
-    dtype: str | None = _setting(_DTYPE, "auto, float16, bfloat16 or float32.")
-    kv_cache_dtype: str | None = _setting(_KV_CACHE_DTYPE, "auto, fp8, and so on.")
-    quantization: str | None = _setting(WORD, "Weight quantization method.")
-    tensor_parallel_size: int | None = _setting(COUNT, "Devices that split each layer.")
-    pipeline_parallel_size: int | None = _setting(COUNT, "Pipeline stages.")
-    cudagraph_mode: str | None = _setting(_GRAPH_MODE, ", ".join(GRAPH_MODES) + ".")
-    cudagraph_capture_sizes: tuple[int, ...] | None = _setting(
-        _CAPTURE_SIZES, "Batch sizes to capture graphs for."
+    num_gpu_blocks_override: Count | None = Field(None, description="Fixed number of KV blocks.")
+    block_size: Count | None = Field(None, description="Tokens per KV block.")
+    dtype: _Dtype | None = Field(None, description="auto, float16, bfloat16 or float32.")
+    kv_cache_dtype: _KvCacheDtype | None = Field(None, description="auto, fp8, and so on.")
+    quantization: LowercaseText | None = Field(None, description="Weight quantization method.")
+    tensor_parallel_size: Count | None = Field(None, description="Devices that split each layer.")
+    pipeline_parallel_size: Count | None = Field(None, description="Pipeline stages.")
+    cudagraph_mode: _GraphMode | None = Field(None, description=", ".join(GRAPH_MODES) + ".")
+    cudagraph_capture_sizes: _CaptureSizes | None = Field(
+        None, description="Batch sizes to capture graphs for."
     )
-    max_cudagraph_capture_size: int | None = _setting(
-        COUNT, "Largest batch size to capture a graph for."
+    max_cudagraph_capture_size: Count | None = Field(
+        None, description="Largest batch size to capture a graph for."
     )
-    enforce_eager: bool | None = _setting(SWITCH, "No graphs and no torch.compile.")
-    enable_prefix_caching: bool | None = _setting(SWITCH, "Reuse shared prefixes.")
-    enable_chunked_prefill: bool | None = _setting(SWITCH, "Split long prompts.")
-    enable_extensible_kv_cache: bool | None = _setting(
-        SWITCH, "Size the pool after graph capture (vLLM 0.34 and later)."
+    enforce_eager: Switch | None = Field(None, description="No graphs and no torch.compile.")
+    enable_prefix_caching: Switch | None = Field(None, description="Reuse shared prefixes.")
+    enable_chunked_prefill: Switch | None = Field(None, description="Split long prompts.")
+    enable_extensible_kv_cache: Switch | None = Field(
+        None, description="Size the pool after graph capture (vLLM 0.34 and later)."
     )
-    load_format: str | None = _setting(WORD, "`dummy` skips the weight download.")
-    revision: str | None = _setting(kinds.TEXT, "Branch, tag or commit of a Hub model.")
-    hf_overrides: dict[str, Any] | None = _setting(
-        _JSON_OBJECT, "Values that replace those in the model's config."
+    load_format: LowercaseText | None = Field(
+        None, description="`dummy` skips the weight download."
     )
-    trust_remote_code: bool | None = _setting(SWITCH, "Let the model run its own code.")
-    skip_tokenizer_init: bool | None = _setting(SWITCH, "For a model with no tokenizer.")
+    revision: Text | None = Field(None, description="Branch, tag or commit of a Hub model.")
+    hf_overrides: _JsonObject | None = Field(
+        None, description="Values that replace those in the model's config."
+    )
+    trust_remote_code: Switch | None = Field(None, description="Let the model run its own code.")
+    skip_tokenizer_init: Switch | None = Field(None, description="For a model with no tokenizer.")
 
+    @model_validator(mode="before")
     @classmethod
-    def parse(cls, given: object) -> Self:
-        """Read names and values as people type them. Raises ValueError, naming each fault."""
+    def _accept_other_spellings(cls, given: object) -> object:
         if not isinstance(given, Mapping):
             raise ValueError("settings must be a mapping of names to values.")
-        values, faults = {}, []
-        for key, value in given.items():
-            name = canonical_name(str(key))
-            if name in values:
-                faults.append(f"{name} is given twice, under two spellings.")
-            elif name not in SETTING_KINDS:
-                faults.append(f"Unknown setting '{key}'. {did_you_mean(name, SETTING_KINDS)}")
-            else:
-                try:
-                    values[name] = None if value is None else SETTING_KINDS[name].parse(value)
-                except ValueError as error:
-                    faults.append(sentence(f"{name}: {error}"))
-        if faults:
-            raise ValueError(" ".join(faults))
-        return cls(**values)
+        return dict(zip(_field_names(given), given.values(), strict=True))
 
+    @classmethod
+    def parse(cls, given: Any) -> Self:
+        """Read names and values as people type them. Raises ValueError, naming each fault."""
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            names = _field_names(given) if isinstance(given, Mapping) else ()
+            raise ValueError(describe_errors(error, names, _describe_unknown)) from None
+
+    @model_serializer
     def given(self) -> dict[str, Any]:
         """The settings that are set, as JSON values."""
         return {
@@ -169,17 +186,39 @@ class Settings:
     def device_count(self) -> int:
         return (self.tensor_parallel_size or 1) * (self.pipeline_parallel_size or 1)
 
-    @classmethod
-    def __get_pydantic_core_schema__(cls, *_: object) -> Any:
-        """Lets a stored model hold settings."""
-        from pydantic_core import core_schema
 
-        return core_schema.no_info_plain_validator_function(
-            lambda value: value if isinstance(value, cls) else cls.parse(value),
-            serialization=core_schema.plain_serializer_function_ser_schema(cls.given),
-        )
-
-
-SETTING_KINDS: dict[str, Kind] = {each.name: each.metadata["kind"] for each in fields(Settings)}
-SWITCHES = frozenset(name for name, kind in SETTING_KINDS.items() if kind is SWITCH)
+SETTING_NAMES = tuple(Settings.model_fields)
+SWITCHES = frozenset(
+    name for name, field in Settings.model_fields.items() if field.annotation == Switch | None
+)
 """The settings whose flags take no value."""
+
+
+def _field_names(keys: Iterable[object]) -> list[str]:
+    """An unknown key stays as typed, and a repeated one becomes unknown, so both are reported."""
+    names: list[str] = []
+    for key in map(str, keys):
+        name = key if key in SETTING_NAMES else canonical_name(key)
+        name = name if name in SETTING_NAMES else key
+        while name in names:
+            name = f"-{name}"
+        names.append(name)
+    return names
+
+
+def _describe_unknown(key: str) -> str:
+    name = canonical_name(key)
+    if name in SETTING_NAMES:
+        return f"{name} is given twice, under two spellings."
+    return f"Unknown setting '{key}'. {did_you_mean(name, SETTING_NAMES)}"
+
+
+def _parse_nested(given: object) -> Settings:
+    try:
+        return Settings.parse(given)
+    except ValueError as error:
+        raise PydanticCustomError("described", "{message}", {"message": str(error)}) from None
+
+
+NestedSettings = Annotated[Settings, BeforeValidator(_parse_nested)]
+"""For a field of another model, which then gives the messages of `Settings.parse`."""

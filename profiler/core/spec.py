@@ -6,26 +6,29 @@ from typing import Annotated, Any
 
 from pydantic import (
     BeforeValidator,
-    ConfigDict,
     Field,
     SerializerFunctionWrapHandler,
     model_serializer,
 )
 
-from profiler.core.fields import Count, Data, Release, Seconds, read_as
-from profiler.core.kinds import ENGINE, as_list, one_of
-from profiler.core.settings import Settings
+from profiler.core.settings import NestedSettings, Settings
+from profiler.core.value_types import (
+    DEFAULT_ENGINE,
+    Count,
+    EngineName,
+    Release,
+    Seconds,
+    StrictData,
+    as_list,
+    one_of,
+)
 
-CompileCacheChoice = Annotated[str, read_as(one_of("cold", "warm", "shared"))]
-ContainerRuntime = Annotated[str, read_as(one_of("docker", "apptainer"))]
+CompileCacheChoice = Annotated[str, one_of("cold", "warm", "shared")]
+ContainerRuntime = Annotated[str, one_of("docker", "apptainer")]
 
 
-class _Strict(Data):
-    model_config = ConfigDict(extra="forbid")
-
-
-class EngineSpec(_Strict):
-    name: Annotated[str, read_as(ENGINE)] = "vllm"
+class EngineSpec(StrictData):
+    name: EngineName = DEFAULT_ENGINE
     version: Release | None = Field(None, description="Installed on demand if it is not at hand.")
     command: tuple[str, ...] | None = Field(
         None,
@@ -43,7 +46,7 @@ class EngineSpec(_Strict):
         return {name: value for name, value in fields if value or name not in ("image", "runtime")}
 
 
-class Workload(_Strict):
+class Workload(StrictData):
     """Requests that are all in flight at once."""
 
     concurrency: Annotated[Count, Field(le=10_000)] = Field(
@@ -70,20 +73,20 @@ class Workload(_Strict):
         return f"{self.concurrency}×({prompts}+{self.output_tokens})"
 
 
-class Timeouts(_Strict):
+class Timeouts(StrictData):
     startup: Seconds = Field(1800, description="From launch until the server is healthy.")
     workload: Seconds = Field(600, description="For all requests to finish.")
     shutdown: Seconds = Field(20, description="Between SIGTERM and SIGKILL.")
     release: Seconds = Field(30, description="For device memory to return to its baseline.")
 
 
-class RunSpec(_Strict):
+class RunSpec(StrictData):
     model: str
     """As written in the scenario: a Hub id or a path."""
     model_path: Path | None = Field(None, exclude=True)
     """Where a local model is on this machine."""
     engine: EngineSpec = Field(default_factory=EngineSpec)
-    settings: Settings = Field(default_factory=Settings)
+    settings: NestedSettings = Field(default_factory=Settings)
     env: dict[str, str] = Field(default_factory=dict)
     extra_args: tuple[str, ...] = ()
     workload: Workload | None = None

@@ -5,7 +5,7 @@ from itertools import pairwise
 from math import ceil
 from statistics import median
 
-from profiler.core.fields import Data
+from profiler.core.value_types import Data
 
 _MOST_MOMENTS_KEPT = 300
 

@@ -1,6 +1,6 @@
 """One folder per serving engine: its flags, evidence reader, probe and sizing rules.
 
-The folders have the names in `core.kinds.ENGINE_TITLES`.
+The folders have the names in `core.value_types.ENGINE_TITLES`.
 """
 
 from importlib import import_module

@@ -48,7 +48,7 @@ def _with_more_room(request: Request, prediction: Prediction) -> Request:
     pool = interval.get("kv_cache_bytes")
     gain = max(lighter, pool[1] - known["kv_cache_bytes"] if pool else 0)
     share = prediction.settings["gpu_memory_utilization"]
-    return request._replace(
+    return request.replace(
         gpu_total_bytes=prediction.gpu_total_bytes + round(gain / share),
         settings=request.settings.replace(
             **{name: prediction.settings[name] for name in _CHOSEN_BY_THE_CARD}

@@ -79,7 +79,7 @@ def problem_of(request: Request, config: Config | None = None, gpu: Gpu | None =
     if request.extra_args:  # a setting may hide among the flags, as -O0 or -tp 2
         line = parse_serve_line([request.model, *request.extra_args])
         request = parse_request(
-            request._asdict()
+            dict(request)
             | {"settings": request.settings.given() | line.settings, "extra_args": line.extra_args}
         )
     _refuse_what_is_not_modelled(request)

@@ -3,7 +3,7 @@
 import json
 
 from profiler.core.request import Request, parse_request
-from profiler.core.settings import SETTING_KINDS, canonical_name
+from profiler.core.settings import SETTING_NAMES, canonical_name
 from profiler.engines.vllm.serve_line import effect_of
 
 
@@ -14,7 +14,7 @@ def read_request(data: object) -> Request:
     settings, flags = {}, []
     for key, value in data["settings"].items():
         name = canonical_name(str(key))
-        if name in SETTING_KINDS or effect_of(name) == "unknown":
+        if name in SETTING_NAMES or effect_of(name) == "unknown":
             settings[key] = value
         elif value is not None and value is not False:
             flags.append(f"--{name.replace('_', '-')}")
@@ -22,4 +22,4 @@ def read_request(data: object) -> Request:
                 [] if value is True else [value if isinstance(value, str) else json.dumps(value)]
             )
     request = parse_request(data | {"settings": settings})
-    return request._replace(extra_args=(*request.extra_args, *flags))
+    return request.replace(extra_args=(*request.extra_args, *flags))

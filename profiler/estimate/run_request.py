@@ -24,7 +24,7 @@ def request_of_run(
     """It holds what was asked for, and no figure that the run measured."""
     device = machine.devices[0] if machine.devices else None
     asked_cache = None if spec.compile_cache == "shared" else spec.compile_cache
-    return Request(
+    return Request.model_construct(
         model=spec.model,
         gpu=device.name if device else CPU,
         gpu_total_bytes=(device.cuda_total_bytes or None) if device else None,

@@ -9,7 +9,7 @@ import pandas as pd
 from profiler.core.figures import FIGURE_NAMES, Figures, RankFigures
 from profiler.core.prediction import Baselines
 from profiler.core.record import Record, WorkloadResult
-from profiler.core.settings import SETTING_KINDS
+from profiler.core.settings import SETTING_NAMES
 from profiler.report.graph_overhead import graph_overheads
 from profiler.report.text import show_value
 
@@ -78,7 +78,7 @@ def baseline_errors(record: Record) -> dict[str, float | None]:
 def run_frame(records: Sequence[Record]) -> pd.DataFrame:
     """One row per run: its settings, then observed, predicted and error for every figure."""
     used = {name for record in records for name in record.settings}
-    settings = [name for name in SETTING_KINDS if name in used]
+    settings = [name for name in SETTING_NAMES if name in used]
     settings += sorted(used - set(settings))
     rows = [
         _identity(record)

@@ -6,8 +6,8 @@ from itertools import groupby
 from profiler.analysis.plan import Plan, Trial
 from profiler.analysis.plan.question import RulePick
 from profiler.analysis.plan.trial import UNKNOWN_CAPABILITY
-from profiler.core.kinds import ENGINE_TITLES
 from profiler.core.units import GB, GIB
+from profiler.core.value_types import ENGINE_TITLES
 from profiler.report.layout import Section, with_content
 from profiler.report.text import UNKNOWN, numbered_remarks, show_value
 

@@ -3,9 +3,9 @@
 from profiler.architecture import Checkpoint
 from profiler.core.constants import Calibration, Setup
 from profiler.core.figures import Outcome
-from profiler.core.kinds import ENGINE_TITLES
 from profiler.core.prediction import Prediction
 from profiler.core.units import GB, format_bytes
+from profiler.core.value_types import ENGINE_TITLES
 from profiler.estimate.rules import KV_RULE_FACTOR, PARAMETER_RULE_FACTOR, kv_rule, parameter_rule
 from profiler.report.layout import Section
 from profiler.report.text import LABELS, show_figure, show_value

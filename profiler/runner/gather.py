@@ -9,8 +9,8 @@ from profiler.analysis.compare.asked import release_order
 from profiler.analysis.measurements import read_measurements
 from profiler.core.errors import InputError
 from profiler.core.json_lines import read_json_lines
-from profiler.core.kinds import RELEASE
 from profiler.core.record import Record
+from profiler.core.value_types import Release, parse_as
 from profiler.runner.importing import find_logs, import_log
 from profiler.runner.published import record_of_measurement
 from profiler.runner.subject import Hints
@@ -57,7 +57,7 @@ def _read_selection(source: Path, hints: Hints) -> Gathered:
         return _read(source, hints)
     whole = _read(Path(selection[1]), hints)
     try:
-        version = RELEASE.parse(selection[2])
+        version = parse_as(Release, selection[2])
     except ValueError as error:
         raise InputError(f"{source}: {error}.") from error
     found = [each for each in whole.found if each.record.engine_version == version]

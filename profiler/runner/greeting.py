@@ -9,7 +9,7 @@ from profiler.capture.remote import Remote, StatusError, UnreachableError
 from profiler.core.account import Account
 from profiler.core.errors import InputError, MachineError
 from profiler.core.evidence import LoadReading, Testimony
-from profiler.core.kinds import ENGINE_TITLES
+from profiler.core.value_types import ENGINE_TITLES
 from profiler.engines.tgi import served as tgi
 from profiler.engines.vllm import served as vllm
 

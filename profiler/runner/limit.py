@@ -140,7 +140,7 @@ def _hint(run: PlannedRun, record: Record, setting: str) -> int | None:
         with suppress(InputError, RefusedSettingsError):
             request = run.request()
             if size := record.effective_settings.get("block_size"):
-                request = request._replace(settings=request.settings.replace(block_size=size))
+                request = request.replace(settings=request.settings.replace(block_size=size))
             return longest_context(problem_of(request, run.config), blocks)
     return capacity.tokens if (capacity := capacity_of(record)) else None
 

@@ -55,7 +55,7 @@ class Finished(NamedTuple):
             for name, content in evidence.items():
                 write_atomically(draft.path / name, content)
             if self.request and self.config:
-                request = self.request._asdict() | {"settings": self.request.settings.given()}
+                request = dict(self.request) | {"settings": self.request.settings.given()}
                 write_atomically(draft.request, json.dumps(request, indent=2))
                 write_atomically(draft.model_config, json.dumps(self.config, indent=2))
             draft.write_record(self.record)
@@ -71,7 +71,7 @@ def record_of(heard: Hearsay, hints: Hints) -> Finished:
         reasons |= testimony.not_applicable
     subject = subject_of(account, shown, hints)
     cache = next(filter(None, (each.compile_cache for each in testimonies.values())), None)
-    request = subject.request and subject.request._replace(compile_cache=cache)
+    request = subject.request and subject.request.replace(compile_cache=cache)
     prediction, no_prediction = (
         predict_run(request, subject.config, hints.calibration) if request else (None, None)
     )

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from profiler.architecture import Config, load_config, read_architecture
 from profiler.architecture.hub import cached_snapshot
@@ -13,10 +13,10 @@ from profiler.architecture.shipped import shipped_config, shipped_models
 from profiler.core.account import Account
 from profiler.core.constants import Calibration
 from profiler.core.errors import InputError, sentence
-from profiler.core.kinds import RELEASE, one_of
 from profiler.core.request import CPU, Request
 from profiler.core.settings import Settings
 from profiler.core.units import GIB
+from profiler.core.value_types import Release, one_of, parse_as
 from profiler.estimate import load_calibration
 from profiler.hardware import catalogue, find_gpu
 
@@ -51,8 +51,8 @@ class Hints:
     ) -> "Hints":
         """Raises InputError."""
         try:
-            engine = engine and one_of("vllm", "tgi").parse(engine)
-            version = engine_version and RELEASE.parse(engine_version)
+            engine = engine and parse_as(Annotated[str, one_of("vllm", "tgi")], engine)
+            version = engine_version and parse_as(Release, engine_version)
             given = Settings.parse(settings or {})
         except ValueError as error:
             raise InputError(sentence(str(error))) from error
@@ -134,7 +134,7 @@ def _request(account: Account, subject: Subject, gpu: str, version: str | None) 
         for name, value in subject.effective_settings.items()
         if name not in _RESOLVED_SETTINGS
     }
-    return Request(
+    return Request.model_construct(
         model=subject.model,
         gpu=gpu,
         gpu_total_bytes=None if gpu == CPU else account.gpu_total_bytes,

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from difflib import get_close_matches
 
 from profiler.core.errors import did_you_mean
-from profiler.core.settings import ALIASES, SETTING_KINDS, canonical_name
+from profiler.core.settings import ALIASES, SETTING_NAMES, canonical_name
 from profiler.core.spec import EngineSpec, Timeouts, Workload
 
 TOP_LEVEL = (
@@ -27,7 +27,7 @@ TOP_LEVEL = (
     "slurm",
     "kubernetes",
 )
-SETTINGS = tuple(SETTING_KINDS)
+SETTINGS = SETTING_NAMES
 RUN_AXES = ("model", "engine_version", "compile_cache")
 AXES = RUN_AXES + SETTINGS
 

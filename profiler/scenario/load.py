@@ -3,15 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from profiler.core.fields import Count, read_as
-from profiler.core.kinds import SWITCH
 from profiler.core.placement import Kubernetes, Slurm
 from profiler.core.search import Search
 from profiler.core.spec import RunSpec, Timeouts, Workload
+from profiler.core.value_types import Count, Switch
 from profiler.scenario import keys
 from profiler.scenario.checker import Checker
 from profiler.scenario.expand import MAX_RUNS, Sweep, expand
@@ -43,7 +42,7 @@ class Scenario:
 
 class _Scalars(BaseModel, defer_build=True):
     repeats: Count = 1
-    skip_hopeless: Annotated[bool, read_as(SWITCH)] = False
+    skip_hopeless: Switch = False
 
 
 def load_scenario(path: Path) -> Scenario:

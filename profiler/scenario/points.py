@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 from profiler.core.settings import Settings
 from profiler.core.spec import EngineSpec, RunSpec
 from profiler.scenario.checker import Checker
-from profiler.scenario.forms import SettingsForm
 from profiler.scenario.keys import AXES
 from profiler.scenario.models import locate_model
 from profiler.scenario.tree import Entries, Items, Node, Scalar, is_null, items_of
@@ -95,8 +94,8 @@ class PointReader:
         if name == "hf_overrides":
             return self._overrides(node, label)
         if name == _SIZES:
-            return self._check.counts(SettingsForm, name, node, label)
-        return self._check.field(SettingsForm, name, node, label)
+            return self._check.counts(Settings, name, node, label)
+        return self._check.field(Settings, name, node, label)
 
     def _model(self, node: Node, label: str) -> Choice:
         written = None if is_null(node) else self._check.text(node, label)

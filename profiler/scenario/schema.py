@@ -4,15 +4,13 @@ from typing import Any, TypeAlias
 
 from pydantic import BaseModel, TypeAdapter
 
-from profiler.core.fields import Count
-from profiler.core.kinds import SWITCH
 from profiler.core.placement import Kubernetes, Slurm
-from profiler.core.search import SEARCHABLE, Search
-from profiler.core.settings import ALIASES
+from profiler.core.search import Search, Searchable
+from profiler.core.settings import ALIASES, Settings
 from profiler.core.spec import CompileCacheChoice, EngineSpec, Timeouts, Workload
 from profiler.core.thresholds import FIGURE_SPELLINGS
+from profiler.core.value_types import Count, Switch
 from profiler.scenario import keys
-from profiler.scenario.forms import SettingsForm
 
 _Schema: TypeAlias = dict[str, Any]
 
@@ -47,7 +45,7 @@ def scenario_schema() -> _Schema:
 
 
 def _axis_values(version: _Schema) -> dict[str, _Schema]:
-    values = _fields(SettingsForm)
+    values = _fields(Settings)
     values["cudagraph_capture_sizes"]["anyOf"] = [*_one_or_more(_ref("count")), _NULL]
     values["hf_overrides"]["anyOf"] = [{"type": "object"}, _TEXT, _NULL]
     values["cudagraph_mode"]["anyOf"].append({"const": False})  # `off`, to a YAML 1.1 reader
@@ -73,7 +71,7 @@ def _top_level(engine: dict[str, _Schema], workload: dict[str, _Schema]) -> dict
     engine_section = section("engine", "The engine to start.", engine)
     engine_section["anyOf"] += engine["name"]["anyOf"]
     search = section("find", "Search for a setting's limit at each point.", _keys(Search))
-    search["anyOf"] += SEARCHABLE.schema()["anyOf"]
+    search["anyOf"] += TypeAdapter(Searchable).json_schema()["anyOf"]
     return {
         "description": _described("What this scenario is for.", _TEXT),
         "model": _ref("model"),
@@ -103,7 +101,8 @@ def _top_level(engine: dict[str, _Schema], workload: dict[str, _Schema]) -> dict
         ),
         "find": search,
         "skip_hopeless": _described(
-            "Record points that cannot start as skipped.", *SWITCH.schema()["anyOf"]
+            "Record points that cannot start as skipped.",
+            *TypeAdapter(Switch).json_schema()["anyOf"],
         ),
         "slurm": section("slurm", "For `kvscope submit --to slurm`.", _keys(Slurm)),
         "kubernetes": section(

@@ -1,5 +1,4 @@
 from collections import Counter
-from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -34,7 +33,7 @@ def on(gpu, count, asked):
 
 def with_only(request, *names):
     kept = ("max_model_len", "dtype", "kv_cache_dtype", "quantization", *names)
-    return request._replace(
+    return request.replace(
         settings=Settings(**{name: getattr(request.settings, name) for name in kept})
     )
 
@@ -44,9 +43,9 @@ GIVEN = {
     "Its release, precision and utilization": lambda request: with_only(
         request, "gpu_memory_utilization"
     ),
-    "Only its precision": lambda request: read_request(
-        {"model": request.model, "gpu": ""}
-    )._replace(settings=with_only(request).settings),
+    "Only its precision": lambda request: read_request({"model": request.model, "gpu": ""}).replace(
+        settings=with_only(request).settings
+    ),
 }
 
 
@@ -107,7 +106,7 @@ def test_each_option_fits_by_estimates_own_interval_and_the_cheapest_is_first(as
     assert prices == sorted(prices)
     for option in options:
         prediction = predict(
-            asked.request._replace(gpu=option.offer.gpu.name, settings=option.settings)
+            asked.request.replace(gpu=option.offer.gpu.name, settings=option.settings)
         )
         assert prediction.outcome == "ok"
         assert prediction.interval["max_concurrency"][0] >= option.requests >= asked.concurrency
@@ -119,7 +118,7 @@ def test_each_option_fits_by_estimates_own_interval_and_the_cheapest_is_first(as
 @given(questions, st.sampled_from([each for each in INSTANCES if each.gpu.name != "T4"]))
 def test_the_short_cuts_lose_no_fit(asked, offer):
     every = (
-        try_settings(asked, offer, replace(common, **layout, **batch))
+        try_settings(asked, offer, common.replace(**layout, **batch))
         for common in fitting._precisions(asked, offer)
         for layout in fitting._layouts(asked, offer.gpu_count)
         for batch in fitting._batches(asked, only_leanest=False)

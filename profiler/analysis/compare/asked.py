@@ -10,7 +10,7 @@ from packaging.version import InvalidVersion, Version
 
 from profiler.core.errors import InputError, did_you_mean
 from profiler.core.record import Record
-from profiler.core.settings import SETTING_KINDS, canonical_name
+from profiler.core.settings import SETTING_NAMES, canonical_name
 from profiler.hardware import find_gpu
 
 Asked = Mapping[str, object]
@@ -71,7 +71,7 @@ def without(asked: Asked, ignored: frozenset[str]) -> dict[str, object]:
 
 def parse_ignored(keys: Iterable[str]) -> frozenset[str]:
     """Each item may hold several keys, with commas between them."""
-    known = {*_OTHER_KEYS, *SETTING_KINDS, "engine_version"}
+    known = {*_OTHER_KEYS, *SETTING_NAMES, "engine_version"}
     ignored = set()
     for key in filter(None, (part.strip() for each in keys for part in each.split(","))):
         name = key if key.startswith("env.") else canonical_name(key)

@@ -71,10 +71,10 @@ class Model(NamedTuple):
 
 
 def changed(request: Request, changes: dict[str, Any]) -> Request:
-    request = request._replace(settings=request.settings.replace(**changes))
+    request = request.replace(settings=request.settings.replace(**changes))
     if request.engine == "tgi" and LENGTH in changes:  # the last one counts
         longest_prompt = "--max-input-tokens", str(changes[LENGTH] - 1)
-        return request._replace(extra_args=(*request.extra_args, *longest_prompt))
+        return request.replace(extra_args=(*request.extra_args, *longest_prompt))
     return request
 
 

@@ -8,7 +8,7 @@ from packaging.version import InvalidVersion, Version
 
 from profiler.core.figures import Outcome
 from profiler.core.record import Record
-from profiler.core.settings import SETTING_KINDS
+from profiler.core.settings import SETTING_NAMES, Settings
 from profiler.core.units import GIB, parse_bytes
 
 POOL_FAILURES = (Outcome.KV_CACHE_TOO_SMALL, Outcome.NO_MEMORY_FOR_CACHE)
@@ -145,11 +145,11 @@ def _numbers_in(message: str) -> dict[str, int]:
 
 def _valid(settings: dict[str, Any]) -> dict[str, Any]:
     valid = {}
-    for name in settings.keys() & SETTING_KINDS.keys():
+    for name in settings.keys() & SETTING_NAMES:
         with suppress(ValueError):
-            valid[name] = SETTING_KINDS[name].parse(settings[name])
+            valid[name] = getattr(Settings.parse({name: settings[name]}), name)
     # An automatic length is -1, and says nothing.
-    return {name: value for name, value in valid.items() if value not in (-1, "none")}
+    return {name: value for name, value in valid.items() if value not in (None, -1, "none")}
 
 
 def _version(text: str | None) -> Version | None:

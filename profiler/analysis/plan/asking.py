@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from profiler.analysis.plan.question import Question
-from profiler.core import kinds
 from profiler.core.constants import Calibration
 from profiler.core.errors import InputError, sentence
 from profiler.core.request import Request
 from profiler.core.settings import AUTO_FIT
+from profiler.core.value_types import Count, parse_as
 from profiler.engines.tgi.flags import given_options
 from profiler.engines.vllm.releases import NEWEST_RELEASE
 from profiler.engines.vllm.weights import context_limits
@@ -28,7 +28,7 @@ def ask(
     if request.engine == "transformers":
         raise InputError("A plan is for a server. Give --engine vllm or tgi.")
     version = request.engine_version or (TGI_RELEASE if request.engine == "tgi" else NEWEST_RELEASE)
-    request = request._replace(engine_version=version)
+    request = request.replace(engine_version=version)
     model, fixed = architecture_of(request), request.settings
     limits = context_limits(model, version if request.engine == "vllm" else NEWEST_RELEASE)
     stated = None if fixed.max_model_len == AUTO_FIT else fixed.max_model_len
@@ -85,7 +85,7 @@ def _refuse_speculation(request: Request) -> None:
 
 def _count(option: str, value: object) -> int:
     try:
-        count: int = kinds.COUNT.parse(value)
+        count: int = parse_as(Count, value)
     except ValueError as error:
         raise InputError(sentence(f"{option}: {error}")) from error
     return count

@@ -1,7 +1,6 @@
 """Finds the plainest settings with which a model fits one machine."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -64,7 +63,7 @@ def _fit_at(question: Question, offer: Offer, common: Settings, is_hopeless: boo
     misses = []
     for layout in _layouts(question, offer.gpu_count):
         for batch in _batches(question, only_leanest=is_hopeless):
-            trial = try_settings(question, offer, replace(common, **layout, **batch))
+            trial = try_settings(question, offer, common.replace(**layout, **batch))
             if trial.fits or (trial.prediction and is_hopeless):
                 return trial
             if trial.prediction and _is_out_of_reach(trial, question):
@@ -73,7 +72,7 @@ def _fit_at(question: Question, offer: Offer, common: Settings, is_hopeless: boo
     share = common.gpu_memory_utilization or 0
     is_tight = any((each.objection or "").endswith(TIGHT_WARMUP) for each in misses)
     if is_tight and question.leaves_utilization_open and share > _LEAST_UTILIZATION:
-        roomier = replace(common, gpu_memory_utilization=round(share - _UTILIZATION_STEP, 2))
+        roomier = common.replace(gpu_memory_utilization=round(share - _UTILIZATION_STEP, 2))
         if (trial := _fit_at(question, offer, roomier)).has_room:
             return trial
     objection = f"No layout that the flags allow uses {offer.gpu_count} GPUs."
@@ -111,7 +110,7 @@ def _precisions(question: Question, offer: Offer) -> Iterator[Settings]:
     """From the most faithful to the least."""
     fixed, stored = question.request.settings, question.model.quantization
     share = UTILIZATION if question.leaves_utilization_open else fixed.gpu_memory_utilization
-    common = replace(fixed, max_model_len=question.context, gpu_memory_utilization=share)
+    common = fixed.replace(max_model_len=question.context, gpu_memory_utilization=share)
     has_fp8 = (offer.gpu.compute_capability or 0) >= FIRST_WITH_FP8
     caches, methods = [fixed.kv_cache_dtype], [fixed.quantization]
     if question.allows_fp8_kv and has_fp8 and fixed.kv_cache_dtype is None:
@@ -122,7 +121,7 @@ def _precisions(question: Question, offer: Offer) -> Iterator[Settings]:
         elif _can_quantize_on_loading(question, offer):
             methods.append("fp8")
     for method, cache in product(methods, caches):
-        yield replace(common, quantization=method, kv_cache_dtype=cache)
+        yield common.replace(quantization=method, kv_cache_dtype=cache)
 
 
 def _can_quantize_on_loading(question: Question, offer: Offer) -> bool:

@@ -31,7 +31,7 @@ class Question(NamedTuple):
 
     def with_settings(self, **changes: object) -> "Question":
         settings = self.request.settings.replace(**changes)
-        return self._replace(request=self.request._replace(settings=settings))
+        return self._replace(request=self.request.replace(settings=settings))
 
 
 class Trial(NamedTuple):

@@ -26,7 +26,7 @@ def rule_picks(
     settings = question.request.settings.replace(
         max_model_len=question.context, tensor_parallel_size=None, pipeline_parallel_size=None
     )
-    request = question.request._replace(
+    request = question.request.replace(
         gpu=_USUAL_CARD, engine="vllm", engine_version=None, settings=settings, extra_args=()
     )
     try:

@@ -67,7 +67,7 @@ def dtype_of(question: Question) -> str:
 
 
 def try_settings(question: Question, offer: Offer, settings: Settings) -> Trial:
-    request = question.request._replace(gpu=offer.gpu.name, settings=settings)
+    request = question.request.replace(gpu=offer.gpu.name, settings=settings)
     try:
         sized = (_by_vllm if request.engine == "vllm" else _by_tgi)(question, request, offer.gpu)
     except RefusedSettingsError as refusal:

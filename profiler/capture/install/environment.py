@@ -10,8 +10,8 @@ from pathlib import Path
 from packaging.version import Version
 from platformdirs import user_cache_path
 
-from profiler.core.kinds import ENGINE_TITLES
 from profiler.core.machine import Backend
+from profiler.core.value_types import ENGINE_TITLES
 
 # Raise a backend's number when environments made by the previous recipe must not be reused.
 RECIPE_REVISION: dict[Backend, int] = {"cuda": 1, "cpu": 1}

@@ -7,7 +7,7 @@ import warnings
 from typing import Any
 
 from profiler.core.account import valid_settings
-from profiler.core.settings import GRAPH_MODES, SETTING_KINDS, canonical_name
+from profiler.core.settings import GRAPH_MODES, SETTING_NAMES, canonical_name
 from profiler.engines.vllm.serve_line import effect_of
 
 _TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[(\[{}\]),]""")
@@ -93,7 +93,7 @@ def unmodelled_flags(fields: dict[str, Any], lists_defaults: bool) -> list[str]:
     flags = []
     for name, value in fields.items():
         is_off = value in _NOT_SET or not value or (name.endswith("parallel_size") and value == 1)
-        is_known = name in _NO_FLAGS or canonical_name(name) in SETTING_KINDS
+        is_known = name in _NO_FLAGS or canonical_name(name) in SETTING_NAMES
         is_harmless = effect_of(name) == "none" and name != "performance_mode"
         if not (is_off or is_known or is_harmless or (lists_defaults and name not in _DECISIVE)):
             flags.append(f"--{name.replace('_', '-')}")

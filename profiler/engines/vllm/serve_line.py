@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from profiler.core.errors import InputError, did_you_mean
 from profiler.core.request import Request
-from profiler.core.settings import GRAPH_SETTINGS, SETTING_KINDS, SWITCHES, canonical_name
+from profiler.core.settings import GRAPH_SETTINGS, SETTING_NAMES, SWITCHES, canonical_name
 from profiler.engines.vllm.flags import split_compilation_config
 
 Effect = Literal["none", "unknown", "takes_memory", "changes_layout", "adds_ranks"]
@@ -169,9 +169,9 @@ def _flags(words: Sequence[str]) -> list[tuple[str, list[str]]]:
 
 def _name(flag: str) -> str:
     name = canonical_name(flag)
-    if flag.startswith("--") and name not in SETTING_KINDS and effect_of(name) == "unknown":
+    if flag.startswith("--") and name not in SETTING_NAMES and effect_of(name) == "unknown":
         # vLLM takes any unambiguous start of a flag, such as --tensor-parallel.
-        longer = [known for known in SETTING_KINDS if known.startswith(name)]
+        longer = [known for known in SETTING_NAMES if known.startswith(name)]
         name = longer[0] if len(longer) == 1 else name
     return _SHORT_FLAGS.get(name, name)
 
@@ -188,7 +188,7 @@ def _take_flag(flag: str, values: list[str], line: ServeLine) -> list[str]:
     if name in ("o", "optimization_level") and values and values[0] in _OPTIMIZATION_LEVELS:
         line.settings = _OPTIMIZATION_LEVELS[values[0]] | line.settings
         return values[1:]
-    if name != "model" and name not in SETTING_KINDS:
+    if name != "model" and name not in SETTING_NAMES:
         _refuse_a_typo(flag, name)
         # A switch has no value, so a word after it is the model.
         is_switch = name.startswith(("enable_", "disable_", "no_")) or name == "async_scheduling"
@@ -210,8 +210,8 @@ def _refuse_a_typo(flag: str, name: str) -> None:
     """A misspelt setting must not pass for a flag that we merely do not model."""
     from difflib import get_close_matches
 
-    if effect_of(name) == "unknown" and get_close_matches(name, SETTING_KINDS, 1, 0.88):
-        spelled = (f"--{each.replace('_', '-')}" for each in SETTING_KINDS)
+    if effect_of(name) == "unknown" and get_close_matches(name, SETTING_NAMES, 1, 0.88):
+        spelled = (f"--{each.replace('_', '-')}" for each in SETTING_NAMES)
         raise InputError(f"Unknown flag {flag}. {did_you_mean(flag, spelled)}")
 
 

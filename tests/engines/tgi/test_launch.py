@@ -5,7 +5,7 @@ import pytest
 from profiler.capture.install import choose_engine
 from profiler.core.errors import InputError, MachineError
 from profiler.core.machine import Device, Machine
-from profiler.core.settings import SETTING_KINDS
+from profiler.core.settings import SETTING_NAMES
 from profiler.core.spec import EngineSpec, RunSpec
 from profiler.engines.registry import get_engine
 from tests.support import tgi_stand_in
@@ -96,7 +96,7 @@ def test_a_large_workload_is_admitted():
     ],
 )
 def test_a_setting_with_no_meaning_is_refused_by_name(name, value):
-    assert name in SETTING_KINDS
+    assert name in SETTING_NAMES
     with pytest.raises(InputError, match=f"^TGI has no {name}"):
         launch(settings={name: value})
 

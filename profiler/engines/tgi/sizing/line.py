@@ -46,4 +46,4 @@ def with_every_setting(request: Request) -> Request:
     from_env = parse_serve_line(respelled([word for pair in variables for word in pair]))
     line = parse_serve_line([request.model, *respelled(request.extra_args)])
     settings = from_env.settings | request.settings.given() | line.settings
-    return parse_request(request._asdict() | {"settings": settings, "extra_args": line.extra_args})
+    return parse_request(dict(request) | {"settings": settings, "extra_args": line.extra_args})

@@ -5,10 +5,10 @@ from typing import NamedTuple
 from packaging.version import Version
 
 from profiler.architecture.model import Architecture, Attention, LatentAttention, Moe
-from profiler.core import kinds
 from profiler.core.errors import InputError
 from profiler.core.request import Request
 from profiler.core.settings import AUTO_FIT
+from profiler.core.value_types import Count, parse_as
 from profiler.engines.tgi.flags import given_options, launcher_flags
 from profiler.hardware import Gpu
 
@@ -139,7 +139,7 @@ def refusal(start: Start, model: Architecture) -> str | None:
 def _input_tokens(options: dict[str, str]) -> int | None:
     given = options.get("--max-input-tokens", options.get("--max-input-length"))
     try:
-        return None if given is None else kinds.COUNT.parse(given)
+        return None if given is None else parse_as(Count, given)
     except ValueError as error:
         raise InputError(f"--max-input-tokens: {error}.") from error
 

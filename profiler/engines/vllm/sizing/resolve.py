@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from profiler.architecture.model import Architecture, LatentAttention, Moe, StateSpace
 from profiler.core.request import Request
-from profiler.core.settings import AUTO_FIT, SETTING_KINDS, Settings
+from profiler.core.settings import AUTO_FIT, SETTING_NAMES, Settings
 from profiler.core.units import GIB
 from profiler.engines.vllm.releases import NEWEST_RELEASE, BudgetRule, Traits, traits_of
 from profiler.engines.vllm.serve_line import values_of
@@ -65,7 +65,7 @@ class Resolved(NamedTuple):
         return 4 if self.dtype == "float32" else 2
 
     def settings(self) -> dict[str, object]:
-        return {name: value for name, value in self._asdict().items() if name in SETTING_KINDS}
+        return {name: value for name, value in self._asdict().items() if name in SETTING_NAMES}
 
 
 def resolve(request: Request, model: Architecture, gpu: Gpu | None) -> Resolved:
