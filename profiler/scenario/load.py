@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from profiler.core.placement import Kubernetes, Slurm
 from profiler.core.search import Search
 from profiler.core.spec import RunSpec, Timeouts, Workload
 from profiler.core.value_types import Count, Switch
 from profiler.scenario import keys
 from profiler.scenario.checker import Checker
+from profiler.scenario.cluster_options import Kubernetes, Slurm
 from profiler.scenario.expand import MAX_RUNS, Sweep, expand
 from profiler.scenario.launch import read_engine, read_env, read_extra_args
 from profiler.scenario.points import Choice, PointReader

@@ -4,13 +4,13 @@ from typing import Any, TypeAlias
 
 from pydantic import BaseModel, TypeAdapter
 
-from profiler.core.placement import Kubernetes, Slurm
 from profiler.core.search import Search, Searchable
 from profiler.core.settings import ALIASES, Settings
 from profiler.core.spec import CompileCacheChoice, EngineSpec, Timeouts, Workload
 from profiler.core.thresholds import FIGURE_SPELLINGS
 from profiler.core.value_types import Count, Switch
 from profiler.scenario import keys
+from profiler.scenario.cluster_options import Kubernetes, Slurm
 
 _Schema: TypeAlias = dict[str, Any]
 

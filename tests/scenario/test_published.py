@@ -8,9 +8,9 @@ import pytest
 from jsonschema import Draft7Validator
 from ruamel.yaml import YAML
 
-from profiler.core.placement import Kubernetes, Slurm
 from profiler.core.settings import ALIASES, GRAPH_MODES, KV_CACHE_DTYPES
 from profiler.scenario import examples, keys, scenario_schema, shipped
+from profiler.scenario.cluster_options import Kubernetes, Slurm
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGE = (DOCS / "scenarios.md").read_text(encoding="utf-8")

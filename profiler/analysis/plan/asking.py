@@ -98,7 +98,7 @@ def offers_for(
     hardware = shipped_hardware()
     notes: list[str] = []
     for path in files:
-        from profiler.hardware.own import with_own
+        from profiler.hardware.user_catalog import with_own
 
         hardware, remarks = with_own(hardware, path)
         notes += (f"{path}: {each}" for each in remarks)

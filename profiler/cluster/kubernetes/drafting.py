@@ -10,11 +10,11 @@ from profiler.cluster.kubernetes.manifests import all_manifests, as_yaml, job_ma
 from profiler.cluster.order import Order, OrderedRun, make_order, secrets_of
 from profiler.cluster.submission import Submission, new_submission, slug, token_of
 from profiler.core.errors import InputError
-from profiler.core.placement import Kubernetes
 from profiler.core.redaction import secrets_in
 from profiler.core.spec import RunSpec
 from profiler.engines.vllm.releases import NEWEST_RELEASE
 from profiler.scenario import Scenario
+from profiler.scenario.cluster_options import Kubernetes
 
 _VLLM_IMAGE = "vllm/vllm-openai:v{version}"
 _TGI_ENTRY_POINT = ("/tgi-entrypoint.sh",)

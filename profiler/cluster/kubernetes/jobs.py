@@ -13,7 +13,7 @@ from profiler.cluster.kubernetes.manifests import LABEL, RESULTS, as_yaml, reade
 from profiler.cluster.programs import call
 from profiler.cluster.submission import Job, JobState, Submission
 from profiler.core.errors import MachineError
-from profiler.core.placement import Kubernetes
+from profiler.scenario.cluster_options import Kubernetes
 from profiler.store import ResultsFolder, merge_runs
 
 _CHECK_ACCESS = "Check kubectl's context, and your rights in the namespace."

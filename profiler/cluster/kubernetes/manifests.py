@@ -13,7 +13,7 @@ from profiler.cluster.kubernetes.payload import bootstrap_files, packed_package
 from profiler.cluster.order import Order
 from profiler.cluster.submission import Submission
 from profiler.core.errors import InputError
-from profiler.core.placement import Kubernetes
+from profiler.scenario.cluster_options import Kubernetes
 
 Manifest = dict[str, Any]
 

@@ -4,7 +4,7 @@ from profiler.analysis.plan.asking import offers_for
 from profiler.core.errors import InputError
 from profiler.hardware import catalogue
 from profiler.hardware.offers import shipped_hardware
-from profiler.hardware.own import with_own
+from profiler.hardware.user_catalog import with_own
 from tests.support.cli import ROOT
 from tests.support.shared import SHARED, needs_shared
 

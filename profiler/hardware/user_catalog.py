@@ -1,5 +1,8 @@
 """The user's own GPUs, instances and prices, from a CSV file."""
 
+import csv
+import io
+import json
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -8,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from profiler.core.errors import InputError, sentence
-from profiler.core.sheet import parse_number, read_sheet
 from profiler.core.units import GIB, format_bytes
 from profiler.hardware.gpus import Gpu, catalogue
 from profiler.hardware.offers import MOST_GPUS, Hardware, Offer, plain_name
@@ -41,12 +43,16 @@ _ALIASES = {
 }
 _THOUSANDS_OF_DOLLARS = re.compile(r"(US)?\$ ?[1-9]\d{0,2},\d{3}")
 _MOST_FAULTS = 20
+_DELIMITERS = ",;\t|"
+_LARGEST_FILE = 2**24
+_GROUPED = re.compile(r"\d{1,3}([.,'’ ])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?", re.ASCII)  # noqa: RUF001
+_PLAIN = re.compile(r"(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][+-]?\d\d?)?", re.ASCII)
 _Row = dict[str, Any]
 
 
 def with_own(hardware: Hardware, path: Path) -> tuple[Hardware, list[str]]:
     """The hardware with the file's on top, and remarks on what may surprise its author."""
-    (line, header), *body = read_sheet(path)
+    (line, header), *body = _read_sheet(path)
     columns = [_column(each) for each in header]
     if foreign := next(filter(_names_another_currency, header), None):
         raise InputError(f"{path}:{line}: '{foreign}' is not in dollars. Convert it to USD.")
@@ -136,7 +142,7 @@ def _values(columns: list[str], cells: list[str]) -> Iterator[tuple[str, object]
             least, most = _RANGES[name]
             bare = re.sub(r"^(US)?\$ ?| ?(\$|USD)$", "", text) if name == "usd_per_hour" else text
             try:
-                number = parse_number(bare, 1000 if _THOUSANDS_OF_DOLLARS.match(text) else least)
+                number = _parse_number(bare, 1000 if _THOUSANDS_OF_DOLLARS.match(text) else least)
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
             if not least <= number <= most or (name == "gpu_count" and number % 1):
@@ -198,3 +204,50 @@ def _with_instance(hardware: Hardware, row: _Row, seen: dict[tuple[str, ...], ob
         price = {"usd_per_hour": row["usd_per_hour"], "price_date": row.get("price_date")}
         offer = offer._replace(**price, has_ec2_price=False)
     return hardware._replace(instances=list((instances | {key: offer}).values()))
+
+
+def _read_sheet(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not blank or a comment, with its line. The first is the header."""
+    lines = io.StringIO(_text(path), newline=None).readlines()
+    content = [n for n, line in enumerate(lines) if line.strip().strip(_DELIMITERS + '" ')]
+    content = [n for n in content if not lines[n].lstrip('" ').lower().startswith(("#", "sep="))]
+    if not content:
+        raise InputError(f"{path} is empty. It needs a header, and a row for each GPU or instance.")
+    first = content[0]
+    delimiter = max(_DELIMITERS, key=lines[first].count)
+    reader = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        for cells in reader:
+            cells = [" ".join(cell.split()) for cell in cells]
+            if any(cells) and not cells[0].startswith("#"):
+                yield first + reader.line_num, cells
+    except csv.Error as error:
+        raise InputError(f"{path}:{first + reader.line_num}: {error}. Check the quotes.") from error
+
+
+def _text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_LARGEST_FILE + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")) or len(data) > _LARGEST_FILE:
+        raise InputError(f"{path} is a workbook, or too large. Save the one sheet as CSV.")
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeError:
+        return data.decode("cp1252", errors="replace")
+
+
+def _parse_number(text: str, least: float = 0) -> float:
+    """Read `1.5`, `1,5`, `1,234.5` or `1.234,5`. Raises ValueError.
+
+    `1,555` is a fraction unless that would put it below `least`, and then it has a thousands mark.
+    """
+    if _PLAIN.fullmatch(text) and (number := float(text.replace(",", "."))) >= least:
+        return number
+    if grouped := _GROUPED.fullmatch(text):
+        return float(text.replace(grouped[1], "").replace(",", "."))
+    if _PLAIN.fullmatch(text):
+        return number
+    raise ValueError(f"expected a number, got {text[:40]!r}")
