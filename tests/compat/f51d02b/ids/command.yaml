@@ -1,0 +1,1 @@
+{"model": "Qwen/Qwen3-8B", "engine": {"command": "vllm-stand-in --api-key made-up"}}

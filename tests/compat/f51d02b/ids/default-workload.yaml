@@ -1,0 +1,1 @@
+{"model": "Qwen/Qwen3-8B", "engine": {"version": "0.35.0"}, "workload": {}}

@@ -1,0 +1,1 @@
+{"model": "../model", "engine": {"command": ["vllm-stand-in"], "version": "0.35.0"}, "settings": {"kv_cache_memory_bytes": "256MiB"}, "workload": {"concurrency": 2, "prompt_tokens": [17, 33], "output_tokens": 8}}

@@ -1,0 +1,1 @@
+{"model": "../model", "engine": {"command": ["vllm-stand-in"], "version": "0.35.0"}, "settings": {"gpu_memory_utilization": 0.1}, "include": [{"max_model_len": 1024, "tp": 2}, {"max_model_len": 131072}], "workload": {"concurrency": 2, "prompt_tokens": [17, 33], "output_tokens": 8}, "thresholds": {"weights": "2%"}}

@@ -1,0 +1,1 @@
+{"model": "../model", "engine": {"command": ["vllm-stand-in"], "version": "0.35.0"}, "find": {"largest": "max_num_seqs", "up_to": 2}, "env": {"STAND_IN_MOST_SEQS": "1"}, "workload": {"concurrency": 2, "prompt_tokens": [17, 33], "output_tokens": 8}}
