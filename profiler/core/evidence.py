@@ -6,6 +6,7 @@ from enum import StrEnum
 
 from pydantic import Field
 
+from profiler.core.diagnosis import FailureDetails
 from profiler.core.figures import Outcome, Phase, RankFigures
 from profiler.core.machine import Machine, Sampling
 from profiler.core.settings import Settings
@@ -90,6 +91,7 @@ class Failure:
     outcome: Outcome
     message: str
     phase: Phase | None = None
+    details: FailureDetails = field(default_factory=FailureDetails)
 
 
 @dataclass

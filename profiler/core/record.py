@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field, JsonValue
 
-from profiler.core.diagnosis import Diagnosis
+from profiler.core.diagnosis import Diagnosis, FailureDetails
 from profiler.core.evidence import SCHEMA_VERSION
 from profiler.core.figures import Figures, Outcome, Phase, RankFigures
 from profiler.core.machine import Machine, Sampling
@@ -58,6 +58,8 @@ class Record(Data):
     outcome: Outcome
     reason: str | None = None
     """Why the outcome is not `ok`, in the engine's words where it gave any."""
+    failure: FailureDetails | None = None
+    """The numbers in the engine's error message. None if there is no message."""
     observed: Figures
     predicted: Figures | None
 

@@ -92,4 +92,8 @@ class Errand:
         record = self._as_the_scenario_has_it(record, stored.search)
         if record != stored:
             folder.write_record(record)
+        if self.plan.search and record.reason and record.failure is None:
+            # The next try depends on the failure's numbers, which an older record lacks.
+            with suppress(InputError):
+                return record.model_copy(update={"failure": interpret(folder).failure})
         return record

@@ -61,6 +61,7 @@ def interpret(folder: RunFolder, calibration: Calibration | None = None) -> Reco
         settings=spec.settings.given(),
         outcome=failure.outcome if failure else Outcome.OK,
         reason=failure.message if failure else None,
+        failure=failure.details if failure else None,
         predicted=prediction.predicted if prediction else None,
         unexplained_bytes=findings.unexplained_bytes if evidence.was_ready else None,
         phases=timelines.get(figures["limiting_rank"] if machine.devices else 0, ()),

@@ -132,8 +132,8 @@ def _hint(run: PlannedRun, record: Record, setting: str) -> int | None:
     if record.outcome is not Outcome.OK:
         facts = facts_of(record)
         if setting == _CONTEXT:
-            return facts.longest or facts.said.get("limit")
-        return facts.said.get("state_blocks")
+            return facts.longest or facts.details.model_limit_tokens
+        return facts.details.state_blocks
     if setting != _CONTEXT or record.engine == "transformers":
         return None
     if record.engine == "vllm" and run.config and (blocks := record.observed.kv_cache_blocks):

@@ -93,6 +93,7 @@ def record_of(heard: Hearsay, hints: Hints) -> Finished:
         settings=subject.settings,
         outcome=heard.failure.outcome if heard.failure else Outcome.OK,
         reason=heard.failure.message if heard.failure else None,
+        failure=heard.failure.details if heard.failure else None,
         predicted=prediction.predicted if prediction else None,
         prediction=prediction,
         made_by=heard.made_by,

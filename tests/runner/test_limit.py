@@ -43,7 +43,7 @@ def search(tmp_path_factory):
 
 def pool_of(blocks):
     longest = (blocks - 1) * BLOCK
-    refusal = {"outcome": "kv_cache_too_small", "reason": f"the maximum model length is {longest}."}
+    refusal = {"outcome": "kv_cache_too_small", "failure": {"longest_request_tokens": longest}}
     return lambda length: (
         {"observed": {"kv_cache_blocks": blocks}} if length <= longest else refusal
     )

@@ -10,13 +10,12 @@ from profiler.analysis.diagnose.pool import describe_pool
 from profiler.analysis.diagnose.remedies import remedies_by_figures, remedies_by_model
 from profiler.architecture import Config
 from profiler.core.constants import Calibration
-from profiler.core.diagnosis import Diagnosis, Remedy
+from profiler.core.diagnosis import Diagnosis, FailureCause, Remedy
 from profiler.core.errors import InputError
 from profiler.core.figures import Outcome, Phase
 from profiler.core.record import Record
 from profiler.core.request import Request
 from profiler.core.units import format_bytes
-from profiler.engines.logs.rules import OUT_OF_HOST_MEMORY
 from profiler.estimate.calibration_file import shipped_calibration
 from profiler.hardware import find_gpu
 
@@ -54,10 +53,10 @@ def diagnose(
     stage = _FAILURES[record.outcome][0]
     if record.outcome is Outcome.OOM_WARMUP and record.last_phase is Phase.KV_ALLOCATION:
         stage = Phase.KV_ALLOCATION
-    if not facts.on_cpu and any(sign in (record.reason or "") for sign in OUT_OF_HOST_MEMORY):
+    if not facts.on_cpu and facts.details.cause is FailureCause.HOST_MEMORY:
         summary = "The host's memory ran out, not the GPU's."
         return Diagnosis(stage=stage, summary=summary, remedies=(_MORE_HOST_MEMORY,))
-    if blocks := facts.said.get("state_blocks"):
+    if blocks := facts.details.state_blocks:
         return Diagnosis(
             stage=stage,
             summary=f"Each request of a batch needs a state block, and the pool has {blocks:,}.",
@@ -90,7 +89,7 @@ def _with_the_gpu(facts: Facts, name: str | None) -> Facts:
 
 
 def _without_a_shortage(record: Record) -> Diagnosis | None:
-    if "Error in memory profiling" in (record.reason or ""):
+    if record.failure and record.failure.cause is FailureCause.MEMORY_FREED_DURING_PROFILING:
         return Diagnosis(
             stage=Phase.PROFILE,
             summary="Another process freed memory while vLLM was measuring its own.",
@@ -124,7 +123,7 @@ def _shortfall(facts: Facts, trial: Trial | None) -> tuple[int | None, str]:
     if modelled > (short or 0) and not (short and facts.outcome in POOL_FAILURES):
         return modelled, f": by the model, it is {format_bytes(modelled)} short"
     if short:
-        is_exact = "wanted" in facts.said or (facts.outcome in POOL_FAILURES and facts.request)
+        is_exact = facts.details.budget_bytes or (facts.outcome in POOL_FAILURES and facts.request)
         return short, f": it is {'' if is_exact else 'at least '}{format_bytes(short)} short"
     return None, f": it holds {facts.longest:,}" if facts.longest else ""
 

@@ -16,7 +16,7 @@ _FP8_SHARE = 0.55
 def would_start(facts: Facts, setting: str, value: Any) -> bool | None:
     """None if the figures cannot tell."""
     if facts.outcome is Outcome.INVALID_SETTINGS:
-        heads, limit = facts.said.get("heads"), facts.said.get("limit")
+        heads, limit = facts.details.attention_heads, facts.details.model_limit_tokens
         return bool(heads and not heads % value if setting == RANKS else limit and value <= limit)
     if facts.outcome is Outcome.INSUFFICIENT_FREE_MEMORY:
         return is_within_free_memory(facts, value)
@@ -28,9 +28,10 @@ def would_start(facts: Facts, setting: str, value: Any) -> bool | None:
 
 
 def is_within_free_memory(facts: Facts, share: float) -> bool | None:
-    if facts.total is None or "free" not in facts.said:
+    free = facts.details.device_free_bytes
+    if facts.total is None or free is None:
         return None
-    return (facts.weights or 0) < share * facts.total <= facts.said["free"] - SLACK_BYTES
+    return (facts.weights or 0) < share * facts.total <= free - SLACK_BYTES
 
 
 def _pool_gain(facts: Facts, setting: str, value: Any) -> float | None:

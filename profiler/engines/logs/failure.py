@@ -1,11 +1,21 @@
 """Tells the error that ended an engine from the errors that it got over."""
 
 import re
+from contextlib import suppress
+from typing import Any
 
+from profiler.core.diagnosis import FailureCause, FailureDetails
 from profiler.core.evidence import Failure
 from profiler.core.figures import Outcome, Phase
+from profiler.core.units import parse_bytes
 from profiler.engines.logs.entries import Entry
-from profiler.engines.logs.rules import OUT_OF_MEMORY, OUT_OF_MEMORY_OUTCOMES, Grammar, squeezed
+from profiler.engines.logs.rules import (
+    OUT_OF_HOST_MEMORY,
+    OUT_OF_MEMORY,
+    OUT_OF_MEMORY_OUTCOMES,
+    Grammar,
+    squeezed,
+)
 
 _EXCEPTION = re.compile(r"(?<![\w.])(?:[\w.]{0,80}(?:Error|Exception): |Value error, )\S")
 _SOURCE_CODE = re.compile(r"\b(?:raise|except|assert) |(?:^|  |\()f?\"|  #")
@@ -13,6 +23,45 @@ _ADVICE = re.compile(r"\b(?:[Ii]f|may|might|avoid|prevent)\b|Warning: ")
 _HARMLESS_LEVELS = ("TRACE", "DEBUG", "INFO", "WARN", "WARNING")
 _OUT_OF_MEMORY = tuple(map(squeezed, OUT_OF_MEMORY))
 _LONGEST_MESSAGE = 600
+_PYTORCH_NUMBERS = (
+    "Tried to allocate <<allocation_bytes>>",
+    r"total capac\w+ of <<device_total_bytes>>",
+    "<<device_total_bytes>> total capacity",
+    "of which <<device_free_bytes>> is free",
+    "; <<device_free_bytes>> free",
+    "this process has <<process_bytes>>",
+)
+_PYTORCH_CAUSES = dict.fromkeys(OUT_OF_HOST_MEMORY, FailureCause.HOST_MEMORY)
+_FIELD = re.compile(r"<<(\w+)>>")
+
+
+def read_failure_details(message: str, grammar: Grammar | None = None) -> FailureDetails:
+    """Read the numbers in an error message: PyTorch's, and those of the engine's `grammar`."""
+    causes = {**_PYTORCH_CAUSES, **(grammar.error_causes if grammar else {})}
+    details: dict[str, Any] = {}
+    for pattern in (*_PYTORCH_NUMBERS, *(grammar.error_numbers if grammar else ())):
+        match = re.search(_FIELD.sub(_group_for, pattern), message)
+        for name, text in match.groupdict().items() if match else ():
+            with suppress(ValueError):
+                number = _parse_number(name, text)
+                if number >= 0 or name == "kv_available_bytes":
+                    details.setdefault(name, number)
+    return FailureDetails(cause=next((causes[t] for t in causes if t in message), None), **details)
+
+
+def _group_for(placeholder: re.Match[str]) -> str:
+    name = placeholder[1]
+    if name.endswith("_bytes"):
+        return rf"(?P<{name}>-?[\d.]{{1,12}}(?: ?(?:[KMG]iB|bytes)|(?=/[\d.]{{1,12}} GiB)))"
+    is_fraction = name == "gpu_memory_utilization"
+    return rf"(?P<{name}>[\d{'.' * is_fraction}]{{1,12}})\b"
+
+
+def _parse_number(name: str, text: str) -> float:
+    if name.endswith("_bytes"):
+        is_bare = text[-1].isdigit()  # the first size of "18.9/21.98 GiB"
+        return parse_bytes(text.replace("bytes", "B") + "GiB" * is_bare)
+    return float(text)
 
 
 class FailureWatch:
@@ -54,13 +103,13 @@ class FailureWatch:
         if phase is Phase.IDLE and not lacks_memory:
             return False  # a request's own error
         if (refusal or lacks_memory) and self.cause is None:
-            self.cause, self._phase = message[:_LONGEST_MESSAGE], phase
+            self.cause, self._phase = message, phase
             self.refusal = refusal
             self._trace_is_final = self._traced is not None
         elif exception and self.cause is None:
             is_aftermath = any(text in message for text in self._grammar.aftermath)
             if not is_aftermath or self._last_exception is None:
-                self._last_exception = message[:_LONGEST_MESSAGE]
+                self._last_exception = message
         return bool(refusal or lacks_memory or exception or was_traced)
 
     def _trace(self, text: str) -> bool:
@@ -81,9 +130,13 @@ class FailureWatch:
     def verdict(self, phase: Phase) -> Failure | None:
         if self.cause is None:
             message = self._last_exception
-            return None if message is None else Failure(Outcome.ERROR, message, phase)
+            return None if message is None else self._failure(Outcome.ERROR, message, phase)
         stage = self._stage()
-        return Failure(self.refusal or OUT_OF_MEMORY_OUTCOMES[stage], self.cause, stage)
+        return self._failure(self.refusal or OUT_OF_MEMORY_OUTCOMES[stage], self.cause, stage)
+
+    def _failure(self, outcome: Outcome, message: str, phase: Phase) -> Failure:
+        details = read_failure_details(message, self._grammar)
+        return Failure(outcome, message[:_LONGEST_MESSAGE], phase, details)
 
     def _stage(self) -> Phase:
         if self._phase is Phase.IDLE or self._traced is None:

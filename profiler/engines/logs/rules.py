@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 
+from profiler.core.diagnosis import FailureCause
 from profiler.core.figures import Outcome, Phase
 
 _PLACEHOLDER = re.compile(r"<<(\w+)>>")
@@ -71,6 +72,10 @@ class Grammar:
     """In the path of its source files."""
     cues: tuple[str, ...] = ()
     """In the other lines that its reader wants to see."""
+    error_numbers: tuple[str, ...] = ()
+    """Patterns for the numbers in its error messages. `<<name>>` is a field of `FailureDetails`."""
+    error_causes: Mapping[str, FailureCause] = field(default_factory=dict)
+    """Text in an error message that tells its cause."""
 
     @property
     def keywords(self) -> tuple[str, ...]:

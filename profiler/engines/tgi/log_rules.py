@@ -80,6 +80,10 @@ GRAMMAR = Grammar(
     },
     aftermath=("Error: Shard", "Error: Web", "Error: Backend(", "Error: Warmup(", "DownloadError"),
     signature="text_generation_server/",
+    error_numbers=(
+        "max_total_tokens=<<max_model_len>>",
+        "handle <<max_num_batched_tokens>> prefill tokens",
+    ),
 )
 
 MARKS_OF_RELEASES = {

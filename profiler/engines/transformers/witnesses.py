@@ -7,6 +7,7 @@ from typing import Any
 
 from profiler.core.evidence import Evidence, Failure, Testimony
 from profiler.core.figures import Outcome, Phase, RankFigures
+from profiler.engines.logs.failure import read_failure_details
 from profiler.engines.transformers.job import Job, job_of
 
 PROBE_FILE = "probe.json"
@@ -55,7 +56,8 @@ class EventReader:
         if "failure" in event:
             outcomes = {"memory": _OUT_OF_MEMORY[self.phase], "settings": Outcome.INVALID_SETTINGS}
             outcome = outcomes.get(event["failure"], Outcome.ERROR)
-            self.testimony.failure = Failure(outcome, event["message"], self.phase)
+            details = read_failure_details(event["message"])
+            self.testimony.failure = Failure(outcome, event["message"], self.phase, details)
 
 
 def hear_witnesses(

@@ -6,6 +6,7 @@ release's `Traits` decide.
 
 from functools import partial
 
+from profiler.core.diagnosis import FailureCause
 from profiler.core.figures import Outcome, Phase
 from profiler.engines.logs.rules import Grammar, Rule, Step
 
@@ -261,4 +262,20 @@ GRAMMAR = Grammar(
     aftermath=("See root cause above", "the stack trace above", "See stack trace", "Cancelled"),
     signature="/vllm/",
     cues=("GiB", " GB", " blocks: ", "KV cache size"),
+    error_numbers=(
+        r"\(<<device_free_bytes>>/<<device_total_bytes>>\)",
+        r"memory utilization \(<<gpu_memory_utilization>>, <<budget_bytes>>",
+        "<<kv_needed_bytes>> KV cache is needed",
+        r"available KV cache memory \(<<kv_available_bytes>>",
+        r"max seq len \(<<max_model_len>>",
+        "maximum model length is <<longest_request_tokens>>",
+        r"stored in KV cache \(<<longest_request_tokens>>",
+        r"derived max_model_len \(\w{1,40}=<<model_limit_tokens>>",
+        "with <<max_num_seqs>> dummy requests",
+        r"max_num_seqs \(<<max_num_seqs>>",
+        r"Mamba cache blocks \(<<state_blocks>>",
+        r"attention heads \(<<attention_heads>>",
+        r"tensor parallel size \(<<tensor_parallel_size>>",
+    ),
+    error_causes={"Error in memory profiling": FailureCause.MEMORY_FREED_DURING_PROFILING},
 )
