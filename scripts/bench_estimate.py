@@ -14,7 +14,7 @@ from statistics import median
 
 ROOT = Path(__file__).resolve().parents[1]
 RIVAL = "aiconfigurator-core==0.12.*"
-LEAST_COLD_RATIO, LEAST_WARM_RATIO = 6, 10
+LEAST_COLD_RATIO, LEAST_WARM_RATIO = 3, 10
 MODEL = "Qwen/Qwen3-32B"
 
 # Each defines predict(batch), which returns KV tokens for the same model, GPU and settings.

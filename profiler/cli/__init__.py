@@ -1,1 +1,1 @@
-"""The `kvscope` command. Each command imports what it needs when it runs."""
+"""The `kvscope` command: options in, text out. A command imports its part of the api as it runs."""

@@ -1,166 +1,146 @@
-"""`kvscope submit`, `status`, `cancel` and `fetch`."""
+"""`kvscope submit`, `status`, `cancel`, `fetch` and `task`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Literal
 
-import click
+from typer import Option
 
+from profiler.cli.options import (
+    CalibrationFile,
+    Json,
+    ScenarioFile,
+    SweepFolder,
+    path_argument,
+    path_option,
+)
 from profiler.cli.output import (
-    PATH,
-    calibration_option,
-    check_writable,
-    json_option,
+    explain_resuming,
     print_bytes,
     print_json,
+    print_record,
+    print_report,
+    print_sections,
     say,
-    terminal_width,
 )
-from profiler.core.errors import InputError, MachineError
-from profiler.core.files import write_atomically
+from profiler.core.errors import InputError
 from profiler.core.units import counted
 
 if TYPE_CHECKING:
-    from profiler.cluster.backends import Draft
-    from profiler.cluster.submission import Submission
+    from profiler.api.cluster import Jobs
 
-_wait_option = click.option("--wait", is_flag=True, help="Show progress, and end with the report.")
+_Results = Annotated[Path, path_argument("DIR", "The results folder.")]
+_Wait = Annotated[
+    bool, Option("--wait", help="Show progress until the jobs end, then print the report.")
+]
 
 
-@click.command()
-@click.argument("scenario", type=PATH)
-@click.option(
-    "--to", required=True, type=click.Choice(["slurm", "kubernetes"], case_sensitive=False)
-)
-@click.option("--out", type=PATH, metavar="DIR", help="[default: kvscope-results/<scenario>]")
-@click.option("--dry-run", is_flag=True, help="Print what would be submitted.")
-@click.option("--write", type=PATH, metavar="FILE", help="Write the manifests, and apply nothing.")
-@_wait_option
-@calibration_option
-@json_option
 def submit(
-    scenario: Path,
-    to: str,
-    out: Path | None,
-    dry_run: bool,
-    write: Path | None,
-    wait: bool,
-    calibration: Path | None,
-    as_json: bool,
+    scenario: ScenarioFile,
+    to: Annotated[
+        Literal["slurm", "kubernetes"], Option(case_sensitive=False, help="The scheduler.")
+    ],
+    out: SweepFolder = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print what would be submitted.")] = False,
+    write: Annotated[
+        Path | None,
+        path_option(metavar="FILE", help="Write the Kubernetes manifests without applying them."),
+    ] = None,
+    wait: _Wait = False,
+    calibration: CalibrationFile = None,
+    as_json: Json = False,
 ) -> None:
-    """Run a scenario on a cluster. A second call runs what is missing."""
-    from profiler.cluster import kubernetes
-    from profiler.cluster.backends import BACKENDS
-    from profiler.estimate import load_calibration
-    from profiler.runner.sweep import default_results_path
-    from profiler.scenario import load_scenario
+    """Run a scenario on a cluster. Submit again to run what is missing."""
+    from profiler.api import cluster
 
     if dry_run + wait + bool(write) > 1 or (write and to != "kubernetes"):
         raise InputError("Give one of --dry-run, --wait and, for Kubernetes, --write.")
-    check_writable(write, scenario)
-    loaded = load_scenario(scenario)
-    load_calibration(calibration)
-    results = out or default_results_path(loaded)
-    draft = BACKENDS[to].draft(loaded, results, calibration)
-    for note in (*loaded.notes, *draft.notes):
-        say(note)
+    drafted = cluster.draft_jobs(
+        scenario, to, out, manifests=write, calibration=calibration, on_message=say
+    )
     if dry_run:
-        _print_draft(draft, as_json)
+        if as_json:
+            for batch, job in enumerate(drafted.draft.submission.jobs):
+                print_json({"backend": to, **job.model_dump(), "text": drafted.draft.text(batch)})
+        else:
+            print_bytes(drafted.draft.text().encode(errors="surrogateescape"))
         return
-    if write and isinstance(draft, kubernetes.Draft):
-        write_atomically(write, draft.text())
-        submission = draft.note_as_written()
+    jobs = cluster.submit(drafted)
+    if write:
         say(f"Wrote {write}. Next: kubectl apply --server-side -f {write}")
-    else:
-        submission = draft.submit()
-    for job in submission.jobs:
+    for job in jobs.submission.jobs:
         if as_json:
             print_json({"backend": to, **job.model_dump()})
         else:
             size = f"{counted(job.runs, 'run')} in {counted(job.tasks, 'task')}"
             print(f"{job.id or job.name}: {size} of {counted(job.gpus, 'GPU')}")
     if wait:
-        _wait(submission, results, as_json)
+        _wait_and_report(jobs, as_json)
     else:
-        say(f"To follow the jobs: kvscope status {results} --wait")
+        say(f"To follow the jobs: kvscope status {jobs.out} --wait")
 
 
-def _print_draft(draft: "Draft", as_json: bool) -> None:
-    if not as_json:
-        print_bytes(draft.text().encode(errors="surrogateescape"))
-        return
-    for batch, job in enumerate(draft.submission.jobs):
-        backend = draft.submission.backend
-        print_json({"backend": backend, **job.model_dump(), "text": draft.text(batch)})
-
-
-def _wait(submission: "Submission", results: Path, as_json: bool) -> None:
-    from profiler.cluster.backends import BACKENDS, wait_for
-    from profiler.report.export import Format, render
+def _wait_and_report(jobs: "Jobs", as_json: bool) -> None:
+    from profiler.api import cluster
     from profiler.report.jobs import progress_line
-    from profiler.store import holds_runs, read_records
 
     try:
-        states = wait_for(submission, results, lambda now: say(progress_line(now)))
+        states = cluster.wait(jobs, lambda now: say(progress_line(now)))
     except KeyboardInterrupt:
-        say(f"The jobs go on. To end them: kvscope cancel {results}")
+        say(f"The jobs are still running. To stop them: kvscope cancel {jobs.out}")
         raise
-    BACKENDS[submission.backend].fetch(submission, results)
-    if holds_runs(results) and not as_json:
-        records, problems = read_records([results])
-        say("\n".join([*problems, f"Results are in {results}\n"]))
-        print_bytes(render(records, Format.TABLE, terminal_width()))
-        if submission.jobs[0].gpus and (on_cpu := sum(each.on_cpu for each in records)):
+    cluster.fetch(jobs)
+    if not as_json and (finished := cluster.finished_records(jobs)):
+        records, problems = finished
+        say("\n".join([*problems, f"Results are in {jobs.out}"]))
+        print_report(records)
+        if jobs.submission.jobs[0].gpus and (on_cpu := sum(each.on_cpu for each in records)):
             say(f"warning: {on_cpu} runs measured the CPU: their tasks saw no GPU through NVML.")
-    if failed := [each for each in states if each.failed]:
-        raise MachineError(
-            f"{sum(each.failed for each in failed)} of {sum(each.job.tasks for each in states)} "
-            f"tasks did not finish: {failed[0].hint or 'they never began'}. Submitting again runs "
-            "only what is missing."
-        )
+    cluster.raise_for_failed_tasks(states)
 
 
-@click.command()
-@click.argument("results", type=PATH, metavar="DIR")
-@_wait_option
-@json_option
-def status(results: Path, wait: bool, as_json: bool) -> None:
+def status(results: _Results, wait: _Wait = False, as_json: Json = False) -> None:
     """Show the jobs that were last submitted for a results folder."""
-    from profiler.cluster.backends import BACKENDS
-    from profiler.cluster.submission import read_submissions
+    from profiler.api import cluster
     from profiler.report.jobs import counts_of, jobs_section
-    from profiler.report.layout import to_text
 
-    submission = read_submissions(results)[-1]
+    jobs = cluster.last_submitted(results)
     if wait:
-        _wait(submission, results, as_json)
-        if not as_json:
-            return
-    states = BACKENDS[submission.backend].states(submission, results)
+        _wait_and_report(jobs, as_json)
     if as_json:
-        for each in states:
+        for each in cluster.status(jobs):
             print_json(each.job.model_dump() | counts_of(each) | {"hint": each.hint})
-    else:
-        print(to_text([jobs_section(states)], terminal_width()), end="")
+    elif not wait:
+        print_sections([jobs_section(cluster.status(jobs))])
 
 
-@click.command()
-@click.argument("results", type=PATH, metavar="DIR")
-def cancel(results: Path) -> None:
-    """End every job that was submitted for a results folder. Finished runs stay."""
-    from profiler.cluster.backends import BACKENDS
-    from profiler.cluster.submission import read_submissions
+def cancel(results: _Results) -> None:
+    """Cancel the jobs of a results folder. Finished runs are kept."""
+    from profiler.api import cluster
 
-    for submission in reversed(read_submissions(results)):
-        BACKENDS[submission.backend].cancel(submission)
-    say("Cancelled. Submitting again runs only what is missing.")
+    cluster.cancel(results)
+    say("Cancelled. Submit again to run only what is missing.")
 
 
-@click.command()
-@click.argument("results", type=PATH, metavar="DIR")
-def fetch(results: Path) -> None:
-    """Copy a Kubernetes sweep's finished runs from its volume."""
-    from profiler.cluster.backends import BACKENDS
-    from profiler.cluster.submission import read_submissions
+def fetch(results: _Results) -> None:
+    """Copy the finished runs of a Kubernetes sweep from its volume."""
+    from profiler.api import cluster
 
-    submission = read_submissions(results)[-1]
-    say(f"{results} has {BACKENDS[submission.backend].fetch(submission, results)} new runs.")
+    say(f"{results} has {cluster.fetch(cluster.last_submitted(results))} new runs.")
+
+
+def task(
+    order: Annotated[Path, path_argument("ORDER", "The file of runs that `submit` wrote.")],
+    out: Annotated[Path, path_option(metavar="DIR", help="The results folder.")],
+    batch: Annotated[int, Option(min=0, metavar="N", help="The job's number, from 0.")],
+    index: Annotated[int, Option(min=0, metavar="N", help="The task's number, from 0.")],
+    mark_done: Annotated[
+        bool, Option("--mark-done", help="On success, create a marker file next to ORDER.")
+    ] = False,
+) -> None:
+    """Measure one task's runs. The jobs that `kvscope submit` creates call this."""
+    from profiler.api import cluster
+
+    with explain_resuming(out):
+        cluster.task(
+            order, out, batch, index, mark_done=mark_done, on_record=print_record, on_message=say
+        )

@@ -1,81 +1,123 @@
-"""`kvscope estimate`."""
+"""`kvscope estimate` and `kvscope calibrate`."""
 
+from dataclasses import asdict
 from pathlib import Path
+from typing import Annotated
 
-import click
+from typer import Option
 
-from profiler.cli.output import PATH, calibration_option, json_option, split_pairs
+from profiler.cli.options import (
+    CalibrationFile,
+    CompileCache,
+    Env,
+    Gpu,
+    Json,
+    KvQuote,
+    ModelAndFlags,
+    PredictedVersion,
+    path_argument,
+    path_option,
+    split_env,
+)
+from profiler.cli.output import print_json, print_sections, say
 
 
-@click.command(context_settings={"ignore_unknown_options": True})
-@click.argument("words", nargs=-1, metavar="MODEL [vllm serve flags]")
-@click.option("--gpu", metavar="NAME", help="h100, A100-80GB, 24GiB, cpu, ...")
-@click.option("--gpu-total-bytes", "total", metavar="SIZE", help="What CUDA sees, if you know it.")
-@click.option("--engine", metavar="NAME", help="vllm, tgi or transformers.  [default: vllm]")
-@click.option("--engine-version", "version", metavar="VERSION", help="[default: the newest]")
-@click.option("--compile-cache", "cache", metavar="cold|warm", help="[default: a first start]")
-@click.option("--env", multiple=True, metavar="NAME=VALUE", help="A variable of the engine's.")
-@click.option("--from", "source", type=PATH, metavar="FILE", help="JSON lines; - is stdin.")
-@click.option("--explain", is_flag=True, help="Print every formula.")
-@click.option("--rules", is_flag=True, help="Add the rules of thumb. MODEL may then be 70B.")
-@click.option("--bits", type=click.IntRange(1, 64), help="Per parameter, for the rules.")
-@click.option("--kv-quote", metavar="SIZE/TOKENS", help="For the KV rule, as in 14GB/32k.")
-@click.option("--fetch-headers", is_flag=True, help="Read the checkpoint's size from the Hub.")
-@calibration_option
-@json_option
 def estimate(
-    words: tuple[str, ...],
-    gpu: str | None,
-    total: str | None,
-    engine: str | None,
-    version: str | None,
-    cache: str | None,
-    env: tuple[str, ...],
-    source: Path | None,
-    explain: bool,
-    rules: bool,
-    bits: int | None,
-    kv_quote: str | None,
-    fetch_headers: bool,
-    calibration: Path | None,
-    as_json: bool,
+    words: ModelAndFlags = None,
+    gpu: Gpu = None,
+    gpu_total_bytes: Annotated[
+        str | None, Option(metavar="SIZE", help="The GPU's total memory as CUDA reports it.")
+    ] = None,
+    engine: Annotated[
+        str | None,
+        Option(metavar="NAME", help="The engine: vllm, tgi or transformers. [default: vllm]"),
+    ] = None,
+    engine_version: PredictedVersion = None,
+    compile_cache: CompileCache = None,
+    env: Env = None,
+    source: Annotated[
+        Path | None,
+        path_option(
+            "--from", metavar="FILE", help="Read one JSON request per line. Use - for stdin."
+        ),
+    ] = None,
+    explain: Annotated[bool, Option("--explain", help="Print every formula.")] = False,
+    rules: Annotated[
+        bool,
+        Option(
+            "--rules",
+            help="Also apply the rules of thumb. MODEL may then be a parameter count, such as 70B.",
+        ),
+    ] = False,
+    bits: Annotated[
+        int | None,
+        Option(min=1, max=64, metavar="N", help="Bits per parameter, for the rules of thumb."),
+    ] = None,
+    kv_quote: KvQuote = None,
+    fetch_headers: Annotated[
+        bool, Option("--fetch-headers", help="Read the checkpoint's size from the Hub.")
+    ] = False,
+    calibration: CalibrationFile = None,
+    as_json: Json = False,
 ) -> None:
-    """Predict where the memory will go, with no GPU and no weights.
+    """Predict where the memory will go, without a GPU or the weights.
 
-    MODEL is a Hub id, a folder or a config file. A whole `vllm serve` line works too, and so
-    do the flags of TGI's launcher with --engine tgi.
+    You can paste a whole `vllm serve` line, or the flags of TGI's launcher with --engine tgi.
     """
-    from profiler.cli import estimating
-    from profiler.engines.vllm.serve_line import parse_serve_line
-    from profiler.estimate import load_calibration
+    from profiler.api import estimates
 
-    if engine is None and any("text-generation-launcher" in word for word in words):
-        engine = "tgi"
-    if engine is not None and engine.strip().lower() == "tgi":
-        from profiler.engines.tgi.sizing.line import respelled
-
-        words = tuple(respelled(words))
-    line = parse_serve_line(words)
-    given = {
-        "model": line.model,
-        "gpu": gpu or total,
-        "gpu_total_bytes": total,
-        "engine": engine,
-        "engine_version": version,
-        "compile_cache": cache,
-        "settings": line.settings,
-        "extra_args": line.extra_args,
-        "env": line.env | split_pairs(env, "--env takes NAME=VALUE"),
-    }
-    view = estimating.View(
-        calibration=load_calibration(calibration),
-        as_json=as_json,
-        explain=explain,
-        rules=estimating.RuleInputs(bits, kv_quote) if rules or bits or kv_quote else None,
-        fetch_headers=fetch_headers,
+    fields = estimates.request_fields(
+        words or (),
+        engine,
+        split_env(env),
+        gpu=gpu or gpu_total_bytes,
+        gpu_total_bytes=gpu_total_bytes,
+        engine_version=engine_version,
+        compile_cache=compile_cache,
     )
-    fields = {name: value for name, value in given.items() if value}
-    if source is not None:
-        estimating.answer_file(source, fields, view)
+    options = estimates.EstimateOptions(
+        calibration=calibration,
+        explain=explain,
+        rules=rules,
+        bits=bits,
+        kv_quote=kv_quote,
+        fetch_headers=fetch_headers,
+        with_tables=not as_json,
+        on_message=say,
+    )
+    answers = (
+        estimates.estimate_file(source, fields, options)
+        if source
+        else [estimates.estimate(fields, options)]
+    )
+    for answer in answers:
+        if isinstance(answer, estimates.FailedRequest):
+            say(answer.message)
+            if as_json:
+                print_json({"error": str(answer.error)})
+        elif as_json:
+            print_json(answer.data)
+        else:
+            print_sections(answer.sections, end="\n")
+
+
+def calibrate(
+    sources: Annotated[
+        list[Path], path_argument("SOURCE", "A results folder or a measurement file.")
+    ],
+    out: Annotated[Path, path_option(metavar="FILE", help="Write the constants to this file.")],
+    from_scratch: Annotated[
+        bool, Option("--from-scratch", help="Do not start from the built-in constants.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Fit the memory model's constants to your own measurements."""
+    from profiler.api import calibration
+    from profiler.report.calibration import calibration_sections
+
+    fit, summary = calibration.calibrate(sources, out, from_scratch=from_scratch, on_message=say)
+    if as_json:
+        print_json(summary | {"undetermined": [asdict(each) for each in fit.undetermined]})
     else:
-        estimating.answer_one(fields, view)
+        print_sections(calibration_sections(fit), end="\n")
+    say(f"Wrote {out}. Use it with --calibration {out}")

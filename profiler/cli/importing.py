@@ -1,68 +1,149 @@
-"""`kvscope import`."""
+"""`kvscope import` and `kvscope attach`."""
 
-from collections import Counter, deque
+from collections import deque
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated
 
-import click
+from typer import Argument, BadParameter, Option
 
-from profiler.cli.hints import hint_options, read_hints
-from profiler.cli.output import PATH, json_option, print_bytes, print_json, say, terminal_width
+from profiler.cli.options import (
+    CalibrationFile,
+    EngineOverride,
+    Gpu,
+    Json,
+    ModelOverride,
+    SettingOverrides,
+    VersionOverride,
+    overrides,
+    path_argument,
+    path_option,
+)
+from profiler.cli.output import print_record, print_report, say, say_skipped
 from profiler.core.errors import InputError
-from profiler.core.units import counted
+from profiler.core.units import counted, parse_seconds
 
 if TYPE_CHECKING:
+    from profiler.api.importing import ImportCounts
     from profiler.core.record import Record
+    from profiler.core.watch import Moment
 
-_MOST_SHOWN = 500
+_MOST_RECORDS_SHOWN = 500
+_PROGRESS_EVERY_S = 10
+
+_Out = Annotated[
+    Path | None, path_option(metavar="DIR", help="Save the records in this results folder.")
+]
 
 
-@click.command("import")
-@click.argument("logs", type=PATH, nargs=-1, required=True, metavar="LOG...")
-@click.option("--out", type=PATH, metavar="DIR", help="Keep the records in this folder.")
-@hint_options
-@json_option
-def import_logs(logs: tuple[Path, ...], out: Path | None, as_json: bool, **options: Any) -> None:
-    """Read logs of vLLM or TGI, and say where the memory went or why the start failed.
+def import_logs(
+    logs: Annotated[
+        list[Path], path_argument("LOG", "A file, a .gz file, a folder, or - for stdin.")
+    ],
+    out: _Out = None,
+    gpu: Gpu = None,
+    model: ModelOverride = None,
+    engine: EngineOverride = None,
+    engine_version: VersionOverride = None,
+    settings: SettingOverrides = None,
+    calibration: CalibrationFile = None,
+    as_json: Json = False,
+) -> None:
+    """Read vLLM or TGI logs for memory use and failed starts."""
+    from profiler.api.importing import import_files
 
-    LOG is a file, a .gz file, a folder, or - for stdin.
-    """
-    from profiler.report.export import Format, render
-    from profiler.runner.importing import find_logs, import_log
-    from profiler.store import ResultsFolder
-
-    files, hints = find_logs(logs), read_hints(**options)
-    results = ResultsFolder(out) if out else None
-    shown: deque[Record] = deque(maxlen=_MOST_SHOWN)
-    counts: Counter[str] = Counter()
-    for log in files:
-        try:
-            for record, is_new in import_log(log, results, hints):
-                counts["new" if is_new else "known"] += 1
-                if as_json:
-                    print_json(record.model_dump(mode="json"))
-                else:
-                    shown.append(record)
-        except InputError as error:
-            if len(files) == 1:
-                raise
-            counts["faulty" if log.was_named else "passed over"] += 1
-            say(f"Skipped: {error}")
-    found = counts["new"] + counts["known"]
-    if found:
-        say(_summary(found, counts["known"], len(shown), out))
+    given = overrides(gpu, model, engine, engine_version, settings, calibration)
+    shown: deque[Record] = deque(maxlen=_MOST_RECORDS_SHOWN)
+    counts = import_files(logs, out, given, print_record if as_json else shown.append, say_skipped)
+    if counts.records:
+        say(_summary(counts, len(shown), out))
     if shown:
-        print_bytes(render(list(shown), Format.TABLE, terminal_width()))
-    if counts["faulty"] or not found:
-        raise InputError(f"{counts['faulty'] or len(files)} of {len(files)} files gave no record.")
+        print_report(list(shown))
+    if counts.failed_files or not counts.records:
+        failed = counts.failed_files or counts.files
+        raise InputError(f"{failed} of {counts.files} files gave no record.")
 
 
-def _summary(found: int, known: int, shown: int, out: Path | None) -> str:
-    parts = [f"Found {counted(found, 'start-up')}."]
+def _summary(counts: "ImportCounts", shown: int, out: Path | None) -> str:
+    parts = [f"Found {counted(counts.records, 'start-up')}."]
     if out is None:
         parts.append("Add --out DIR to keep the records.")
     else:
-        parts.append(f"{out} has {found - known:,} more{f', and had {known:,}' if known else ''}.")
-    if 0 < shown < found:
+        known = counts.records - counts.new_records
+        already = f"; it already had {known:,}" if known else ""
+        parts.append(f"Added {counts.new_records:,} to {out}{already}.")
+    if 0 < shown < counts.records:
         parts.append(f"The last {shown} are shown.")
-    return " ".join(parts) + "\n" * bool(shown)
+    return " ".join(parts)
+
+
+def _seconds(text: str | float) -> float:
+    try:
+        seconds = parse_seconds(str(text))
+    except ValueError as error:
+        raise BadParameter(str(error)) from error
+    if seconds < 0:
+        raise BadParameter("it cannot be negative")
+    return seconds
+
+
+def attach(
+    url: Annotated[str, Argument(metavar="URL", help="The server's address.")],
+    duration: Annotated[
+        float, Option(parser=_seconds, metavar="TIME", help="How long to watch: seconds, or 5m.")
+    ] = 30,
+    interval: Annotated[
+        float, Option(parser=_seconds, metavar="TIME", help="Seconds between readings.")
+    ] = 1,
+    out: _Out = None,
+    gpus: Annotated[
+        str | None,
+        Option(metavar="LIST", help="The server's GPUs on this machine, if they are not detected."),
+    ] = None,
+    api_key_env: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="The environment variable that holds the API key. "
+            "[default: KVSCOPE_API_KEY, then VLLM_API_KEY]",
+        ),
+    ] = None,
+    gpu: Gpu = None,
+    model: ModelOverride = None,
+    engine: EngineOverride = None,
+    engine_version: VersionOverride = None,
+    settings: SettingOverrides = None,
+    calibration: CalibrationFile = None,
+    as_json: Json = False,
+) -> None:
+    """Watch the KV cache of a running vLLM or TGI server.
+
+    It only reads status pages, and sends no prompt. Ctrl-C ends the watch early.
+    """
+    from profiler.api.importing import watch_server
+    from profiler.report.watch import show_moment
+
+    next_report_s = 0.0
+
+    def show_progress(moment: "Moment") -> None:
+        nonlocal next_report_s
+        if moment.time_s >= next_report_s:
+            say(f"{moment.time_s:4.0f} of {duration:g} s  {show_moment(moment)}")
+            next_report_s = moment.time_s + max(_PROGRESS_EVERY_S, duration / 100)
+
+    record, was_interrupted = watch_server(
+        url,
+        out,
+        overrides(gpu, model, engine, engine_version, settings, calibration),
+        duration_s=duration,
+        interval_s=interval,
+        gpus=gpus,
+        api_key_env=api_key_env,
+        on_reading=show_progress,
+    )
+    if as_json:
+        print_record(record)
+    else:
+        say(" ")
+        print_report([record])
+    if was_interrupted:
+        raise KeyboardInterrupt

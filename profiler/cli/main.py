@@ -5,55 +5,58 @@ import io
 import signal
 import sys
 from types import FrameType
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
-import click
+import typer
 
-from profiler.cli import (
-    attach,
-    calibrate,
-    cluster,
-    compare,
-    doctor,
-    estimate,
-    importing,
-    plan,
-    report,
-    run,
-    scenarios,
-    task,
-)
+from profiler.cli import cluster, estimate, importing, plan, report, run, setup
 from profiler.cli.output import say
 from profiler.core.errors import GateError, InputError, KvscopeError, MachineError
 from profiler.core.version import VERSION
 from profiler.report.streams import discard
 
 INTERRUPTED = 130
+_WITH_ENGINE_FLAGS = {"ignore_unknown_options": True}
 
-
-@click.group(
-    commands=[
-        run.run,
-        importing.import_logs,
-        attach.attach,
-        report.report,
-        compare.compare,
-        estimate.estimate,
-        plan.plan,
-        calibrate.calibrate,
-        cluster.submit,
-        cluster.status,
-        cluster.cancel,
-        cluster.fetch,
-        task.task,
-        doctor.doctor,
-        scenarios.init,
-        scenarios.schema,
-    ],
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-@click.version_option(VERSION, message="kvscope %(version)s")
-def kvscope() -> None:
+app.command()(run.run)
+app.command("import")(importing.import_logs)
+app.command()(importing.attach)
+app.command()(report.report)
+app.command()(report.compare)
+app.command(context_settings=_WITH_ENGINE_FLAGS)(estimate.estimate)
+app.command(context_settings=_WITH_ENGINE_FLAGS)(plan.plan)
+app.command()(estimate.calibrate)
+app.command()(cluster.submit)
+app.command()(cluster.status)
+app.command()(cluster.cancel)
+app.command()(cluster.fetch)
+app.command(hidden=True)(cluster.task)
+app.command()(setup.doctor)
+app.command()(setup.init)
+app.command()(setup.schema)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"kvscope {VERSION}", flush=True)
+        raise typer.Exit
+
+
+@app.callback()
+def _kvscope(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Show the version and exit."
+        ),
+    ] = False,
+) -> None:
     """Measure and predict where an LLM server's memory goes."""
 
 
@@ -71,20 +74,21 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # an ASCII terminal has no ×
     code = _exit_code()
-    gc.freeze()  # spares the exit a last walk through every module
+    gc.freeze()  # skips the last collection at exit
     sys.exit(code)
 
 
 def _exit_code() -> int:
-    # Left to itself, click would exit 1 on Ctrl-C and on a closed pipe, and 1 means a failed gate.
+    # Calling the app would exit 1 on a closed pipe, and 1 means a failed gate.
+    command = typer.main.get_command(app)
     try:
-        with kvscope.make_context("kvscope", sys.argv[1:]) as context:
-            kvscope.invoke(context)
+        with command.make_context("kvscope", sys.argv[1:]) as context:
+            command.invoke(context)
         sys.stdout.flush()
-    except click.exceptions.Exit as ending:
+    except typer.Exit as ending:
         return ending.exit_code
-    except click.ClickException as error:
-        error.show()
+    except typer.TyperException as error:
+        error.show()  # type: ignore[attr-defined]  # typer exports only its usage errors' base
         return InputError.exit_code
     except GateError as error:
         return error.exit_code

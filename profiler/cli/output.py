@@ -3,32 +3,42 @@
 import json
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import click
-
-from profiler.core.errors import InputError
+from profiler.report.export import Format, render
+from profiler.report.layout import Section, to_text
 from profiler.report.streams import Messages, discard
 from profiler.report.text import printable
 
-PATH = click.Path(path_type=Path, readable=False)
-"""Unchecked, since the code that opens a path knows best what to say about it."""
-
-json_option = click.option(
-    "--json", "as_json", is_flag=True, help="Print one JSON object per line."
-)
-calibration_option = click.option(
-    "--calibration", type=PATH, metavar="FILE", help="Constants from `kvscope calibrate`."
-)
+if TYPE_CHECKING:
+    from profiler.core.record import Record
 
 
 def say(text: str) -> None:
     Messages().write("".join(f"{printable(line)}\n" for line in text.splitlines()))
 
 
+def say_skipped(reason: str) -> None:
+    say(f"Skipped: {reason}")
+
+
 def print_json(data: object) -> None:
     print(json.dumps(data), flush=True)
+
+
+def print_record(record: "Record") -> None:
+    print_json(record.model_dump(mode="json"))
+
+
+def print_report(records: "Sequence[Record]") -> None:
+    print_bytes(render(records, Format.TABLE, terminal_width()))
+
+
+def print_sections(sections: Sequence[Section], end: str = "") -> None:
+    print(to_text(sections, terminal_width()), end=end)
 
 
 def print_bytes(data: bytes) -> None:
@@ -41,29 +51,13 @@ def terminal_width() -> int:
     return max(shutil.get_terminal_size().columns, 80)
 
 
-def print_result(data: bytes) -> None:
-    """A reader that leaves early must not turn a failed gate into exit code 0."""
+@contextmanager
+def explain_resuming(out: Path) -> Iterator[None]:
+    """Say how to resume if Ctrl-C or a closed pipe interrupts a sweep."""
     try:
-        print_bytes(data)
-    except BrokenPipeError:
-        discard(sys.stdout)
-
-
-def check_writable(out: Path | None, *inputs: Path | None) -> None:
-    from profiler.store import is_stored_file
-
-    if out is None:
-        return
-    if out.is_dir() or not out.parent.is_dir() or is_stored_file(out):
-        raise InputError(
-            f"Cannot write to {out}. Give a file in a folder that exists, "
-            "outside the runs' own folders."
-        )
-    if out.exists() and any(each and each.exists() and out.samefile(each) for each in inputs):
-        raise InputError(f"{out} is an input, and would be lost. Name another file.")
-
-
-def split_pairs(pairs: Sequence[str], usage: str) -> dict[str, str]:
-    if bad := [pair for pair in pairs if "=" not in pair]:
-        raise InputError(f"{usage}; got '{bad[0]}'.")
-    return dict(pair.split("=", 1) for pair in pairs)
+        yield
+    except (KeyboardInterrupt, BrokenPipeError) as error:
+        if isinstance(error, BrokenPipeError):
+            discard(sys.stdout)
+        say(f"Interrupted. The finished runs are in {out}; the same command resumes.")
+        raise KeyboardInterrupt from error

@@ -1,63 +1,147 @@
-"""`kvscope report`."""
+"""`kvscope report` and `kvscope compare`."""
 
 import sys
 from pathlib import Path
+from typing import Annotated, Literal
 
-import click
+from typer import Option
 
-from profiler.cli.output import PATH, check_writable, json_option, print_bytes, say, terminal_width
-from profiler.core.errors import InputError
-from profiler.core.files import write_atomically
-from profiler.report.export import Format, render_sets
+from profiler.cli.options import (
+    CalibrationFile,
+    EngineOverride,
+    Gpu,
+    Json,
+    ModelOverride,
+    SettingOverrides,
+    VersionOverride,
+    overrides,
+    path_argument,
+    path_option,
+    split_pairs,
+)
+from profiler.cli.output import print_bytes, say, say_skipped, terminal_width
+from profiler.core.errors import GateError, InputError
+from profiler.report.export import Format, GateFormat
+from profiler.report.streams import discard
 
-
-@click.command()
-@click.argument("folders", type=PATH, nargs=-1, required=True, metavar="DIR...")
-@click.option(
+_FORMAT = Option(
     "--format",
-    "form",
-    type=click.Choice(Format, case_sensitive=False),
-    help="[default: by --out's suffix, or table]",
+    case_sensitive=False,
+    help="The output format. [default: from the suffix of --out, or table]",
 )
-@click.option("--out", type=PATH, metavar="FILE", help="Write to this file.")
-@click.option(
-    "--history",
-    type=click.Choice(["version", "date"]),
-    help="The order of each figure's history. [default: date if a version recurs]",
-)
-@json_option
-def report(
-    folders: tuple[Path, ...],
-    form: Format | None,
-    out: Path | None,
-    history: str | None,
-    as_json: bool,
-) -> None:
-    """Show where the memory went, observed beside predicted.
 
-    DIR is a results folder, a log, or a file of records or measurements.
-    """
-    from profiler.runner.gather import gather
+
+def report(
+    folders: Annotated[
+        list[Path],
+        path_argument("DIR", "A results folder, a log, or a file of records or measurements."),
+    ],
+    form: Annotated[Format | None, _FORMAT] = None,
+    out: Annotated[Path | None, path_option(metavar="FILE", help="Write to this file.")] = None,
+    history: Annotated[
+        Literal["version", "date"] | None,
+        Option(
+            help="How to order each figure's history. "
+            "[default: date if a version was measured more than once, or version]"
+        ),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show where the memory went, observed and predicted."""
+    from profiler.api import reports
 
     if as_json and form is not None:
         raise InputError("--json prints whole records and --format a report. Give one of them.")
-    check_writable(out, *folders)
     form = form or (out and Format.of_file(out)) or Format.TABLE
     if form in (Format.PARQUET, Format.HTML) and out is None and sys.stdout.isatty():
-        raise InputError(f"That format is not for a terminal. Add --out FILE.{form}.")
-
-    gathered = gather(folders)
-    if not gathered.found:
-        raise InputError("\n".join([*gathered.damage, "No record could be read."]))
-    for problem in gathered.damage:
-        say(f"Skipped: {problem}")
-    if as_json:
-        content = "".join(record.model_dump_json() + "\n" for record in gathered.records).encode()
-    else:
-        width = 80 if out else terminal_width()
-        content = render_sets(gathered.found, form, width, history, gathered.damage)
-    if out is None:
-        print_bytes(content)
-    else:
-        write_atomically(out, content)
+        raise InputError(f"A terminal cannot show that format. Add --out FILE.{form}.")
+    content = reports.report(
+        folders,
+        None if as_json else form,
+        out,
+        width=80 if out else terminal_width(),
+        history=history,
+        on_skip=say_skipped,
+    )
+    if out:
         say(f"Wrote {out}")
+    else:
+        print_bytes(content)
+
+
+def compare(
+    base: Annotated[Path, path_argument("BASE", "The baseline: a results folder or a log.")],
+    new: Annotated[
+        Path | None, path_argument("NEW", "The results folder or log to compare with it.")
+    ] = None,
+    max_loss: Annotated[
+        str | None,
+        Option(
+            metavar="LIMIT",
+            help="The largest loss of KV capacity that passes, as a percentage or in tokens. "
+            "[default: 1%]",
+        ),
+    ] = None,
+    thresholds: Annotated[
+        list[str] | None,
+        Option(
+            "--threshold",
+            metavar="FIGURE=LIMIT",
+            help="A limit for another figure, such as activation=256MiB or weights=2%. Repeatable.",
+        ),
+    ] = None,
+    ignore: Annotated[
+        list[str] | None,
+        Option(metavar="KEY", help="Pair runs even if they differ in this key. Repeatable."),
+    ] = None,
+    allow_missing: Annotated[
+        bool, Option("--allow-missing", help="Pass even if some runs of BASE are not in NEW.")
+    ] = False,
+    form: Annotated[GateFormat | None, _FORMAT] = None,
+    out: Annotated[
+        Path | None, path_option(metavar="FILE", help="Write to this file, and print the table.")
+    ] = None,
+    gpu: Gpu = None,
+    model: ModelOverride = None,
+    engine: EngineOverride = None,
+    engine_version: VersionOverride = None,
+    settings: SettingOverrides = None,
+    calibration: CalibrationFile = None,
+    as_json: Json = False,
+) -> None:
+    """Show how KV capacity changed and why. Exits 1 on a regression.
+
+    DIR@0.34.0 selects one engine version from a folder. With only BASE, its last two engine
+    versions are compared.
+    """
+    from profiler.api import reports
+    from profiler.report.gate import verdict_of
+    from profiler.report.gate_export import render_gate
+
+    if as_json and form and not out:
+        raise InputError("--json and --format both print. Give one of them, or add --out FILE.")
+    default = GateFormat.JSON if as_json else GateFormat.TABLE
+    gate = reports.compare(
+        base,
+        new,
+        overrides(gpu, model, engine, engine_version, settings, calibration),
+        max_loss=max_loss,
+        thresholds=split_pairs(
+            thresholds, "--threshold takes FIGURE=LIMIT, as in activation=256MiB"
+        ),
+        ignored=ignore or (),
+        allow_missing=allow_missing,
+        out=out,
+        out_format=form or (out and GateFormat.of_file(out)) or default,
+    )
+    if out:
+        say(f"Wrote {out}")
+    printed = form if form and not out else default
+    try:
+        print_bytes(render_gate(gate, printed, terminal_width()))
+    except BrokenPipeError:  # a closed pipe must not turn a failed gate into exit code 0
+        discard(sys.stdout)
+    if printed is not GateFormat.TABLE:
+        say("\n".join([*gate.damage, verdict_of(gate)]))
+    if not gate.passes:
+        raise GateError

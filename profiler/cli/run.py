@@ -1,85 +1,78 @@
 """`kvscope run`."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
-import click
+from typer import Option
 
-from profiler.cli.measuring import conclude, measure_plan
+from profiler.cli.options import CalibrationFile, Json, ScenarioFile, SweepFolder
 from profiler.cli.output import (
-    PATH,
-    calibration_option,
-    json_option,
+    explain_resuming,
     print_json,
+    print_record,
+    print_report,
+    print_sections,
     say,
-    terminal_width,
 )
+from profiler.report.text import printable
 
 if TYPE_CHECKING:
-    from profiler.runner.plan import Plan
+    from profiler.api.sweeps import Sweep
 
 
-@click.command()
-@click.argument("scenario", type=PATH)
-@click.option("--out", type=PATH, metavar="DIR", help="[default: kvscope-results/<scenario>]")
-@click.option("--dry-run", is_flag=True, help="List runs, commands and predictions; start nothing.")
-@click.option("--gpus", metavar="LIST", help="GPUs to pack runs onto. [default: all visible]")
-@click.option("--jobs", type=click.IntRange(min=1), metavar="N", help="The most runs at once.")
-@click.option("--shard", metavar="I/N", help="Take every N-th run, from run I (0-based).")
-@click.option("--force", is_flag=True, help="Measure finished runs again, and replace them.")
-@calibration_option
-@json_option
 def run(
-    scenario: Path,
-    out: Path | None,
-    dry_run: bool,
-    gpus: str | None,
-    jobs: int | None,
-    shard: str | None,
-    force: bool,
-    calibration: Path | None,
-    as_json: bool,
+    scenario: ScenarioFile,
+    out: SweepFolder = None,
+    dry_run: Annotated[
+        bool,
+        Option("--dry-run", help="List the runs, commands and predictions, and start nothing."),
+    ] = False,
+    gpus: Annotated[
+        str | None,
+        Option(metavar="LIST", help="The GPUs to use, such as 0,1. [default: all visible]"),
+    ] = None,
+    jobs: Annotated[
+        int | None, Option(min=1, metavar="N", help="Measure at most N runs at once.")
+    ] = None,
+    shard: Annotated[
+        str | None,
+        Option(metavar="I/N", help="Measure every N-th run, starting at run I (counted from 0)."),
+    ] = None,
+    force: Annotated[
+        bool, Option("--force", help="Measure finished runs again, and replace them.")
+    ] = False,
+    calibration: CalibrationFile = None,
+    as_json: Json = False,
 ) -> None:
-    """Measure every run of a scenario. A second call resumes."""
-    from profiler.capture.devices import find_machine
-    from profiler.estimate import load_calibration
-    from profiler.runner.plan import Shard, plan_sweep
-    from profiler.runner.sweep import default_results_path
-    from profiler.scenario import load_scenario
+    """Measure every run of a scenario. Run it again to resume."""
+    from profiler.api import sweeps
 
-    part = Shard.parse(shard or "0/1")
-    loaded = load_scenario(scenario)
-    constants = load_calibration(calibration) if calibration else None
-    plan = plan_sweep(loaded, find_machine(gpus), constants).only(part)
-    if not plan.runs:
-        say(f"Shard {shard} has no runs: the scenario has fewer than {part.index + 1}.")
-    elif dry_run:
-        _preview(plan, as_json)
-    else:
-        results = out or default_results_path(loaded)
-        conclude(measure_plan(plan, results, as_json, force, jobs), results, as_json)
+    sweep = sweeps.plan_runs(scenario, out, gpus=gpus, shard=shard, calibration=calibration)
+    if not sweep.plan.runs:
+        say(f"Shard {shard} has no runs, because the scenario has fewer runs than shards.")
+        return
+    if dry_run:
+        _print_dry_run(sweep, as_json)
+        return
+    with explain_resuming(sweep.out):
+        on_record = print_record if as_json else None
+        records = sweeps.measure(sweep, jobs=jobs, force=force, on_record=on_record)
+    say(f"Results are in {sweep.out}")
+    if records and not as_json:
+        print_report(records)
+    sweeps.raise_for_errors(records)
 
 
-def _preview(plan: "Plan", as_json: bool) -> None:
-    from profiler.report.layout import to_text
-    from profiler.report.preview import describe_run, preview_sections
-    from profiler.report.text import printable
+def _print_dry_run(sweep: "Sweep", as_json: bool) -> None:
+    from profiler.report.preview import describe_run, preview_notes, preview_sections
 
-    managed = filter(None, (each.choice.environment for each in plan.runs))
-    missing = sorted({each.title for each in managed if not each.ready})
-    for note in (*plan.notes, *(f"{each} would be installed first." for each in missing)):
+    for note in preview_notes(sweep.plan):
         say(note)
-    if plan.search:
-        say(
-            f"Each run is the first try of a search for the largest {plan.search.largest}, "
-            f"which stops after {plan.search.max_starts} starts at most."
-        )
     if as_json:
-        for each in plan.runs:
+        for each in sweep.plan.runs:
             print_json(describe_run(each))
         return
-    sections, commands = preview_sections(plan)
-    print(to_text(sections, terminal_width()))
+    sections, commands = preview_sections(sweep.plan)
+    print_sections(sections, end="\n")
     print("Commands (each also gets a free port on loopback)")
     for number, command in enumerate(commands, start=1):
         print(f"{number}  {printable(command)}")

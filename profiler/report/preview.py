@@ -32,6 +32,18 @@ def describe_run(run: PlannedRun) -> dict[str, Any]:
     }
 
 
+def preview_notes(plan: Plan) -> list[str]:
+    managed = filter(None, (each.choice.environment for each in plan.runs))
+    missing = sorted({each.title for each in managed if not each.ready})
+    notes = [*plan.notes, *(f"{each} would be installed first." for each in missing)]
+    if plan.search:
+        notes.append(
+            f"Each run is the first try of a search for the largest {plan.search.largest}, "
+            f"which stops after {plan.search.max_starts} starts at most."
+        )
+    return notes
+
+
 def preview_sections(plan: Plan) -> tuple[list[Section], list[str]]:
     """The tables, and each run's command on one line, so that it can be pasted."""
     runs = [describe_run(run) for run in plan.runs]

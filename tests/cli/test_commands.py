@@ -1,9 +1,13 @@
 """The commands' own behaviour: streams, exit codes and messages."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 
+import profiler
 from tests.support.cli import json_lines
 from tests.support.records import make_record, store
 
@@ -72,3 +76,59 @@ def test_doctor_names_the_gpus(gpu_workspace, nvml, tmp_path):
 def test_doctor_fits_a_terminal(kvscope, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     assert 40 < max(map(len, kvscope("doctor").out.splitlines())) <= 80
+
+
+def test_help_and_version_are_plain_text(kvscope):
+    assert kvscope("--version").out == f"kvscope {profiler.__version__}\n"
+    assert kvscope("-h").out == kvscope("--help").out == kvscope(status=2).err
+    for text in (kvscope("-h").out, kvscope("plan", "-h").out):
+        assert text.isascii()
+        assert "completion" not in text
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("estimat", "No such command"),
+        ("run", "Missing argument"),
+        ("run s.yaml --jobs 0", "--jobs"),
+        ("submit s.yaml --to pbs", "'slurm', 'kubernetes'"),
+        ("attach localhost --duration soon", "--duration"),
+        ("attach localhost --interval -1", "negative"),
+        ("plan a/b --min-tokens-per-second 0", "more than 0"),
+    ],
+)
+def test_a_usage_error_exits_2_and_names_the_fault(kvscope, line, message):
+    printed = kvscope(*line.split(), status=2)
+    assert (printed.out, message in printed.err) == ("", True)
+
+
+def test_a_choice_is_read_in_any_case(kvscope, workspace):
+    store(workspace.out, make_record())
+    assert kvscope("report", "out", "--format", "MarkDown").out.startswith("### Runs")
+
+
+@pytest.mark.parametrize("args", [["--help"], ["schema"]])
+def test_a_closed_pipe_is_not_a_failure(args):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "profiler", *args]
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
+@pytest.mark.parametrize(
+    ("args", "also_unwanted"),
+    [
+        (["-c", "import profiler"], {"pydantic", "typer"}),
+        (["-m", "profiler", "estimate", "Qwen/Qwen3-8B", "--gpu", "h100"], set()),
+    ],
+)
+def test_a_quick_start_imports_no_slow_library(args, also_unwanted):
+    command = [sys.executable, "-X", "importtime", *args]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
+    imported = {line.rpartition("|")[2].strip() for line in lines}
+    slow = {"httpx", "huggingface_hub", "numpy", "pandas", "psutil", "rich", "ruamel.yaml"}
+    assert "profiler" in imported
+    assert not imported & (slow | also_unwanted)

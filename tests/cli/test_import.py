@@ -19,8 +19,11 @@ def logs(workspace):
 def test_a_folder_is_imported_once_and_reports_like_a_run(kvscope, logs):
     first = kvscope("import", "logs", "--out", "logs/out")
     assert "Skipped: logs/notes.md" in first.err
-    assert "logs/out has 2 more." in first.err
-    assert "has 0 more, and had 2." in kvscope("import", "logs", "--out", "logs/out").err
+    assert "Added 2 to logs/out." in first.err
+    assert (
+        "Added 0 to logs/out; it already had 2."
+        in kvscope("import", "logs", "--out", "logs/out").err
+    )
     rows = json.loads(kvscope("report", "logs/out", "--format", "json").out)
     assert sorted(row["observed_kv_cache_tokens"] for row in rows) == [20_000, 24_576]
 

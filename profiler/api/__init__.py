@@ -1,0 +1,30 @@
+"""Every use case as a function, for the commands and for notebooks. There is a module per subject.
+
+A module loads only when it is used, so that a prediction does not wait for pandas or httpx.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from profiler.api.estimates import predict as predict
+    from profiler.api.importing import attach as attach
+    from profiler.api.importing import import_logs as import_logs
+    from profiler.api.reports import load_records as load_records
+    from profiler.api.reports import load_results as load_results
+    from profiler.api.sweeps import run as run
+
+_MODULE_OF_PUBLIC_NAME = {
+    "attach": "importing",
+    "import_logs": "importing",
+    "load_records": "reports",
+    "load_results": "reports",
+    "predict": "estimates",
+    "run": "sweeps",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULE_OF_PUBLIC_NAME:
+        return getattr(import_module(f"{__name__}.{_MODULE_OF_PUBLIC_NAME[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,266 @@
+"""Predict where the memory of one configuration goes, and apply the rules of thumb."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from profiler import estimate as estimator
+from profiler.api.arguments import OnMessage, ignore, optional_path
+from profiler.architecture import checkpoint_bytes
+from profiler.core.constants import Calibration
+from profiler.core.errors import InputError, KvscopeError
+from profiler.core.json_lines import read_json_lines
+from profiler.core.prediction import Need, Prediction
+from profiler.core.request import Request
+from profiler.core.units import GB
+from profiler.engines.vllm.serve_line import ServeLine, parse_serve_line
+from profiler.engines.vllm.sizing.problem import RefusedSettingsError
+from profiler.engines.vllm.sizing.solution import solve
+from profiler.estimate import load_calibration, read_request
+from profiler.estimate.prediction import problem_of, sizing_of
+from profiler.estimate.rules import kv_rule, need_of, parameter_rule, quoted_bytes_per_token
+from profiler.report.explanation import explanation_sections, steps_section
+from profiler.report.layout import Section
+from profiler.report.prediction import checkpoint_section, prediction_sections, rules_section
+
+_PARAMETER_COUNT = re.compile(
+    r"(\d{1,15}(?:\.\d{1,9})?(?:e\d{1,2})?) ?(b|billion|m|million|t|)", re.I
+)
+_ANY_GPU = "H100"
+"""Used for the rules of thumb alone: neither they nor the bytes per token depend on the GPU."""
+
+
+class EstimateOptions(NamedTuple):
+    calibration: Path | None = None
+    explain: bool = False
+    rules: bool = False
+    bits: int | None = None
+    kv_quote: str | None = None
+    fetch_headers: bool = False
+    with_tables: bool = True
+    """Without the prediction's tables, a long file of requests is answered faster."""
+    on_message: OnMessage = ignore
+
+    @property
+    def wants_rules(self) -> bool:
+        return bool(self.rules or self.bits or self.kv_quote)
+
+    def quoted_kv_bytes(self, context: int | None) -> int | None:
+        if self.kv_quote is None:
+            return None
+        per_token = quoted_bytes_per_token(self.kv_quote)
+        if context is None or context < 0:
+            raise InputError("--kv-quote needs a context length to scale to. Add --max-model-len.")
+        return round(per_token * context)
+
+
+class Estimate(NamedTuple):
+    """One answer, as JSON data and as tables."""
+
+    data: dict[str, Any]
+    sections: list[Section]
+
+
+class FailedRequest(NamedTuple):
+    error: KvscopeError
+    message: str
+    """The error, with its file and line."""
+
+
+def predict(
+    model: str | Path,
+    gpu: str,
+    *,
+    engine: str | None = None,
+    engine_version: str | None = None,
+    gpu_total_bytes: int | str | None = None,
+    compile_cache: str | None = None,
+    env: Mapping[str, str] | None = None,
+    workload: Mapping[str, Any] | None = None,
+    calibration: str | Path | None = None,
+    **settings: Any,
+) -> Prediction:
+    """Predict one configuration. `gpu` may be `cpu`; settings have vLLM's argument names."""
+    request = {
+        "model": str(model),
+        "gpu": gpu,
+        "gpu_total_bytes": gpu_total_bytes,
+        "engine": engine,
+        "engine_version": engine_version,
+        "compile_cache": compile_cache,
+        "env": env or {},
+        "workload": workload,
+        "settings": settings,
+    }
+    path = optional_path(calibration)
+    return estimator.predict(
+        read_request(request), calibration=load_calibration(path) if path else None
+    )
+
+
+def request_fields(
+    words: Sequence[str], engine: str | None, env: Mapping[str, str], **fields: str | None
+) -> dict[str, Any]:
+    """Return the fields of a request that a model's name or an engine's command line gives."""
+    engine = _engine_named_in(words) if engine is None else engine
+    line = parse_command(words, engine)
+    given = {
+        "model": line.model,
+        **fields,
+        "engine": engine,
+        "settings": line.settings,
+        "extra_args": line.extra_args,
+        "env": {**line.env, **env},
+    }
+    return {name: value for name, value in given.items() if value}
+
+
+def _engine_named_in(words: Sequence[str]) -> str | None:
+    return "tgi" if any("text-generation-launcher" in word for word in words) else None
+
+
+def parse_command(words: Sequence[str], engine: str | None) -> ServeLine:
+    if engine is not None and engine.strip().lower() == "tgi":
+        from profiler.engines.tgi.sizing.line import respelled
+
+        words = respelled(words)
+    return parse_serve_line(words)
+
+
+def _need_and_explanation(
+    request: Request, calibration: Calibration
+) -> tuple[Need | None, list[Section]]:
+    """Settings that the engine refuses have neither."""
+    if request.engine != "vllm":
+        sizing = sizing_of(request, calibration=calibration)
+        return sizing.need, [steps_section("The sums", sizing.steps)] if sizing.steps else []
+    try:
+        solution = solve(problem_of(request), calibration)
+    except RefusedSettingsError:
+        return None, []
+    return need_of(solution), explanation_sections(solution, calibration)
+
+
+def estimate(fields: dict[str, Any], options: EstimateOptions) -> Estimate:
+    """Answer one request. For the rules of thumb alone, it needs no GPU."""
+    calibration = load_calibration(options.calibration)
+    if "model" not in fields:
+        raise InputError("Name a model, as in: kvscope estimate Qwen/Qwen3-8B --gpu h100")
+    count = _parameter_count(fields["model"])
+    if count is not None:
+        request = read_request({"gpu": _ANY_GPU} | fields)
+        return _rules_for_count(count, request, options, calibration)
+    if "gpu" in fields:
+        return _estimate(read_request(fields), options, calibration)
+    if not options.wants_rules:
+        raise InputError("Name the GPU, as in --gpu h100, --gpu 24GiB or --gpu cpu.")
+    request = read_request(fields | {"gpu": _ANY_GPU})
+    need, _ = _need_and_explanation(request, calibration)
+    if need is None:
+        raise InputError(str(estimator.predict(request, calibration=calibration).reason))
+    return _rules_for_model(need, None, options, calibration)
+
+
+def estimate_file(
+    path: Path, defaults: dict[str, Any], options: EstimateOptions
+) -> Iterator[Estimate | FailedRequest]:
+    """Answer every line in order, and raise at the end if any failed."""
+    calibration = load_calibration(options.calibration)
+    total = failed = 0
+    for number, data in read_json_lines(path):
+        total += 1
+        try:
+            if isinstance(data, InputError):
+                raise data
+            yield _estimate(read_request(_with_defaults(data, defaults)), options, calibration)
+        except KvscopeError as error:
+            failed += 1
+            yield FailedRequest(error, str(error) if error is data else f"{path}:{number}: {error}")
+    if not total:
+        raise InputError(f"{path} has no request.")
+    if failed:
+        raise InputError(f"{failed} of {total} requests have no prediction.")
+
+
+def _with_defaults(data: object, defaults: dict[str, Any]) -> object:
+    if not isinstance(data, dict):
+        return data
+    merged = defaults | data
+    for name in ("settings", "env"):
+        if isinstance(data.get(name), dict):
+            merged[name] = defaults.get(name, {}) | data[name]
+    return merged
+
+
+def _estimate(request: Request, options: EstimateOptions, calibration: Calibration) -> Estimate:
+    prediction = estimator.predict(request, calibration=calibration)
+    data = {"model": request.model} | prediction.to_dict()
+    sections = prediction_sections(request.model, prediction) if options.with_tables else []
+    if prediction.ranks:
+        checkpoint = checkpoint_bytes(
+            request.model, request.settings.revision, online=options.fetch_headers
+        )
+        data["checkpoint_bytes"] = checkpoint and checkpoint.tensor_bytes
+        if checkpoint:
+            sections.append(checkpoint_section(checkpoint, prediction))
+        elif options.fetch_headers:
+            options.on_message(f"The safetensors headers of {request.model} could not be read.")
+    if options.explain or options.wants_rules:
+        need, explanation = _need_and_explanation(request, calibration)
+        if options.explain and explanation:
+            data["explanation"] = {section.title: section.rows for section in explanation}
+            sections += explanation
+        if options.wants_rules and need:
+            rules = _rules_for_model(need, need.device_bytes, options, calibration)
+            data |= rules.data
+            sections += rules.sections
+    return Estimate(data, sections)
+
+
+def _parameter_count(model: str) -> int | None:
+    match = _PARAMETER_COUNT.fullmatch(model)
+    if match is None or Path(model).exists():
+        return None
+    return round(float(match[1]) * {"b": 1e9, "m": 1e6, "t": 1e12, "": 1}[match[2][:1].lower()])
+
+
+def _rules_for_count(
+    parameters: int, request: Request, options: EstimateOptions, calibration: Calibration
+) -> Estimate:
+    if not options.wants_rules or parameters < 1000:
+        raise InputError("A parameter count, written as in 70B, is enough only for --rules.")
+    bits = options.bits or (32 if request.settings.dtype == "float32" else 16)
+    kv_bytes = options.quoted_kv_bytes(request.settings.max_model_len)
+    remarks = (
+        () if kv_bytes else ("For the KV rule, add --kv-quote 14GB/32k --max-model-len 128k.",)
+    )
+    section = rules_section(parameters, bits, kv_bytes, calibration, remarks=remarks)
+    return Estimate(_rules_data(parameters, bits, kv_bytes), [section])
+
+
+def _rules_for_model(
+    need: Need, model_bytes: int | None, options: EstimateOptions, calibration: Calibration
+) -> Estimate:
+    bits = options.bits or need.bits
+    kv_bytes = options.quoted_kv_bytes(need.context) or need.linear_kv_bytes
+    remark = (
+        f"This model's KV cache takes {need.kv_bytes_per_token:,} bytes a token: "
+        f"{need.linear_kv_bytes / GB:,.1f} GB at {need.context:,} tokens."
+    )
+    section = rules_section(need.parameters, bits, kv_bytes, calibration, model_bytes, (remark,))
+    data = _rules_data(need.parameters, bits, kv_bytes)
+    data["rules"] |= {"kv_bytes_per_token": need.kv_bytes_per_token, "model_bytes": model_bytes}
+    return Estimate(data, [section])
+
+
+def _rules_data(parameters: int, bits: int, kv_bytes: int | None) -> dict[str, Any]:
+    return {
+        "rules": {
+            "parameters": parameters,
+            "bits": bits,
+            "kv_bytes": kv_bytes,
+            "parameter_rule_bytes": parameter_rule(parameters, bits),
+            "kv_rule_bytes": None if kv_bytes is None else kv_rule(parameters, bits, kv_bytes),
+        }
+    }

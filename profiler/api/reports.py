@@ -1,0 +1,89 @@
+"""Load records, report on them and compare them."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from profiler.analysis.compare import Gate, Rules, run_gate
+from profiler.analysis.compare.asked import parse_ignored
+from profiler.api.arguments import OnMessage, check_writable, ignore, path_list
+from profiler.core.errors import InputError, sentence
+from profiler.core.files import write_atomically
+from profiler.core.record import Record
+from profiler.core.thresholds import CAPACITY, parse_thresholds
+from profiler.report.export import Format, GateFormat, render_sets
+from profiler.report.gate_export import render_gate
+from profiler.runner.gather import gather, gather_sides
+from profiler.runner.subject import Hints
+from profiler.store import read_records
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def load_records(*sources: str | Path | Iterable[str | Path]) -> list[Record]:
+    """Return the records in results folders. A damaged record is skipped with a warning."""
+    records, problems = read_records(path_list(sources))
+    for problem in problems:
+        warnings.warn(problem, stacklevel=2)
+    return records
+
+
+def load_results(*sources: str | Path | Iterable[str | Path]) -> "pd.DataFrame":
+    """Return one row per run, with the observed value, prediction and error of every figure."""
+    from profiler.report.frame import run_frame  # compare does not need pandas
+
+    return run_frame(load_records(*sources))
+
+
+def report(
+    sources: Sequence[Path],
+    form: Format | None,
+    out: Path | None = None,
+    *,
+    width: int = 80,
+    history: str | None = None,
+    on_skip: OnMessage = ignore,
+) -> bytes:
+    """Return the report, and write it to `out`. With no format, it is the records as JSON lines."""
+    check_writable(out, *sources)
+    loaded = gather(sources)
+    if not loaded.found:
+        raise InputError("\n".join([*loaded.damage, "No record could be read."]))
+    for problem in loaded.damage:
+        on_skip(problem)
+    if form is None:
+        content = "".join(record.model_dump_json() + "\n" for record in loaded.records).encode()
+    else:
+        content = render_sets(loaded.found, form, width, history, loaded.damage)
+    if out:
+        write_atomically(out, content)
+    return content
+
+
+def compare(
+    base: Path,
+    new: Path | None,
+    overrides: Mapping[str, Any],
+    *,
+    max_loss: str | None = None,
+    thresholds: Mapping[str, str] | None = None,
+    ignored: Sequence[str] = (),
+    allow_missing: bool = False,
+    out: Path | None = None,
+    out_format: GateFormat = GateFormat.TABLE,
+) -> Gate:
+    """Compare two sets of records, or the last two versions in `base`, and write `out`."""
+    check_writable(out, base, new)
+    capacity = {} if max_loss is None else {CAPACITY: max_loss}
+    try:
+        limits = parse_thresholds({**(thresholds or {}), **capacity})
+    except ValueError as error:
+        raise InputError(sentence(str(error))) from error
+    rules = Rules(limits, parse_ignored(ignored), allow_missing)
+    before, after, problems = gather_sides(base, new, Hints.parse(**overrides))
+    gate = run_gate(before, after, rules, problems)
+    if out:
+        write_atomically(out, render_gate(gate, out_format))
+    return gate
