@@ -1,6 +1,5 @@
 """Files with one JSON value per line, as editors and shells save them."""
 
-import codecs
 import json
 import sys
 from collections.abc import Iterator
@@ -16,8 +15,7 @@ def read_json_lines(path: Path) -> Iterator[tuple[int, object]]:
     """
     try:
         data = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeError as error:

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from profiler.core.errors import InputError, sentence
+from profiler.core.text import decode_text
 from profiler.core.units import GIB, format_bytes
 from profiler.hardware.gpus import Gpu, catalogue
 from profiler.hardware.offers import MOST_GPUS, Hardware, Offer, plain_name
@@ -233,10 +233,7 @@ def _text(path: Path) -> str:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")) or len(data) > _LARGEST_FILE:
         raise InputError(f"{path} is a workbook, or too large. Save the one sheet as CSV.")
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeError:
-        return data.decode("cp1252", errors="replace")
+    return decode_text(data)[0]
 
 
 def _parse_number(text: str, least: float = 0) -> float:

@@ -3,7 +3,6 @@
 No message here quotes the file, because any line of it may hold a token.
 """
 
-import json
 import re
 import warnings
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from ruamel.yaml.reader import ReaderError
 from ruamel.yaml.scanner import Scanner
 
 from profiler.core.errors import InputError
+from profiler.core.text import decode_text
 from profiler.core.units import KIB
 from profiler.scenario.tree import Allowance, Entries, Entry, Items, Node, Scalar, is_null, place
 
@@ -83,12 +83,11 @@ def _read_bytes(path: Path) -> bytes:
 
 
 def _decode(content: bytes, source: str) -> tuple[str, list[str]]:
-    try:
-        # YAML tells UTF-8, 16 and 32 apart by the same rule as JSON.
-        return content.decode(json.detect_encoding(content)), []
-    except UnicodeDecodeError:
-        note = f"{source}: the file is not UTF-8, so it was read as Windows-1252."
-        return content.decode("cp1252", errors="replace"), [note]
+    text, encoding = decode_text(content)
+    if encoding.startswith("utf"):
+        return text, []
+    name = "Windows-1252" if encoding == "cp1252" else encoding
+    return text, [f"{source}: the file is not UTF-8, so it was read as {name}."]
 
 
 def _line_at(text: str, position: int) -> int:

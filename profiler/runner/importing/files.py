@@ -3,6 +3,8 @@
 import codecs
 import gzip
 import io
+import json
+import re
 import sys
 import zlib
 from collections.abc import Iterable, Iterator
@@ -17,6 +19,8 @@ from profiler.store import is_stored_file
 
 STDIN = Path("-")
 _BLOCK_BYTES = MIB
+# After logrotate's copytruncate, a log opens with NUL bytes in place of what was moved away.
+_ROTATION_GAP = re.compile(rb"\A\0{2,}")
 _GZIP_MAGIC = b"\x1f\x8b"
 _OTHER_ARCHIVES = (b"PK\x03\x04", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 _NOT_LOGS = (".safetensors", ".bin", ".pt", ".gguf", ".parquet", ".py", ".pyc", ".png", ".so")
@@ -49,8 +53,10 @@ class LogFile:
         first = next(chunks, b"")
         if first.startswith(_OTHER_ARCHIVES):
             raise InputError(f"{self.name} is an archive, and only gzip is read. Unpack it first.")
+        # JSON's rule needs no valid bytes but the first few, so it suits a damaged stream.
+        encoding = json.detect_encoding(_ROTATION_GAP.sub(b"", first))
         decoder = io.IncrementalNewlineDecoder(
-            codecs.getincrementaldecoder(_encoding(first))(errors="replace"), translate=True
+            codecs.getincrementaldecoder(encoding)(errors="replace"), translate=True
         )
         yield decoder.decode(first)
         for chunk in chunks:
@@ -84,16 +90,6 @@ class LogFile:
         if file.peek(2).startswith(_GZIP_MAGIC):
             return stack.enter_context(gzip.GzipFile(fileobj=cast(IO[bytes], file)))
         return file
-
-
-def _encoding(head: bytes) -> str:
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # `tail` of a file from PowerShell leaves the mark out.
-    even, odd = head[0:200:2].count(0), head[1:200:2].count(0)
-    if abs(even - odd) > len(head[:200]) / 4:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8-sig"
 
 
 def find_logs(paths: Iterable[Path]) -> list[LogFile]:
