@@ -75,7 +75,7 @@ def measure(
     on_record: Callable[[Record], None] | None = None,
 ) -> list[Record]:
     """Measure the unfinished runs, with progress on stderr, and return every run's record."""
-    from profiler.report.live import live_progress  # a dry run does not need rich
+    from profiler.report.progress import live_progress  # a dry run does not need rich
 
     records = []
     with (

@@ -81,7 +81,7 @@ def submit(
 
 def _wait_and_report(jobs: "Jobs", as_json: bool) -> None:
     from profiler.api import cluster
-    from profiler.report.jobs import progress_line
+    from profiler.report.progress import progress_line
 
     try:
         states = cluster.wait(jobs, lambda now: say(progress_line(now)))
@@ -101,7 +101,7 @@ def _wait_and_report(jobs: "Jobs", as_json: bool) -> None:
 def status(results: _Results, wait: _Wait = False, as_json: Json = False) -> None:
     """Show the jobs that were last submitted for a results folder."""
     from profiler.api import cluster
-    from profiler.report.jobs import counts_of, jobs_section
+    from profiler.report.progress import counts_of, jobs_section
 
     jobs = cluster.last_submitted(results)
     if wait:

@@ -13,7 +13,7 @@ from profiler.cli import cluster, estimate, importing, plan, report, run, setup
 from profiler.cli.output import say
 from profiler.core.errors import GateError, InputError, KvscopeError, MachineError
 from profiler.core.version import VERSION
-from profiler.report.streams import discard
+from profiler.report.text import discard
 
 INTERRUPTED = 130
 _WITH_ENGINE_FLAGS = {"ignore_unknown_options": True}

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 
 from profiler.report.export import Format, render
 from profiler.report.layout import Section, to_text
-from profiler.report.streams import Messages, discard
-from profiler.report.text import printable
+from profiler.report.text import Messages, discard, printable
 
 if TYPE_CHECKING:
     from profiler.core.record import Record

@@ -22,7 +22,7 @@ from profiler.cli.options import (
 from profiler.cli.output import print_bytes, say, say_skipped, terminal_width
 from profiler.core.errors import GateError, InputError
 from profiler.report.export import Format, GateFormat
-from profiler.report.streams import discard
+from profiler.report.text import discard
 
 _FORMAT = Option(
     "--format",
@@ -115,8 +115,7 @@ def compare(
     versions are compared.
     """
     from profiler.api import reports
-    from profiler.report.gate import verdict_of
-    from profiler.report.gate_export import render_gate
+    from profiler.report.comparison import render_gate, verdict_of
 
     if as_json and form and not out:
         raise InputError("--json and --format both print. Give one of them, or add --out FILE.")

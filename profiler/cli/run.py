@@ -63,7 +63,7 @@ def run(
 
 
 def _print_dry_run(sweep: "Sweep", as_json: bool) -> None:
-    from profiler.report.preview import describe_run, preview_notes, preview_sections
+    from profiler.report.dry_run import describe_run, preview_notes, preview_sections
 
     for note in preview_notes(sweep.plan):
         say(note)

@@ -68,7 +68,7 @@ def render_sets(
             text = to_text(sections, width) if form is Format.TABLE else to_markdown(sections)
             return text.encode()
         case Format.HTML:
-            from profiler.report.html import html_report
+            from profiler.report.html.page import html_report
 
             return html_report(found, history_order, damage).encode()
         case Format.CSV:

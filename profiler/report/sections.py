@@ -8,11 +8,10 @@ import pandas as pd
 from profiler.core.figures import FIGURE_NAMES, RESIDENT, Outcome
 from profiler.core.record import Record
 from profiler.core.units import GIB, MIB, format_bytes
-from profiler.report.axes import facts_of, runs_section
-from profiler.report.diagnosis import diagnosis_sections
+from profiler.core.watch import Watch
 from profiler.report.frame import baseline_errors, figure_frame, observed_need_bytes, relative_error
 from profiler.report.graph_overhead import graph_overheads
-from profiler.report.layout import Section, with_content
+from profiler.report.layout import Section, facts_of, runs_section, with_content
 from profiler.report.text import (
     LABELS,
     UNKNOWN,
@@ -21,9 +20,11 @@ from profiler.report.text import (
     show_figure,
     show_ranges,
 )
-from profiler.report.watch import watch_section
 
 Numbered = Sequence[tuple[int, Record]]
+_CHECKS = {"model": " [checked with the model]", "figures": " [from the engine's figures]"}
+_BARS = "▁▂▃▄▅▆▇█"
+_MOST_BARS = 40
 
 
 def report_sections(records: Sequence[Record]) -> list[Section]:
@@ -194,3 +195,80 @@ def _notes(record: Record) -> tuple[str, ...]:
 
 def _remarks(title: str, remarks: Iterable[tuple[int, str]]) -> Section:
     return Section(title, lines=numbered_remarks(remarks))
+
+
+def diagnosis_sections(numbered: Sequence[tuple[int, Record]]) -> list[Section]:
+    pools = []
+    failures: dict[tuple[str, ...], list[tuple[int, Record]]] = defaultdict(list)
+    for number, record in numbered:
+        if record.outcome is not Outcome.OK:
+            failures[_heading(record), *_findings(record)].append((number, record))
+        elif record.diagnosis:
+            pools.append((number, record.diagnosis.summary))
+    sections = [Section("What the pool holds", lines=numbered_remarks(pools))] if pools else []
+    for (heading, *findings), runs in failures.items():
+        reasons = dict.fromkeys(f"Reason: {each.reason}" for _, each in runs if each.reason)
+        title = f"Run{'s' * (len(runs) > 1)} {show_ranges(n for n, _ in runs)}: {heading}"
+        if lines := [*findings[:1], *reasons, *findings[1:]]:
+            sections.append(Section(title, lines=lines))
+    return sections
+
+
+def _heading(record: Record) -> str:
+    stage = record.diagnosis.stage if record.diagnosis else record.last_phase
+    return f"{record.outcome}{f', in phase {stage}' if stage else ''}"
+
+
+def _findings(record: Record) -> list[str]:
+    if record.diagnosis is None:
+        return []
+    changes = (
+        f"{'Or' if index else 'Try'}: {each.text}{_CHECKS.get(each.checked_by or '', '')}"
+        for index, each in enumerate(record.diagnosis.remedies)
+    )
+    return [record.diagnosis.summary, *changes]
+
+
+def watch_section(numbered: Sequence[tuple[int, Record]]) -> Section:
+    watched = [(number, record, record.watch) for number, record in numbered if record.watch]
+    lines = [
+        f"#{number}: KV in use, 0 to {record.peak_kv_usage:.1%}: {_bars(watch)}"
+        for number, record, watch in watched
+        if record.peak_kv_usage
+    ]
+    lines += [
+        f"#{number}: {total:,} preemptions since the server started: at times its pool is full, "
+        "and requests are computed again."
+        for number, _, watch in watched
+        if (total := (watch.preemptions_before or 0) + (watch.preemptions or 0))
+    ]
+    return Section(
+        "While it was watched",
+        header=["#", "time", "KV median", "KV peak", "most running", "preempted"],
+        rows=[
+            [
+                str(number),
+                f"{watch.duration_s:,.0f} s",
+                *(_show(share, ".1%") for share in (watch.median_kv_usage, record.peak_kv_usage)),
+                *(_show(count, ",") for count in (watch.peak_running, watch.preemptions)),
+            ]
+            for number, record, watch in watched
+        ],
+        lines=lines,
+    )
+
+
+def _show(value: float | None, pattern: str) -> str:
+    return UNKNOWN if value is None else format(value, pattern)
+
+
+def _bars(watch: Watch) -> str:
+    """A dot stands where no reading was had."""
+    count = min(len(watch.timeline), _MOST_BARS)
+    stretches: list[list[float]] = [[] for _ in range(count)]
+    for index, moment in enumerate(watch.timeline):
+        if moment.kv_usage is not None:
+            stretches[index * count // len(watch.timeline)].append(moment.kv_usage)
+    peak = max(max(each, default=0) for each in stretches) or 1
+    top = len(_BARS) - 1
+    return "".join(_BARS[round(max(each) / peak * top)] if each else "." for each in stretches)

@@ -1,9 +1,12 @@
-"""Values as text, and text that stays text wherever it is shown."""
+"""Values as text, escaping for each output format, and a stderr that may be closed."""
 
 import json
+import os
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any, TextIO
 
 from profiler.core.units import format_bytes
 
@@ -94,3 +97,23 @@ def numbered_remarks(remarks: Iterable[tuple[int, str]]) -> list[str]:
     for number, text in remarks:
         runs_by_text[text].append(number)
     return [f"#{show_ranges(runs)}: {text}" for text, runs in runs_by_text.items()]
+
+
+def discard(stream: TextIO) -> None:
+    """Send a broken stream to nowhere, so that Python's last flush cannot change the exit code."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+class Messages:
+    """A closed pipe or terminal must not end a sweep, or hide why it ended."""
+
+    def write(self, text: str) -> int:
+        try:
+            sys.stderr.write(text)
+            sys.stderr.flush()
+        except OSError:
+            discard(sys.stderr)
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr, name)

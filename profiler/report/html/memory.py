@@ -1,11 +1,18 @@
-"""Where each run's memory went."""
+"""The panels on where memory went: by part, over time and by source."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from math import ceil
+from typing import Any
 
-from profiler.core.figures import Outcome
+from profiler.core.errors import InputError
+from profiler.core.figures import RESIDENT, Outcome
 from profiler.core.record import Record
-from profiler.report.html.parts import GREY, PALETTE, Panel, Run, Unit
-from profiler.report.text import LABELS, printable
+from profiler.core.samples import read_samples
+from profiler.report.html.parts import GREY, PALETTE, Chart, Panel, Run, Trace, Unit, View, axis
+from profiler.report.layout import Section
+from profiler.report.text import LABELS, printable, show_figure
+from profiler.store import read_evidence
 
 COLOURS = {
     "weights_bytes": PALETTE[0],
@@ -15,6 +22,13 @@ COLOURS = {
     "kv_cache_bytes": PALETTE[2],
     "other": GREY,
 }
+MOST_VIEWS = 100
+_MOST_STRETCHES = 200
+_LEAST_NAMED_SHARE = 0.025
+_ROOM_FOR_NAMES = 1.35
+_Curve = list[tuple[float, float | None]]
+_KINDS = {"probe": ("probe",), "log": ("metrics", "info", "log"), "sampler": ("nvml", "host")}
+_PEAK = "device_peak_bytes"
 
 
 def device_total(record: Record) -> int | None:
@@ -64,3 +78,200 @@ def _label(run: Run) -> list[str]:
     """In parts, so that the page can say once what all its bars share."""
     outcome = "" if run.record.outcome is Outcome.OK else f" [{run.record.outcome}]"
     return [f"#{run.number}{outcome}", *map(printable, run.marks)]
+
+
+def evenly(runs: Sequence[Run]) -> tuple[Sequence[Run], str]:
+    """The runs that get a view of their own, and a sentence if that is not all of them."""
+    shown = runs[:: ceil(len(runs) / MOST_VIEWS) or 1]
+    note = (
+        f" {len(shown)} of {len(runs):,} runs are here; a report on one run's folder has its own."
+    )
+    return shown, note if len(shown) < len(runs) else ""
+
+
+def timeline_panel(runs: Sequence[Run]) -> Panel:
+    title = "Memory over time"
+    shown, note = evenly([run for run in runs if run.record.phases or run.record.watch])
+    views = [View(run.title, [chart]) for run in shown if (chart := _timeline_chart(run))]
+    if not views:
+        return Panel("timeline", title, "No run has samples; a log holds none.")
+    lead = "Sampled use above the baseline, by phase, and how much of the KV pool requests used."
+    return Panel("timeline", title, lead + note, views=views)
+
+
+def _timeline_chart(run: Run) -> Chart | None:
+    record = run.record
+    memory, usage = _watched(run) if record.watch else (_sampled(run), _kv_usage(run))
+    pool = record.observed.kv_cache_bytes
+    unit = Unit.fitting([*(size for _, size in memory), pool])
+    traces = [_curve("in use", PALETTE[0], memory, unit)] if any(y for _, y in memory) else []
+    headroom = unit.of(_ROOM_FOR_NAMES * max((size or 0 for _, size in memory), default=0))
+    layout: dict[str, Any] = {
+        "xaxis": axis("seconds", showgrid=False),
+        "yaxis": axis(unit.name, rangemode="tozero", autorangeoptions={"include": headroom}),
+        "height": 400,
+        "hovermode": "x unified",
+        "showlegend": True,
+        **_phase_bands(run),
+    }
+    if usage and pool:
+        used = [(time_s, share and share * pool) for time_s, share in usage]
+        whole: _Curve = [(usage[0][0], pool), (usage[-1][0], pool)]
+        traces.append(_curve("KV pool", PALETTE[2], whole, unit, dash="dot"))
+        traces.append(_curve("KV in use", PALETTE[2], used, unit, shape="hv") | {"fill": "tozeroy"})
+    elif usage:
+        traces.append(_curve("KV in use", PALETTE[2], usage, Unit("", 1)) | {"yaxis": "y2"})
+        layout["yaxis2"] = axis("of the pool", overlaying="y", side="right", tickformat=".0%")
+    return Chart("", traces, layout) if traces else None
+
+
+def _curve(name: str, colour: str, curve: _Curve, unit: Unit, **line: str) -> Trace:
+    return {
+        "type": "scatter",
+        "mode": "lines" if len(curve) > 1 else "markers",
+        "name": name,
+        "x": [round(time_s, 2) for time_s, _ in curve],
+        "y": [unit.of(size) for _, size in curve],
+        "line": {"color": colour, "width": 2, **line},
+    }
+
+
+def _watched(run: Run) -> tuple[_Curve, _Curve]:
+    moments = run.record.watch.timeline if run.record.watch else ()
+    return (
+        [(each.time_s, max(filter(None, each.gpu_bytes), default=None)) for each in moments],
+        [(each.time_s, each.kv_usage) for each in moments if each.kv_usage is not None],
+    )
+
+
+def _sampled(run: Run) -> _Curve:
+    """Without its file of samples, a run still has the ends of its phases."""
+    record = run.record
+    with suppress(InputError, LookupError):
+        if run.folder and record.sampling:
+            device = record.sampling.devices[0 if record.on_cpu else record.limiting_rank or 0]
+            series, baseline = read_samples(run.folder.samples)[device.id], device.baseline_bytes
+            if baseline is not None:
+                sizes = (None if size is None else size - baseline for size in series.used_bytes)
+                return _thinned(list(zip(series.times_s, sizes, strict=True)))
+    return [
+        end
+        for each in record.phases
+        for end in ((each.start_s, each.start_bytes), (each.end_s, each.end_bytes))
+    ]
+
+
+def _thinned(curve: _Curve) -> _Curve:
+    """Each stretch keeps its ends, its peak and any gap."""
+    stride = len(curve) // _MOST_STRETCHES + 1
+    kept = set()
+    for start in range(0, len(curve), stride):
+        stretch = range(start, min(start + stride, len(curve)))
+        gaps = [index for index in stretch if curve[index][1] is None]
+        kept |= {start, stretch[-1], max(stretch, key=lambda i: curve[i][1] or 0), *gaps[:1]}
+    return [curve[index] for index in sorted(kept)]
+
+
+def _kv_usage(run: Run) -> _Curve:
+    with suppress(InputError):
+        if run.folder and (load := read_evidence(run.folder.evidence).load):
+            known = ((t, each.kv_usage) for t, each in load.readings if each.kv_usage is not None)
+            return _thinned(list(known))
+    return []
+
+
+def _phase_bands(run: Run) -> dict[str, Any]:
+    phases = run.record.phases
+    band = {"type": "rect", "yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
+    name = {"yref": "paper", "y": 1, "yanchor": "top", "textangle": -90, "showarrow": False}
+    named = [p for p in phases if p.end_s - p.start_s >= _LEAST_NAMED_SHARE * phases[-1].end_s]
+    return {
+        "shapes": [
+            band | {"x0": p.start_s, "x1": p.end_s, "fillcolor": "#8b949e28", "line": {"width": 0}}
+            for p in named[1::2]
+        ],
+        "annotations": [
+            name | {"x": (each.start_s + each.end_s) / 2, "text": each.phase, "font": {"size": 11}}
+            for each in named
+        ],
+    }
+
+
+def _accounts(record: Record) -> dict[str, dict[str, float]]:
+    return {
+        kind: {
+            name: size
+            for witness in witnesses
+            for name, size in record.witnesses.get(witness, {}).items()
+            if name in (*RESIDENT, _PEAK)
+        }
+        for kind, witnesses in _KINDS.items()
+    }
+
+
+def witnesses_panel(runs: Sequence[Run]) -> Panel:
+    title = "The three witnesses"
+    heard = [run for run in runs if sum(map(bool, _accounts(run.record).values())) > 1]
+    if not heard:
+        return Panel("witnesses", title, "No run has a second witness; a log is only one.")
+    shown, note = evenly(heard)
+    lead = (
+        "The probe reads bytes inside the engine, the log is what the engine says, and the sampler "
+        "sees steps from outside. Unexplained is the sampled peak less weights, non-torch memory, "
+        "graphs and pool: the CUDA context and torch's cache, or on a CPU Python and its libraries."
+    )
+    views = [View(run.title, [_sources_chart(run.record)]) for run in shown]
+    return Panel("witnesses", title, lead + note, views=views, sections=[_table(heard)])
+
+
+def _sources_chart(record: Record) -> Chart:
+    accounts = _accounts(record)
+    sizes = {name: {kind: said.get(name) for kind, said in accounts.items()} for name in RESIDENT}
+    peak, rest = accounts["sampler"].get(_PEAK), record.unexplained_bytes
+    unit = Unit.fitting([peak, *(size for each in sizes.values() for size in each.values())])
+    traces = [_bar(LABELS[name], COLOURS[name], sizes[name], unit) for name in RESIDENT]
+    if peak and rest is not None:
+        seen = sum(accounts["sampler"].get(name, 0) for name in RESIDENT)
+        others = {"sampler": max(peak - rest - seen, 0)}
+        traces.append(_bar("stated by the engine", "#9ec5e0", others, unit))
+        traces.append(_bar("unexplained", GREY, {"sampler": max(rest, 0)}, unit))
+    layout = {
+        "barmode": "stack",
+        "height": 230,
+        "xaxis": axis(unit.name),
+        "yaxis": {"autorange": "reversed", "type": "category"},
+    }
+    return Chart("", [each for each in traces if any(each["x"])], layout)
+
+
+def _bar(name: str, colour: str, sizes: Mapping[str, float | None], unit: Unit) -> Trace:
+    return {
+        "type": "bar",
+        "orientation": "h",
+        "name": name,
+        "y": list(_KINDS),
+        "x": [unit.of(sizes.get(kind)) for kind in _KINDS],
+        "marker": {"color": colour},
+    }
+
+
+def _table(runs: Sequence[Run]) -> Section:
+    accounts = [_accounts(run.record) for run in runs]
+    columns = [
+        (name, kind)
+        for name in (*RESIDENT, _PEAK)
+        for kind in _KINDS
+        if any(name in each[kind] for each in accounts)
+    ]
+    return Section(
+        "",
+        header=["#", *(f"{LABELS[name]}, {kind}" for name, kind in columns), "unexplained"],
+        rows=[
+            [
+                str(run.number),
+                *(show_figure(name, said[kind].get(name)) for name, kind in columns),
+                show_figure(_PEAK, run.record.unexplained_bytes),
+            ]
+            for run, said in zip(runs, accounts, strict=True)
+        ],
+    )

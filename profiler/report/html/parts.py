@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from profiler.core.record import Record
 from profiler.core.units import GIB, MIB
-from profiler.report.axes import facts_of, split_facts
-from profiler.report.layout import Section
+from profiler.report.layout import Section, facts_of, split_facts
 from profiler.report.text import printable, show_value
 from profiler.store import Found, RunFolder
 

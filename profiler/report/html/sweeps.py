@@ -1,4 +1,4 @@
-"""Each swept axis against KV capacity, and what graphs cost."""
+"""The panels on how figures vary: with each swept setting, CUDA graphs and engine versions."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,17 +9,23 @@ from typing import Any, NamedTuple
 
 from profiler.analysis.compare.asked import asked_of, identity, release_order
 from profiler.analysis.compare.capacity import capacity_of
+from profiler.analysis.compare.history import History
 from profiler.core.figures import Outcome
 from profiler.core.record import Record
+from profiler.core.thresholds import CAPACITY
 from profiler.core.units import MIB, format_bytes
-from profiler.report.axes import split_facts
+from profiler.report.comparison import name_of
 from profiler.report.graph_overhead import graph_overheads
+from profiler.report.history import has_stepped, shown_figures, steps_of
+from profiler.report.html.memory import COLOURS, MOST_VIEWS
 from profiler.report.html.parts import (
     GREY,
     PALETTE,
     Chart,
     Panel,
     Run,
+    Unit,
+    View,
     axis,
     cloud,
     marks_of,
@@ -27,15 +33,16 @@ from profiler.report.html.parts import (
     points,
     scale_for,
 )
-from profiler.report.layout import with_content
+from profiler.report.layout import split_facts, with_content
 from profiler.report.sections import graphs_section
-from profiler.report.text import show_value
+from profiler.report.text import LABELS, show_figure, show_value
 
 _MOST_POINTS = 600
 _LONGEST_LEGEND = 90
 _MOST_TICKS = 12
 _MOST_LEVEL_NAMES = 6
 """More are turned on end, and take the plot's room."""
+_RING = {"symbol": "circle-open", "size": 17, "color": "#cf222e", "line": {"width": 2}}
 
 
 class Line(NamedTuple):
@@ -173,3 +180,46 @@ def graphs_panel(runs: Sequence[Run]) -> Panel:
 def _resolved(record: Record, name: str) -> object:
     defaults = record.prediction.settings if record.prediction else {}
     return record.effective_settings.get(name) or record.settings.get(name) or defaults.get(name)
+
+
+def history_panel(histories: Sequence[History]) -> Panel:
+    """Those that stepped come first."""
+    if not histories:
+        why = "It needs the same run on several engine versions, or in several result sets."
+        return Panel("history", "History", why)
+    views = [
+        View(
+            name_of(each.asked) + (" (stepped)" if has_stepped(each) else ""),
+            [_history_chart(each, name) for name in shown_figures(each)],
+            list(steps_of(each)) or ["No figure stepped."],
+        )
+        for each in histories[:MOST_VIEWS]
+    ]
+    lead = "A ring marks where a figure stepped by more than noise and rounding."
+    if len(views) < len(histories):
+        lead += f" {len(views)} of {len(histories):,} are here; `kvscope compare` lists all."
+    return Panel("history", "History", lead, views=views)
+
+
+def _history_chart(history: History, figure: str) -> Chart:
+    values = [p.repeats.median(figure) if p.repeats.started else None for p in history.points]
+    unit = Unit("tokens", 1) if figure == CAPACITY else Unit.fitting(values)
+    rows = [
+        (plain(point.label), unit.of(value), f"{point.label}: {show_figure(figure, value)}")
+        for point, value in zip(history.points, values, strict=True)
+    ]
+    steps = [
+        row for row, point in zip(rows, history.points, strict=True) if figure in point.stepped
+    ]
+    colour = PALETTE[2] if figure == CAPACITY else COLOURS.get(figure, GREY)
+    traces = [
+        points("", colour, rows, mode="lines+markers"),
+        points("step", colour, steps, marker=_RING),
+    ]
+    layout = {
+        "height": 220,
+        "showlegend": False,
+        "xaxis": {"type": "category"},
+        "yaxis": axis(unit.name, rangemode="tozero"),
+    }
+    return Chart("KV capacity" if figure == CAPACITY else LABELS[figure], traces, layout)

@@ -1,8 +1,8 @@
-"""A sweep's progress on stderr: live lines in a terminal, and a line per phase in a job's log."""
+"""Progress while the user waits: for a sweep, a cluster's jobs or a watched server."""
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
@@ -13,13 +13,17 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
+from profiler.cluster.submission import JobState
 from profiler.core.figures import Phase
 from profiler.core.record import Record
 from profiler.core.units import format_bytes
-from profiler.report.streams import Messages
-from profiler.report.text import printable, show_value
+from profiler.core.watch import Moment
+from profiler.report.layout import Section
+from profiler.report.text import Messages, printable, show_value
 from profiler.runner.planned_run import PlannedRun
 from profiler.runner.progress import Progress
+
+_COUNTS = ("waiting", "running", "done", "failed")
 
 
 @dataclass
@@ -113,3 +117,36 @@ def live_progress(quiet: bool = False, ends_with_report: bool = True) -> Iterato
         yield _ConsoleProgress(console, live if console.is_terminal else None, ends_with_report)
     finally:
         live.stop()
+
+
+def counts_of(state: JobState) -> dict[str, int]:
+    return {name: getattr(state, name) for name in _COUNTS}
+
+
+def progress_line(states: Sequence[JobState]) -> str:
+    totals = (f"{sum(getattr(each, name) for each in states)} {name}" for name in _COUNTS)
+    hint = next(filter(None, (each.hint for each in states)), None)
+    return f"Tasks: {', '.join(totals)}" + (f" ({hint})" if hint else "")
+
+
+def jobs_section(states: Sequence[JobState]) -> Section:
+    return Section(
+        "Tasks",
+        header=["job", "GPUs", *_COUNTS],
+        rows=[
+            [each.job.id or each.job.name, *map(str, (each.job.gpus, *counts_of(each).values()))]
+            for each in states
+        ],
+        lines=[f"{each.job.id or each.job.name}: {each.hint}" for each in states if each.hint],
+        text_columns=frozenset({0}),
+    )
+
+
+def show_moment(moment: Moment) -> str:
+    used = max(filter(None, moment.gpu_bytes), default=None)
+    parts = (
+        moment.kv_usage is not None and f"KV {moment.kv_usage:.1%} in use",
+        moment.running is not None and f"{moment.running} running",
+        used and f"GPU memory {format_bytes(used)}",
+    )
+    return ", ".join(part for part in parts if part) or "no reading"

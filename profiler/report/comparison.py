@@ -1,17 +1,24 @@
-"""A comparison of one configuration, in words and as JSON."""
+"""The result of `kvscope compare`: as sentences, as tables and in each export format."""
 
-from collections.abc import Iterator, Mapping
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from profiler.analysis.compare import Comparison, Status
+from profiler.analysis.compare import Comparison, Gate, Status
+from profiler.analysis.compare.asked import release_order
 from profiler.analysis.compare.causes import LOG_STEP_BYTES, ROUNDING_BYTES
 from profiler.analysis.compare.differences import Difference
 from profiler.analysis.compare.repeats import Repeats
 from profiler.analysis.compare.verdict import Movement
-from profiler.core.figures import Outcome
+from profiler.core.figures import FIGURE_NAMES, Outcome
 from profiler.core.thresholds import CAPACITY
 from profiler.core.units import format_bytes
-from profiler.report.text import LABELS, show_figure, show_value
+from profiler.report.export import GateFormat
+from profiler.report.layout import Section, runs_section, to_markdown, to_text, with_content
+from profiler.report.text import LABELS, numbered_remarks, printable, show_figure, show_value
 
 CAUSE_LABELS = {
     "budget": "budget",
@@ -24,6 +31,10 @@ CAUSE_LABELS = {
 }
 _NOTABLE_SHARE = 0.1
 """Of the largest cause. The JSON has them all."""
+_MOST_IN_MARKDOWN = 100
+"""A comment on GitHub holds 65,536 characters."""
+_LONGEST_NAME = 1000
+"""Bencher takes 1,024 characters."""
 
 
 def signed(text: str, value: float) -> str:
@@ -178,3 +189,154 @@ def _side(side: Repeats | None, capacity: float | None) -> dict[str, Any] | None
         "outcome": side.typical.outcome,
         "capacity_tokens": capacity or side.median(CAPACITY),
     }
+
+
+def verdict_of(gate: Gate) -> str:
+    counts = Counter(each.status for each in gate.comparisons)
+    parts = [f"{counts[status]:,} {status}" for status in Status if counts[status]]
+    parts += [f"{len(gate.damage):,} damaged"] if gate.damage else []
+    return f"{'Passed' if gate.passes else 'Failed'}: {', '.join(parts)}"
+
+
+def gate_sections(gate: Gate, most: int | None = None) -> list[Section]:
+    """The worst come first, and `most` of them are shown."""
+    ranks = list(Status)
+    ordered = sorted(gate.comparisons, key=lambda each: ranks.index(each.status))[:most]
+    numbered = list(enumerate(ordered, start=1))
+    lines = numbered_remarks((number, headline(each)) for number, each in numbered)
+    if hidden := len(gate.comparisons) - len(ordered):
+        lines.append(f"{hidden:,} more are not shown; --json has them all.")
+    if any(each.status is Status.REMOVED and gate.fails_on(each) for each in ordered):
+        lines.append("A missing run fails the gate, unless you give --allow-missing.")
+    remarks = ((number, text) for number, each in numbered for text in remarks_on(each))
+    sections = [
+        Section(verdict_of(gate), lines=[*gate.damage[:most], *lines]),
+        *([_runs(ordered)] if ordered else []),
+        _causes(numbered),
+        Section("Details", lines=numbered_remarks(remarks)),
+    ]
+    return with_content(sections)
+
+
+def _runs(comparisons: Sequence[Comparison]) -> Section:
+    def tokens(each: Comparison, side: str) -> str:
+        repeats = getattr(each, side)
+        capacity = getattr(each.capacity, side, None)
+        if capacity is None and repeats and repeats.started:
+            capacity = repeats.median(CAPACITY)
+        return show_figure(CAPACITY, capacity)
+
+    trailing = {side: [tokens(each, side) for each in comparisons] for side in ("base", "new")}
+    trailing["status"] = [each.status for each in comparisons]
+    facts = [{**each.subject.asked, "version": each.subject.version} for each in comparisons]
+    section = runs_section("KV capacity, in tokens", facts, trailing)
+    last = len(section.header) - 1
+    return section._replace(text_columns=section.text_columns - {last - 2, last - 1})
+
+
+def _causes(numbered: Sequence[tuple[int, Comparison]]) -> Section:
+    splits = {number: each.split.tokens for number, each in numbered if each.token_change}
+    causes = [cause for cause in CAUSE_LABELS if any(each[cause] for each in splits.values())]
+    return Section(
+        "Causes, in tokens",
+        header=["#", *(CAUSE_LABELS[cause].removeprefix("peak ") for cause in causes), "change"],
+        rows=[
+            [str(number), *(f"{n:+,}" if n else "0" for n in (*map(each.get, causes), total))]
+            for number, each in splits.items()
+            for total in [sum(each.values())]
+        ],
+    )
+
+
+def render_gate(gate: Gate, form: GateFormat, width: int = 80) -> bytes:
+    match form:
+        case GateFormat.TABLE:
+            text = to_text(gate_sections(gate), width)
+        case GateFormat.MARKDOWN:
+            text = to_markdown(gate_sections(gate, _MOST_IN_MARKDOWN))
+        case GateFormat.JSON:
+            rows = (as_json(each, gate.fails_on(each)) for each in gate.comparisons)
+            text = "".join(f"{json.dumps(row)}\n" for row in rows)
+        case GateFormat.JUNIT:
+            text = _junit(gate)
+        case GateFormat.BENCHER:
+            text = json.dumps(_bencher(gate), indent=2) + "\n"
+        case GateFormat.GITHUB_ACTION_BENCHMARK:
+            text = json.dumps(_bigger_is_better(gate), indent=2) + "\n"
+    return text.encode()
+
+
+def _junit(gate: Gate) -> str:
+    suite = Element("testsuite", name="kvscope compare")
+    names = [name_of(each.subject.asked) for each in gate.comparisons]
+    counts = Counter(names)
+    for name, each in zip(names, gate.comparisons, strict=True):
+        _add_case(suite, f"{name} {each.subject.version}" if counts[name] > 1 else name, each, gate)
+    for problem in map(printable, gate.damage):
+        case = SubElement(suite, "testcase", classname="kvscope.records", name=problem)
+        SubElement(case, "error", message=problem, type="damaged")
+    totals = {"tests": str(len(suite))} | {
+        total: str(len(suite.findall(f"testcase/{tag}")))
+        for total, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped"))
+    }
+    suite.attrib |= totals
+    root = Element("testsuites", tests=totals["tests"], failures=totals["failures"])
+    root.set("errors", totals["errors"])
+    root.append(suite)
+    indent(root)
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n{tostring(root, "unicode")}\n'
+
+
+def _add_case(suite: Element, name: str, comparison: Comparison, gate: Gate) -> None:
+    case = SubElement(suite, "testcase", classname="kvscope.compare", name=printable(name))
+    message = printable(headline(comparison))
+    text = "\n".join([message, *map(printable, remarks_on(comparison))])
+    if gate.fails_on(comparison):
+        SubElement(case, "failure", message=message, type=comparison.status).text = text
+    elif comparison.status in (Status.ADDED, Status.REMOVED):
+        SubElement(case, "skipped", message=message)
+    else:
+        SubElement(case, "system-out").text = text
+
+
+def _tracked(gate: Gate) -> dict[str, Repeats]:
+    """The new runs that started. A name has no version, so that its chart goes on over upgrades."""
+    started = (each.new for each in gate.comparisons if each.new and each.new.started)
+    ordered = sorted(started, key=lambda each: release_order(each.version))
+    return {_bounded(printable(name_of(each.asked))): each for each in ordered}
+
+
+def _bounded(name: str) -> str:
+    if len(name) <= _LONGEST_NAME:
+        return name
+    return f"{name[:_LONGEST_NAME]} {hashlib.sha256(name.encode()).hexdigest()[:12]}"
+
+
+def _bencher(gate: Gate) -> dict[str, object]:
+    return {
+        name: {
+            figure.replace("_", "-"): {
+                "value": repeats.median(figure),
+                "lower_value": min(values),
+                "upper_value": max(values),
+            }
+            for figure in FIGURE_NAMES
+            if (values := repeats.values(figure))
+        }
+        for name, repeats in _tracked(gate).items()
+    }
+
+
+def _bigger_is_better(gate: Gate) -> list[object]:
+    """That action takes one direction for a whole file, so it gets capacity alone."""
+    return [
+        {
+            "name": name,
+            "unit": "tokens",
+            "value": tokens,
+            "range": f"± {repeats.spread(CAPACITY) / 2:.0f}",
+            "extra": printable(f"{repeats.asked['engine']} {repeats.version or ''}".strip()),
+        }
+        for name, repeats in _tracked(gate).items()
+        if (tokens := repeats.median(CAPACITY))
+    ]
