@@ -10,8 +10,8 @@ from profiler.api.arguments import OnMessage, gpu_list, ignore, optional_path, p
 from profiler.core.errors import InputError
 from profiler.core.record import Record
 from profiler.core.watch import Moment
-from profiler.runner.importing import find_logs, import_log
-from profiler.runner.subject import Hints
+from profiler.records.infer import Hints
+from profiler.runner.logs import find_logs, import_log
 from profiler.store import ResultsFolder
 
 

@@ -12,10 +12,10 @@ from profiler.core.errors import InputError, sentence
 from profiler.core.files import write_atomically
 from profiler.core.record import Record
 from profiler.core.thresholds import CAPACITY, parse_thresholds
+from profiler.records.infer import Hints
 from profiler.report.comparison import render_gate
 from profiler.report.export import Format, GateFormat, render_sets
-from profiler.runner.gather import gather, gather_sides
-from profiler.runner.subject import Hints
+from profiler.runner.sources import gather, gather_sides
 from profiler.store import read_records
 
 if TYPE_CHECKING:

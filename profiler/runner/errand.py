@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from profiler.core.errors import InputError
 from profiler.core.record import Record
 from profiler.core.search import SearchStep
-from profiler.runner.interpret import interpret
+from profiler.records.interpret import interpret
 from profiler.runner.limit import search_limit
 from profiler.runner.measure import Supervision, measure
 from profiler.runner.plan import Plan

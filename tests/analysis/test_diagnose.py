@@ -9,7 +9,7 @@ from profiler.analysis.diagnose import diagnose
 from profiler.architecture import load_config
 from profiler.core.figures import Outcome
 from profiler.core.settings import Settings
-from profiler.engines.logs.failure import read_failure_details
+from profiler.engines.base.log_failure import read_failure_details
 from profiler.engines.vllm.log_rules import GRAMMAR
 from profiler.estimate import read_request
 from tests.support.logs import OUT_OF_MEMORY, text_of, tgi_log, vllm_line, vllm_log, vllm_opening

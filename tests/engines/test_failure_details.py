@@ -5,7 +5,7 @@ import json
 import pytest
 
 from profiler.api import import_logs
-from profiler.engines.transformers.witnesses import EventReader
+from profiler.engines.transformers.readings import EventReader
 from tests.support.logs import OUT_OF_MEMORY, text_of, tgi_log, vllm_opening
 
 GIB = 2**30

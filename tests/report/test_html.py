@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from profiler.report.export import Format, render_sets
-from profiler.runner.gather import gather
+from profiler.runner.sources import gather
 from profiler.store import Found
 from tests.support.cli import ROOT
 from tests.support.records import make_record, sized

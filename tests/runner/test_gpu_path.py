@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from profiler.runner.interpret import interpret
+from profiler.records.interpret import interpret
 from profiler.store import RunFolder
 from tests.support import vllm_stand_in as server
 from tests.support.cli import STAND_IN_COMMAND, Workspace, json_lines

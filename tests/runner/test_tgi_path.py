@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from profiler.runner.interpret import interpret
+from profiler.records.interpret import interpret
 from profiler.store import RunFolder
 from tests.support import tgi_stand_in as server
 from tests.support.cli import Workspace

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from profiler.runner.interpret import interpret
+from profiler.records.interpret import interpret
 from profiler.store import RunFolder, read_evidence, read_record
 from tests.support.cli import ROOT
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from profiler.runner.interpret import interpret
+from profiler.records.interpret import interpret
 from profiler.store import RunFolder, read_record
 from tests.support import vllm_stand_in
 from tests.support.models import LLAMA

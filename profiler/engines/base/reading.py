@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Protocol
 
-from profiler.core.evidence import Evidence, LoadReading, Testimony
+from profiler.core.evidence import Evidence, LoadReading
 from profiler.core.figures import Phase
+from profiler.core.readings import Testimony
 from profiler.engines.base.launch import Call
 
 

@@ -22,6 +22,6 @@ class Tgi(Engine):
 
     @cached_property
     def reader(self) -> "Reader":
-        from profiler.engines.tgi.reader import TgiReader
+        from profiler.engines.tgi.readings import TgiReader
 
         return TgiReader()

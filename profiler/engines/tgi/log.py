@@ -4,12 +4,11 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from profiler.core.account import Account, valid_settings
-from profiler.core.evidence import Failure, Testimony
 from profiler.core.figures import Outcome, Phase
-from profiler.engines.logs.entries import Entry
-from profiler.engines.logs.reader import TableReader
-from profiler.engines.logs.rules import Rule, Step
+from profiler.core.readings import Account, Failure, Testimony, valid_settings
+from profiler.engines.base.log_format import Rule, Step
+from profiler.engines.base.log_lines import Entry
+from profiler.engines.base.log_parser import TableReader
 from profiler.engines.tgi.flags import QUANTIZATIONS
 from profiler.engines.tgi.log_rules import GRAMMAR, MARKS_OF_RELEASES
 

@@ -1,7 +1,7 @@
 """The lines of TGI's log that we understand."""
 
 from profiler.core.figures import Outcome, Phase
-from profiler.engines.logs.rules import Grammar, Rule, Step
+from profiler.engines.base.log_format import Grammar, Rule, Step
 
 _LOADING = (Phase.STARTUP, Phase.LOAD)
 

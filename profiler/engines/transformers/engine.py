@@ -22,6 +22,6 @@ class Transformers(Engine):
 
     @cached_property
     def reader(self) -> "Reader":
-        from profiler.engines.transformers.reader import TransformersReader
+        from profiler.engines.transformers.readings import TransformersReader
 
         return TransformersReader()

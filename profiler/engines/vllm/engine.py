@@ -22,6 +22,6 @@ class Vllm(Engine):
 
     @cached_property
     def reader(self) -> "Reader":
-        from profiler.engines.vllm.reader import VllmReader
+        from profiler.engines.vllm.readings import VllmReader
 
         return VllmReader()

@@ -7,13 +7,12 @@ from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
-from profiler.core.account import Account, valid_settings
-from profiler.core.evidence import Failure, Testimony
 from profiler.core.figures import Outcome, Phase
+from profiler.core.readings import Account, Failure, Testimony, valid_settings
 from profiler.core.units import GIB
-from profiler.engines.logs.entries import Entry
-from profiler.engines.logs.reader import TableReader
-from profiler.engines.logs.rules import Rule, Step
+from profiler.engines.base.log_format import Rule, Step
+from profiler.engines.base.log_lines import Entry
+from profiler.engines.base.log_parser import TableReader
 from profiler.engines.vllm import log_arguments as arguments
 from profiler.engines.vllm.log_ranks import Workers, rank_figures
 from profiler.engines.vllm.log_rules import GRAMMAR

@@ -6,7 +6,7 @@ import re
 import warnings
 from typing import Any
 
-from profiler.core.account import valid_settings
+from profiler.core.readings import valid_settings
 from profiler.core.settings import GRAPH_MODES, SETTING_NAMES, canonical_name
 from profiler.engines.vllm.serve_line import effect_of
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from math import inf
 
 from profiler.core.figures import RankFigures
-from profiler.engines.logs.entries import Entry
+from profiler.engines.base.log_lines import Entry
 
 Sizes = dict[str, int]
 

@@ -8,7 +8,7 @@ from functools import partial
 
 from profiler.core.diagnosis import FailureCause
 from profiler.core.figures import Outcome, Phase
-from profiler.engines.logs.rules import Grammar, Rule, Step
+from profiler.engines.base.log_format import Grammar, Rule, Step
 
 _BEFORE_POOL = (Phase.STARTUP, Phase.LOAD, Phase.PROFILE)
 # A capture during the profile run is only a trial.

@@ -6,7 +6,7 @@ import pytest
 from jsonschema import Draft4Validator
 
 from profiler.engines.registry import get_engine
-from profiler.engines.tgi.info import read_info
+from profiler.engines.tgi.http import read_info
 from tests.support import tgi_stand_in as server
 from tests.support.shared import SHARED, needs_shared
 

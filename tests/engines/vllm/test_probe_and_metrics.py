@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from profiler.engines.vllm.metrics import read_cache_config, read_load
-from profiler.engines.vllm.probe_answer import read_probe
+from profiler.engines.vllm.http import read_cache_config, read_load
+from profiler.engines.vllm.readings import read_probe
 from profiler.engines.vllm.releases import traits_of
 
 

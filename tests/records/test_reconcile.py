@@ -1,13 +1,13 @@
-from profiler.core import evidence
 from profiler.core.figures import RankFigures
-from profiler.runner.reconcile import disagreements, findings_for, limiting_rank
+from profiler.core.readings import Testimony
+from profiler.records.reconcile import disagreements, findings_for, limiting_rank
 
 GIB = 2**30
 
 
 def says(*ranks, **shared):
     figures = [RankFigures(rank=rank, **sizes) for rank, sizes in enumerate(ranks)]
-    return evidence.Testimony(shared=shared, ranks=figures)
+    return Testimony(shared=shared, ranks=figures)
 
 
 def test_rounding_is_no_disagreement_but_more_is():

@@ -3,8 +3,9 @@
 import signal
 from statistics import median
 
-from profiler.core.evidence import Ending, Evidence, Failure, LoadTrace
+from profiler.core.evidence import Ending, Evidence, LoadTrace
 from profiler.core.figures import Outcome, Phase
+from profiler.core.readings import Failure
 from profiler.core.record import WorkloadResult
 
 

@@ -5,17 +5,17 @@ from contextlib import suppress
 from typing import Any
 
 from profiler.core.diagnosis import FailureCause, FailureDetails
-from profiler.core.evidence import Failure
 from profiler.core.figures import Outcome, Phase
+from profiler.core.readings import Failure
 from profiler.core.units import parse_bytes
-from profiler.engines.logs.entries import Entry
-from profiler.engines.logs.rules import (
+from profiler.engines.base.log_format import (
     OUT_OF_HOST_MEMORY,
     OUT_OF_MEMORY,
     OUT_OF_MEMORY_OUTCOMES,
     Grammar,
     squeezed,
 )
+from profiler.engines.base.log_lines import Entry
 
 _EXCEPTION = re.compile(r"(?<![\w.])(?:[\w.]{0,80}(?:Error|Exception): |Value error, )\S")
 _SOURCE_CODE = re.compile(r"\b(?:raise|except|assert) |(?:^|  |\()f?\"|  #")

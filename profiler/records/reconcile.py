@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from profiler.core.evidence import Testimony
 from profiler.core.figures import FIGURE_NAMES, RESIDENT, Figures, RankFigures
+from profiler.core.readings import Testimony
 from profiler.core.units import GIB, format_bytes
 
 SAMPLERS = ("nvml", "host")

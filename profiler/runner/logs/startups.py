@@ -8,9 +8,9 @@ from datetime import datetime
 from profiler.core.figures import Phase
 from profiler.core.redaction import Redactor
 from profiler.core.units import MIB
-from profiler.engines.logs.entries import Entry, entries_of
-from profiler.engines.logs.reader import TableReader
-from profiler.engines.logs.rules import Rule, Step
+from profiler.engines.base.log_format import Rule, Step
+from profiler.engines.base.log_lines import Entry, entries_of
+from profiler.engines.base.log_parser import TableReader
 from profiler.engines.tgi.log import TgiLogReader
 from profiler.engines.vllm.log import VllmLogReader
 from profiler.engines.vllm.log_ranks import is_numbered

@@ -6,11 +6,11 @@ from profiler.analysis.diagnose import diagnose
 from profiler.analysis.measurements import Measurement
 from profiler.architecture import load_config
 from profiler.core.errors import KvscopeError
-from profiler.core.evidence import Testimony
 from profiler.core.figures import RankFigures
+from profiler.core.readings import Testimony
 from profiler.core.record import Record
 from profiler.estimate.run_request import predict_run
-from profiler.runner.reconcile import figure_fields
+from profiler.records.reconcile import figure_fields
 
 
 def record_of_measurement(row: Measurement) -> Record:

@@ -5,18 +5,21 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from packaging.version import Version
+from prometheus_client.samples import Sample
+
 from profiler.architecture.model import Architecture, Attention
-from profiler.core.account import Account, valid_settings
 from profiler.core.errors import InputError
-from profiler.core.evidence import Testimony
-from profiler.engines.vllm import metrics
+from profiler.core.evidence import LoadReading
+from profiler.core.readings import Account, Testimony, valid_settings
+from profiler.engines.base.prometheus import samples_in
 from profiler.engines.vllm.serve_line import ServeLine, bearing_on_memory, parse_serve_line
-from profiler.engines.vllm.witnesses import METRICS_FILE, VERSION_FILE, served_version
 
 NAME = "vllm"
+METRICS_FILE = "metrics.txt"
+VERSION_FILE = "version.json"
 _MODELS_FILE = "models.json"
 PAGES = {METRICS_FILE: "/metrics", VERSION_FILE: "/version", _MODELS_FILE: "/v1/models"}
-read_load = metrics.read_load
 
 _SETTING_LABELS = {
     "gpu_memory_utilization": "gpu_memory_utilization",
@@ -32,6 +35,17 @@ _ONLY_ON_THE_COMMAND_LINE = (
     "dtype",
     "cudagraph_mode",
 )
+
+_USAGE = ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc")
+_RUNNING = ("vllm:num_requests_running",)
+_PREEMPTIONS = ("vllm:num_preemptions_total",)
+_CACHE_CONFIG = ("vllm:cache_config_info",)
+_LARGEST_COUNT = 2**50
+_FIGURE_LABELS = {
+    "kv_cache_blocks": "num_gpu_blocks",
+    "kv_cache_tokens": "kv_cache_size_tokens",
+    "max_concurrency": "kv_cache_max_concurrency",
+}
 
 
 def recognises(pages: Mapping[str, str]) -> bool:
@@ -70,7 +84,7 @@ def account(pages: Mapping[str, str], command: Sequence[str]) -> Account:
 def testimony(pages: Mapping[str, str], model: Architecture | None) -> Testimony:
     page = pages.get(METRICS_FILE, "")
     try:
-        said = metrics.read_cache_config(page)
+        said = read_cache_config(page)
     except ValueError:
         said = Testimony(
             warnings=[
@@ -79,7 +93,7 @@ def testimony(pages: Mapping[str, str], model: Architecture | None) -> Testimony
             ]
         )
     said.settings |= _settings(pages)
-    if (engines := metrics.count_engines(page)) > 1:
+    if (engines := count_engines(page)) > 1:
         why = f"the server adds up {engines} data-parallel engines"
         said.not_applicable |= dict.fromkeys(said.shared, why)
         said.shared = {}
@@ -115,7 +129,7 @@ def _is_uniform(model: Architecture) -> bool:
 
 def _labels(pages: Mapping[str, str]) -> dict[str, str]:
     with suppress(ValueError):
-        return metrics.read_labels(pages.get(METRICS_FILE, ""))
+        return read_labels(pages.get(METRICS_FILE, ""))
     return {}
 
 
@@ -139,3 +153,53 @@ def _serve_line(command: Sequence[str]) -> ServeLine | None:
     with suppress(InputError):
         return parse_serve_line(command) if is_vllm else None
     return None
+
+
+def read_load(page: str) -> LoadReading:
+    """Raises ValueError for a page that is not in Prometheus' format."""
+    samples = list(samples_in(page, _USAGE + _RUNNING + _PREEMPTIONS))
+    usage, running, preemptions = (
+        [sample.value for sample in samples if sample.name in names]
+        for names in (_USAGE, _RUNNING, _PREEMPTIONS)
+    )
+    return LoadReading(
+        kv_usage=max((share for share in usage if 0 <= share <= 1), default=None),
+        running=round(sum(running)) if running else None,
+        preemptions=round(sum(preemptions)) if preemptions else None,
+    )
+
+
+def read_cache_config(page: str) -> Testimony:
+    """Raises ValueError if the page does not describe the cache."""
+    sample = next(samples_in(page, _CACHE_CONFIG), None)
+    if sample is None:
+        raise ValueError(f"the page has no {_CACHE_CONFIG[0]}")
+    labels = _stated(sample)
+    counts = {name: float(labels[key]) for name, key in _FIGURE_LABELS.items() if key in labels}
+    return Testimony(
+        shared={name: count for name, count in counts.items() if 0 < count < _LARGEST_COUNT},
+        settings={"block_size": int(labels["block_size"])} if "block_size" in labels else {},
+    )
+
+
+def read_labels(page: str) -> dict[str, str]:
+    """The cache's settings and the model's name."""
+    samples = samples_in(page, _CACHE_CONFIG + _RUNNING)
+    return {name: text for sample in samples for name, text in _stated(sample).items()}
+
+
+def count_engines(page: str) -> int:
+    with suppress(ValueError):
+        return len({each.labels.get("engine") for each in samples_in(page, _USAGE)})
+    return 0
+
+
+def _stated(sample: Sample) -> dict[str, str]:
+    return {name: text for name, text in sample.labels.items() if text != "None"}
+
+
+def served_version(text: str) -> str | None:
+    try:
+        return Version(json.loads(text)["version"]).public
+    except (ValueError, LookupError, TypeError):
+        return None

@@ -3,12 +3,11 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
-from profiler.core.account import Account
-from profiler.core.evidence import Testimony
 from profiler.core.figures import Phase
-from profiler.engines.logs.entries import Entry, entries_of
-from profiler.engines.logs.failure import FailureWatch
-from profiler.engines.logs.rules import Grammar, Rule, Step, squeezed
+from profiler.core.readings import Account, Testimony
+from profiler.engines.base.log_failure import FailureWatch
+from profiler.engines.base.log_format import Grammar, Rule, Step, squeezed
+from profiler.engines.base.log_lines import Entry, entries_of
 
 _MOST_WARNINGS = 5
 _QUOTED_CHARACTERS = 160

@@ -10,9 +10,9 @@ from typing import Annotated, Any
 from profiler.architecture import Config, load_config, read_architecture
 from profiler.architecture.hub import cached_snapshot
 from profiler.architecture.shipped import shipped_config, shipped_models
-from profiler.core.account import Account
 from profiler.core.constants import Calibration
 from profiler.core.errors import InputError, sentence
+from profiler.core.readings import Account
 from profiler.core.request import CPU, Request
 from profiler.core.settings import Settings
 from profiler.core.units import GIB

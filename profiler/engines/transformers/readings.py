@@ -3,11 +3,14 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 from typing import Any
 
-from profiler.core.evidence import Evidence, Failure, Testimony
+from profiler.core.evidence import Evidence, LoadReading
 from profiler.core.figures import Outcome, Phase, RankFigures
-from profiler.engines.logs.failure import read_failure_details
+from profiler.core.readings import Failure, Testimony
+from profiler.engines.base.launch import Call
+from profiler.engines.base.log_failure import read_failure_details
 from profiler.engines.transformers.job import Job, job_of
 
 PROBE_FILE = "probe.json"
@@ -106,3 +109,15 @@ def _not_applicable(evidence: Evidence, job: Job) -> dict[str, str]:
     elif not job.capture_sizes:
         reasons["cuda_graph_bytes"] = "graphs are off"
     return reasons
+
+
+class TransformersReader:
+    metrics_path = "/"
+    documents: Mapping[str, Call] = MappingProxyType({PROBE_FILE: Call("/")})
+    testimonies = staticmethod(hear_witnesses)
+
+    def new_log_reader(self) -> EventReader:
+        return EventReader()
+
+    def read_load(self, page: str) -> LoadReading:
+        return LoadReading()

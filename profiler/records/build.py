@@ -8,18 +8,17 @@ from typing import Any, Literal, NamedTuple
 
 from profiler.analysis.diagnose import diagnose
 from profiler.architecture import Config
-from profiler.core.account import Account
-from profiler.core.evidence import Failure, Testimony
 from profiler.core.figures import Figures, Outcome, Phase
 from profiler.core.files import write_atomically
 from profiler.core.prediction import Prediction
+from profiler.core.readings import Account, Failure, Testimony
 from profiler.core.record import Record
 from profiler.core.request import CPU, Request
 from profiler.core.units import format_bytes
 from profiler.core.version import VERSION
 from profiler.estimate.run_request import predict_run
-from profiler.runner.reconcile import figure_fields
-from profiler.runner.subject import Hints, subject_of
+from profiler.records.infer import Hints, subject_of
+from profiler.records.reconcile import figure_fields
 from profiler.store import ResultsFolder
 
 

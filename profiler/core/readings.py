@@ -4,6 +4,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from profiler.core.diagnosis import FailureDetails
+from profiler.core.figures import Outcome, Phase, RankFigures
 from profiler.core.settings import SETTING_NAMES, Settings
 
 
@@ -36,3 +38,34 @@ def valid_settings(stated: dict[str, Any]) -> dict[str, Any]:
             with suppress(ValueError):
                 settings |= Settings.parse({name: value}).given()
     return settings
+
+
+@dataclass(frozen=True)
+class Failure:
+    outcome: Outcome
+    message: str
+    phase: Phase | None = None
+    details: FailureDetails = field(default_factory=FailureDetails)
+
+
+@dataclass
+class Testimony:
+    """What one witness says. A figure that it does not speak of is left out."""
+
+    shared: dict[str, float] = field(default_factory=dict)
+    """Figures of the whole engine, such as the block count."""
+    ranks: list[RankFigures] = field(default_factory=list)
+    limiting_rank: int | None = None
+    used_blocks: int | None = None
+    """KV blocks in use at the workload's peak."""
+    peak_kv_usage: float | None = None
+    """The same as a share of the pool, from a witness that does not know the blocks."""
+    settings: dict[str, object] = field(default_factory=dict)
+    """As the engine resolved them."""
+    versions: dict[str, str] = field(default_factory=dict)
+    failure: Failure | None = None
+    compile_cache: str | None = None
+    not_applicable: dict[str, str] = field(default_factory=dict)
+    """Figures that do not exist in this run, with the reason."""
+    warnings: list[str] = field(default_factory=list)
+    """Reasons to doubt what it says."""

@@ -1,12 +1,13 @@
 """Hears TGI's two accounts of one run: the log and `/info`."""
 
 from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 
-from profiler.core.evidence import Evidence, Testimony
-from profiler.engines.tgi.info import read_info
+from profiler.core.evidence import Evidence
+from profiler.core.readings import Testimony
+from profiler.engines.base.launch import Call
+from profiler.engines.tgi.http import INFO_FILE, read_info, read_load
 from profiler.engines.tgi.log import TgiLogReader
-
-INFO_FILE = "info.json"
 
 _UNREPORTED = {
     **dict.fromkeys(
@@ -41,3 +42,13 @@ def hear_witnesses(
     elif INFO_FILE in evidence.problems:
         silent["info"] = evidence.problems[INFO_FILE]
     return heard, silent
+
+
+class TgiReader:
+    metrics_path = "/metrics"
+    documents: Mapping[str, Call] = MappingProxyType({INFO_FILE: Call("/info")})
+    read_load = staticmethod(read_load)
+    testimonies = staticmethod(hear_witnesses)
+
+    def new_log_reader(self) -> TgiLogReader:
+        return TgiLogReader()

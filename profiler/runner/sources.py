@@ -11,9 +11,9 @@ from profiler.core.errors import InputError
 from profiler.core.json_lines import read_json_lines
 from profiler.core.record import Record
 from profiler.core.value_types import Release, parse_as
-from profiler.runner.importing import find_logs, import_log
-from profiler.runner.published import record_of_measurement
-from profiler.runner.subject import Hints
+from profiler.records.infer import Hints
+from profiler.records.measurement_file import record_of_measurement
+from profiler.runner.logs import find_logs, import_log
 from profiler.store import Found, holds_runs, parse_record, read_files, record_files
 from profiler.store.results import RECORD_FILE
 

@@ -7,16 +7,17 @@ from typing import Any
 from profiler.analysis.diagnose import diagnose
 from profiler.architecture.config import load_config
 from profiler.core.constants import Calibration
-from profiler.core.evidence import Evidence, Failure, Testimony
+from profiler.core.evidence import Evidence
 from profiler.core.figures import Outcome
+from profiler.core.readings import Failure, Testimony
 from profiler.core.record import PhaseMemory, Record
 from profiler.core.samples import read_samples
 from profiler.engines.registry import get_engine
 from profiler.estimate.run_request import predict_run, request_of_run
-from profiler.runner import caveats
-from profiler.runner.reconcile import disagreements, figure_fields
-from profiler.runner.timeline import sampled_figures, split_into_phases
-from profiler.runner.verdict import judge, last_phase, summarize_load
+from profiler.records import warnings
+from profiler.records.outcome import judge, last_phase, summarize_load
+from profiler.records.reconcile import disagreements, figure_fields
+from profiler.records.timeline import sampled_figures, split_into_phases
 from profiler.store import RunFolder, read_evidence
 
 
@@ -84,17 +85,17 @@ def interpret(folder: RunFolder, calibration: Calibration | None = None) -> Reco
         duration_s=evidence.duration_s,
         notes=(
             *evidence.notes,
-            *caveats.about_dummy_weights(evidence),
-            *caveats.about_exclusivity(evidence),
+            *warnings.about_dummy_weights(evidence),
+            *warnings.about_exclusivity(evidence),
             *filter(None, [no_prediction]),
         ),
         warnings=(
             *(f"The {witness} gave nothing: {reason}." for witness, reason in silent.items()),
             *(warning for each in testimonies.values() for warning in each.warnings),
             *disagreements(findings),
-            *caveats.about_the_start(evidence, version, logged.compile_cache, effective),
-            *(caveats.about_sampling(evidence.sampling) if evidence.sampling else ()),
-            *(caveats.about_the_workload(evidence, load, effective) if load else ()),
+            *warnings.about_the_start(evidence, version, logged.compile_cache, effective),
+            *(warnings.about_sampling(evidence.sampling) if evidence.sampling else ()),
+            *(warnings.about_the_workload(evidence, load, effective) if load else ()),
         ),
         **figures,
     )

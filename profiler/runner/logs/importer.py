@@ -5,16 +5,16 @@ from datetime import datetime
 from typing import NamedTuple
 
 from profiler.core.errors import InputError
-from profiler.core.evidence import Failure
 from profiler.core.figures import Outcome, Phase
+from profiler.core.readings import Failure
 from profiler.core.record import Record
 from profiler.core.redaction import Redactor
-from profiler.engines.logs.reader import TableReader
-from profiler.runner.importing.files import LogFile
-from profiler.runner.importing.sifting import telling_lines
-from profiler.runner.importing.startups import Splitter, Startup
-from profiler.runner.outside import Finished, Hearsay, record_of
-from profiler.runner.subject import Hints
+from profiler.engines.base.log_parser import TableReader
+from profiler.records.build import Finished, Hearsay, record_of
+from profiler.records.infer import Hints
+from profiler.runner.logs.files import LogFile
+from profiler.runner.logs.prefilter import telling_lines
+from profiler.runner.logs.startups import Splitter, Startup
 from profiler.store import ResultsFolder, read_record
 
 _ENTANGLED = (

@@ -3,18 +3,27 @@
 import re
 from collections.abc import Iterable, Iterator
 from functools import cache
-from itertools import chain
+from itertools import chain, pairwise
 
 from ahocorasick_rs import AhoCorasick, Implementation
 
-from profiler.engines.logs.entries import LONGEST_LINE
-from profiler.engines.logs.rules import EXCEPTIONS
+from profiler.engines.base.log_format import EXCEPTIONS
+from profiler.engines.base.log_lines import LONGEST_LINE
 from profiler.engines.vllm.log_rules import USAGE_LINE
-from profiler.runner.importing.startups import READERS, Splitter
-from profiler.runner.importing.wrapping import unwrapped, wrapping_width
+from profiler.runner.logs.startups import READERS, Splitter
 
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]{0,20}[A-Za-z]")
 _USAGE = re.compile(rf"GPU {USAGE_LINE}(\d{{1,3}}(?:\.\d{{1,3}})?)%")
+
+_NARROWEST = 60
+_WIDEST = 400
+# Colours that were removed later, and wrapping between words, leave lines short of the width.
+_SHORTEST_SHARE = 0.7
+_MOST_PIECES = 400
+_BEGINNING = re.compile(
+    r"\s*$|\s\s|\{\"|Traceback|[\w.]{0,80}(?:Error|Exception): |\d+:\S{3} |\d{4}-\d\d-\d\d"
+    r"|.{0,120}?(?:\b(?:DEBUG|INFO|WARN|WARNING|ERROR)[ :]| pid=\d|%\|| \| |\[rank\d|% Completed)"
+)
 
 
 def telling_lines(blocks: Iterator[str], splitter: Splitter) -> Iterator[str]:
@@ -96,3 +105,33 @@ def _usage_lines(block: str, start: int, end: int, wants_each_server: bool) -> I
         server = line[: line.find(" INFO") + 1]
         peaks[server] = max(peaks.get(server, (-1.0, "")), (float(found[1]), line))
     yield from (line for _, line in peaks.values())
+
+
+def wrapping_width(block: str) -> int | None:
+    """None if no line in the block looks broken."""
+    lines = block.split("\n")
+    # Wrapping between words leaves a longer word whole.
+    width = max((len(line) for line in lines if " " in line.strip()), default=0)
+    if not _NARROWEST <= width <= _WIDEST:
+        return None
+    pairs = pairwise(lines)
+    return width if any(_continues(line, following, width) for line, following in pairs) else None
+
+
+def unwrapped(lines: Iterable[str], width: int) -> Iterator[str]:
+    pieces: list[str] = []
+    for line in lines:
+        if pieces and not (len(pieces) < _MOST_PIECES and _continues(pieces[-1], line, width)):
+            yield "".join(pieces)
+            pieces.clear()
+        pieces.append(line)
+    if pieces:
+        yield "".join(pieces)
+
+
+def _continues(line: str, following: str, width: int) -> bool:
+    next_word = following.partition(" ")[0]
+    is_full = len(line) >= max(_NARROWEST, _SHORTEST_SHARE * width) or (
+        len(line) + len(next_word) >= width
+    )
+    return is_full and not line.endswith(("it/s]", "s/it]")) and not _BEGINNING.match(following)

@@ -1,1 +1,0 @@
-"""What reading a log takes, whichever engine wrote it."""

@@ -1,0 +1,81 @@
+"""What a running TGI tells anyone who asks."""
+
+import json
+from collections.abc import Mapping, Sequence
+
+from profiler.architecture.model import Architecture
+from profiler.core.evidence import LoadReading
+from profiler.core.readings import Account, Testimony
+from profiler.engines.base.prometheus import samples_in
+from profiler.engines.tgi.launch_traits import release_behind
+
+NAME = "tgi"
+INFO_FILE = "info.json"
+PAGES = {INFO_FILE: "/info"}
+
+_SHAPING_SETTINGS = (
+    "max_num_batched_tokens",
+    "gpu_memory_utilization",
+    "tensor_parallel_size",
+    "quantization",
+)
+
+_SETTINGS = {"max_total_tokens": "max_model_len", "max_batch_size": "max_num_seqs"}
+_LIMIT_WITHOUT_POOL = 16_000
+"""The least that TGI lets a batch hold when it could not size a pool for the model."""
+
+_RUNNING = "tgi_batch_current_size"
+
+
+def recognises(pages: Mapping[str, str]) -> bool:
+    try:
+        read_info(pages.get(INFO_FILE, ""))
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def account(pages: Mapping[str, str], command: Sequence[str]) -> Account:
+    model = json.loads(pages[INFO_FILE]).get("model_id")
+    return Account(
+        engine=NAME,
+        version=read_info(pages[INFO_FILE]).versions.get(NAME),
+        model=model if model and isinstance(model, str) else None,
+        unshown=_SHAPING_SETTINGS,
+        has_started=True,
+    )
+
+
+def testimony(pages: Mapping[str, str], model: Architecture | None) -> Testimony:
+    said = read_info(pages[INFO_FILE])
+    said.not_applicable["kv_cache_used_peak_bytes"] = "TGI has no gauge of KV use"
+    if not said.shared:
+        said.warnings.append(
+            "This TGI does not serve its KV pool's size. `kvscope import` reads it from the log."
+        )
+    return said
+
+
+def read_info(text: str, expected_version: str | None = None) -> Testimony:
+    """Only TGI 2.2 and older give the pool's size here. Raises ValueError for any other page."""
+    info = json.loads(text)
+    if not isinstance(info, dict) or not isinstance(info.get("max_total_tokens"), int):
+        raise ValueError("it has no max_total_tokens")
+    counts = {name: value for name, value in info.items() if isinstance(value, int) and value > 0}
+    said = Testimony(
+        settings={name: counts[key] for key, name in _SETTINGS.items() if key in counts}
+    )
+    if isinstance(dtype := info.get("model_dtype"), str):
+        said.settings["dtype"] = dtype.removeprefix("torch.")
+    if version := release_behind(str(info.get("version")), expected_version):
+        said.versions["tgi"] = version
+    tokens, context = counts.get("max_batch_total_tokens"), counts.get("max_total_tokens")
+    if tokens and context and tokens != max(_LIMIT_WITHOUT_POOL, context):
+        said.shared = {"kv_cache_tokens": tokens, "max_concurrency": tokens / context}
+    return said
+
+
+def read_load(page: str) -> LoadReading:
+    """The gauge appears with the first request. Raises ValueError if it is malformed."""
+    sizes = [sample.value for sample in samples_in(page, (_RUNNING,))]
+    return LoadReading(running=round(sum(sizes)) if sizes else None)

@@ -1,0 +1,1 @@
+"""Turns evidence into a record: that of a run, a log, a live server or a measurement file."""
