@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from profiler.core.units import GIB
-from profiler.engines.vllm.log import VllmLogReader
+from profiler.engines.vllm.log import VllmLogParser
 from profiler.estimate import read_request
 from profiler.estimate.prediction import problem_of
 
@@ -19,11 +19,11 @@ TARGET = Path(__file__).resolve().parents[1] / "results" / "published" / "vllm.j
 
 
 def context_gib(log: Path) -> float | None:
-    reader = VllmLogReader()
+    reader = VllmLogParser()
     with gzip.open(log, "rt", errors="replace") as lines:
         for line in lines:
             reader.feed(line)
-    sizes = [rank.context_bytes for rank in reader.testimony(1).ranks if rank.context_bytes]
+    sizes = [rank.context_bytes for rank in reader.readings(1).ranks if rank.context_bytes]
     return round(max(sizes) / GIB, 2) if sizes else None
 
 

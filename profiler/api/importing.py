@@ -10,7 +10,7 @@ from profiler.api.arguments import OnMessage, gpu_list, ignore, optional_path, p
 from profiler.core.errors import InputError
 from profiler.core.record import Record
 from profiler.core.watch import Moment
-from profiler.records.infer import Hints
+from profiler.records.infer import Overrides
 from profiler.runner.logs import find_logs, import_log
 from profiler.store import ResultsFolder
 
@@ -48,7 +48,7 @@ def import_files(
     on_skip: OnMessage,
 ) -> ImportCounts:
     """Pass on each record as soon as it is read, so that a huge log needs little memory."""
-    files, given = find_logs(logs), Hints.parse(**overrides)
+    files, given = find_logs(logs), Overrides.parse(**overrides)
     results = ResultsFolder(out) if out else None
     counts = ImportCounts(len(files))
     for log in files:
@@ -104,6 +104,6 @@ def watch_server(
     """Return the record, and whether Ctrl-C ended the watch early."""
     from profiler.runner import attach as attaching  # importing a log does not need httpx
 
-    options = attaching.Vigil(url, duration_s, interval_s, gpus, api_key_env)
+    options = attaching.AttachOptions(url, duration_s, interval_s, gpus, api_key_env)
     results = ResultsFolder(out) if out else None
-    return attaching.attach(options, Hints.parse(**overrides), results, on_reading)
+    return attaching.attach(options, Overrides.parse(**overrides), results, on_reading)

@@ -12,10 +12,10 @@ from profiler.core.errors import InputError, sentence
 from profiler.core.files import write_atomically
 from profiler.core.record import Record
 from profiler.core.thresholds import CAPACITY, parse_thresholds
-from profiler.records.infer import Hints
+from profiler.records.infer import Overrides
 from profiler.report.comparison import render_gate
 from profiler.report.export import Format, GateFormat, render_sets
-from profiler.runner.sources import gather, gather_sides
+from profiler.runner.sources import load_sides, load_sources
 from profiler.store import read_records
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def report(
 ) -> bytes:
     """Return the report, and write it to `out`. With no format, it is the records as JSON lines."""
     check_writable(out, *sources)
-    loaded = gather(sources)
+    loaded = load_sources(sources)
     if not loaded.found:
         raise InputError("\n".join([*loaded.damage, "No record could be read."]))
     for problem in loaded.damage:
@@ -82,7 +82,7 @@ def compare(
     except ValueError as error:
         raise InputError(sentence(str(error))) from error
     rules = Rules(limits, parse_ignored(ignored), allow_missing)
-    before, after, problems = gather_sides(base, new, Hints.parse(**overrides))
+    before, after, problems = load_sides(base, new, Overrides.parse(**overrides))
     gate = run_gate(before, after, rules, problems)
     if out:
         write_atomically(out, render_gate(gate, out_format))

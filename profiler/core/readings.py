@@ -10,7 +10,7 @@ from profiler.core.settings import SETTING_NAMES, Settings
 
 
 @dataclass
-class Account:
+class Deployment:
     engine: str
     version: str | None = None
     likely_version: str | None = None
@@ -49,8 +49,8 @@ class Failure:
 
 
 @dataclass
-class Testimony:
-    """What one witness says. A figure that it does not speak of is left out."""
+class Readings:
+    """What one source says. A figure that it does not speak of is left out."""
 
     shared: dict[str, float] = field(default_factory=dict)
     """Figures of the whole engine, such as the block count."""
@@ -59,7 +59,7 @@ class Testimony:
     used_blocks: int | None = None
     """KV blocks in use at the workload's peak."""
     peak_kv_usage: float | None = None
-    """The same as a share of the pool, from a witness that does not know the blocks."""
+    """The same as a share of the pool, from a source that does not know the blocks."""
     settings: dict[str, object] = field(default_factory=dict)
     """As the engine resolved them."""
     versions: dict[str, str] = field(default_factory=dict)

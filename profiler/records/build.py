@@ -11,13 +11,13 @@ from profiler.architecture import Config
 from profiler.core.figures import Figures, Outcome, Phase
 from profiler.core.files import write_atomically
 from profiler.core.prediction import Prediction
-from profiler.core.readings import Account, Failure, Testimony
+from profiler.core.readings import Deployment, Failure, Readings
 from profiler.core.record import Record
 from profiler.core.request import CPU, Request
 from profiler.core.units import format_bytes
 from profiler.core.version import VERSION
 from profiler.estimate.run_request import predict_run
-from profiler.records.infer import Hints, subject_of
+from profiler.records.infer import Overrides, subject_of
 from profiler.records.reconcile import figure_fields
 from profiler.store import ResultsFolder
 
@@ -27,8 +27,8 @@ class Hearsay:
     id: str
     made_by: Literal["import", "attach"]
     origin: str
-    account: Account
-    testimonies: dict[str, Testimony]
+    deployment: Deployment
+    readings: dict[str, Readings]
     """Most trusted first."""
     why_unknown: str
     failure: Failure | None = None
@@ -61,31 +61,31 @@ class Finished(NamedTuple):
             results.publish(draft)
 
 
-def record_of(heard: Hearsay, hints: Hints) -> Finished:
-    account, testimonies = heard.account, heard.testimonies
+def record_of(heard: Hearsay, overrides: Overrides) -> Finished:
+    deployment, readings = heard.deployment, heard.readings
     shown: dict[str, Any] = {}
     reasons: dict[str, str] = {}
-    for testimony in reversed(testimonies.values()):
-        shown |= testimony.settings
-        reasons |= testimony.not_applicable
-    subject = subject_of(account, shown, hints)
-    cache = next(filter(None, (each.compile_cache for each in testimonies.values())), None)
+    for each in reversed(readings.values()):
+        shown |= each.settings
+        reasons |= each.not_applicable
+    subject = subject_of(deployment, shown, overrides)
+    cache = next(filter(None, (each.compile_cache for each in readings.values())), None)
     request = subject.request and subject.request.replace(compile_cache=cache)
     prediction, no_prediction = (
-        predict_run(request, subject.config, hints.calibration) if request else (None, None)
+        predict_run(request, subject.config, overrides.calibration) if request else (None, None)
     )
     if prediction and subject.assumed:
         subject.notes.append(
             f"The prediction assumes what the evidence does not show: {', '.join(subject.assumed)}."
         )
     figures, _ = figure_fields(
-        testimonies,
+        readings,
         subject.effective_settings.get("tensor_parallel_size", 1),
         lambda name: reasons.get(name, heard.why_unknown),
     )
     record = Record(
         id=heard.id,
-        engine=account.engine,
+        engine=deployment.engine,
         engine_version=subject.version,
         model=subject.model,
         gpu=subject.gpu,
@@ -97,20 +97,20 @@ def record_of(heard: Hearsay, hints: Hints) -> Finished:
         prediction=prediction,
         made_by=heard.made_by,
         origin=heard.origin,
-        backend=CPU if (hints.gpu or "").lower() == CPU else account.backend,
+        backend=CPU if (overrides.gpu or "").lower() == CPU else deployment.backend,
         last_phase=heard.last_phase,
-        gpu_total_bytes=account.gpu_total_bytes,
+        gpu_total_bytes=deployment.gpu_total_bytes,
         assumed_settings=tuple(subject.assumed),
         effective_settings=subject.effective_settings,
-        extra_args=account.extra_args,
+        extra_args=deployment.extra_args,
         compile_cache=cache,
         versions={"kvscope": VERSION}
-        | ({account.engine: account.version} if account.version else {}),
+        | ({deployment.engine: deployment.version} if deployment.version else {}),
         started_at=heard.started_at,
         notes=(*heard.notes, *subject.notes, *filter(None, [no_prediction])),
         warnings=(
             *heard.warnings,
-            *(warning for each in testimonies.values() for warning in each.warnings),
+            *(warning for each in readings.values() for warning in each.warnings),
             *subject.warnings,
             *_too_much_for_the_gpu(figures["observed"], prediction),
         ),
@@ -118,7 +118,7 @@ def record_of(heard: Hearsay, hints: Hints) -> Finished:
         **heard.more_fields,
     )
     config = subject.config if prediction else None
-    diagnosis = diagnose(record, request if prediction else None, config, hints.calibration)
+    diagnosis = diagnose(record, request if prediction else None, config, overrides.calibration)
     return Finished(record.model_copy(update={"diagnosis": diagnosis}), request, config)
 
 

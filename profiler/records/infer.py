@@ -12,7 +12,7 @@ from profiler.architecture.hub import cached_snapshot
 from profiler.architecture.shipped import shipped_config, shipped_models
 from profiler.core.constants import Calibration
 from profiler.core.errors import InputError, sentence
-from profiler.core.readings import Account
+from profiler.core.readings import Deployment
 from profiler.core.request import CPU, Request
 from profiler.core.settings import Settings
 from profiler.core.units import GIB
@@ -27,7 +27,7 @@ _RESOLVED_SETTINGS = ("quantization", "block_size", "load_format", "revision")
 
 
 @dataclass(frozen=True)
-class Hints:
+class Overrides:
     """What the user says where the evidence is silent."""
 
     engine: str | None = None
@@ -48,7 +48,7 @@ class Hints:
         gpu: str | None = None,
         settings: Mapping[str, Any] | None = None,
         calibration: str | Path | None = None,
-    ) -> "Hints":
+    ) -> "Overrides":
         """Raises InputError."""
         try:
             engine = engine and parse_as(Annotated[str, one_of("vllm", "tgi")], engine)
@@ -65,7 +65,7 @@ class Hints:
 
     @property
     def are_given(self) -> bool:
-        return self != Hints(engine=self.engine)
+        return self != Overrides(engine=self.engine)
 
 
 @dataclass
@@ -83,39 +83,40 @@ class Subject:
     warnings: list[str] = field(default_factory=list)
 
 
-def subject_of(account: Account, shown: Mapping[str, Any], hints: Hints) -> Subject:
+def subject_of(deployment: Deployment, shown: Mapping[str, Any], overrides: Overrides) -> Subject:
     """`shown` is the settings as the engine resolved them."""
-    supplied = hints.settings.given()
+    supplied = overrides.settings.given()
     length = {name: shown[name] for name in ("max_model_len",) if name in shown}
-    on_cpu = account.backend == CPU or (hints.gpu or "").lower() == CPU
+    on_cpu = deployment.backend == CPU or (overrides.gpu or "").lower() == CPU
     subject = Subject(
-        model=hints.model or account.model or "unknown",
-        version=account.version or hints.engine_version,
-        gpu=None if on_cpu else hints.gpu or account.gpu,
-        settings={k: v for k, v in supplied.items() if k not in shown} | account.asked | length,
+        model=overrides.model or deployment.model or "unknown",
+        version=deployment.version or overrides.engine_version,
+        gpu=None if on_cpu else overrides.gpu or deployment.gpu,
+        settings={k: v for k, v in supplied.items() if k not in shown} | deployment.asked | length,
         effective_settings=supplied | dict(shown),
-        assumed=[name for name in account.unshown if name not in supplied],
+        assumed=[name for name in deployment.unshown if name not in supplied],
     )
-    stated = {**shown, "engine_version": account.version}
+    stated = {**shown, "engine_version": deployment.version}
     subject.warnings += [
         f"{name} was given as {value}, but the engine says {stated[name]}, which counts."
-        for name, value in (supplied | {"engine_version": hints.engine_version}).items()
+        for name, value in (supplied | {"engine_version": overrides.engine_version}).items()
         if None not in (value, stated.get(name)) and stated[name] != value
     ]
-    named = shipped_config(account.model or "")
-    if hints.config and named and _parameters(named) != _parameters(hints.config):
+    named = shipped_config(deployment.model or "")
+    if overrides.config and named and _parameters(named) != _parameters(overrides.config):
         subject.warnings.append(
-            f"The engine names {account.model}, which differs from {hints.model}. Check --model."
+            f"The engine names {deployment.model}, which differs from {overrides.model}. "
+            "Check --model."
         )
-    subject.config = hints.config or _config_at_hand(account.model, subject)
-    gpu = CPU if on_cpu else _gpu(account, subject)
-    version = subject.version or account.likely_version
+    subject.config = overrides.config or _config_at_hand(deployment.model, subject)
+    gpu = CPU if on_cpu else _gpu(deployment, subject)
+    version = subject.version or deployment.likely_version
     lacking = {"--model": subject.config, "--gpu": gpu, "--engine-version": version}
-    if account.backend not in (None, "cuda", CPU):
-        subject.notes.append(f"No prediction: {account.backend} devices are not modelled.")
+    if deployment.backend not in (None, "cuda", CPU):
+        subject.notes.append(f"No prediction: {deployment.backend} devices are not modelled.")
     elif gpu and all(lacking.values()):
         subject.assumed += [] if subject.version else ["engine_version"]
-        subject.request = _request(account, subject, gpu, version)
+        subject.request = _request(deployment, subject, gpu, version)
     else:
         options = " and ".join(option for option, value in lacking.items() if not value)
         subject.notes.append(f"For a prediction, give {options}.")
@@ -128,7 +129,7 @@ def _parameters(config: Config) -> int | None:
     return None
 
 
-def _request(account: Account, subject: Subject, gpu: str, version: str | None) -> Request:
+def _request(deployment: Deployment, subject: Subject, gpu: str, version: str | None) -> Request:
     resolved = {
         name: value
         for name, value in subject.effective_settings.items()
@@ -137,12 +138,12 @@ def _request(account: Account, subject: Subject, gpu: str, version: str | None) 
     return Request.model_construct(
         model=subject.model,
         gpu=gpu,
-        gpu_total_bytes=None if gpu == CPU else account.gpu_total_bytes,
-        engine=account.engine,
+        gpu_total_bytes=None if gpu == CPU else deployment.gpu_total_bytes,
+        engine=deployment.engine,
         engine_version=version,
         settings=Settings.parse(subject.settings | resolved),
-        env=account.env,
-        extra_args=account.extra_args,
+        env=deployment.env,
+        extra_args=deployment.extra_args,
     )
 
 
@@ -169,9 +170,9 @@ def _config_at_hand(model: str | None, subject: Subject) -> Config | None:
     return config
 
 
-def _gpu(account: Account, subject: Subject) -> str | None:
+def _gpu(deployment: Deployment, subject: Subject) -> str | None:
     """A card's total nearly identifies it, and is most of what a prediction needs."""
-    total = account.gpu_total_bytes
+    total = deployment.gpu_total_bytes
     if total is None or subject.gpu is not None:
         if total and subject.gpu:
             _check_total(subject, total)

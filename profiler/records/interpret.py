@@ -9,13 +9,13 @@ from profiler.architecture.config import load_config
 from profiler.core.constants import Calibration
 from profiler.core.evidence import Evidence
 from profiler.core.figures import Outcome
-from profiler.core.readings import Failure, Testimony
+from profiler.core.readings import Failure, Readings
 from profiler.core.record import PhaseMemory, Record
 from profiler.core.samples import read_samples
 from profiler.engines.registry import get_engine
 from profiler.estimate.run_request import predict_run, request_of_run
 from profiler.records import warnings
-from profiler.records.outcome import judge, last_phase, summarize_load
+from profiler.records.outcome import last_phase, run_failure, summarize_load
 from profiler.records.reconcile import disagreements, figure_fields
 from profiler.records.timeline import sampled_figures, split_into_phases
 from profiler.store import RunFolder, read_evidence
@@ -27,15 +27,15 @@ def interpret(folder: RunFolder, calibration: Calibration | None = None) -> Reco
     engine = get_engine(spec.engine.name)
     paths = {name: folder.path / name for name in engine.reader.documents}
     documents = {name: path.read_text("utf-8") for name, path in paths.items() if path.exists()}
-    testimonies, silent = engine.reader.testimonies(evidence, _lines(folder.log), documents)
-    logged = testimonies["log"]
+    readings, silent = engine.reader.read_sources(evidence, _lines(folder.log), documents)
+    logged = readings["log"]
     timelines = _timelines(evidence, folder.samples)
     if evidence.sampling is not None:
-        testimonies[evidence.sampling.kind] = _sampled_testimony(evidence, timelines)
+        readings[evidence.sampling.kind] = _sampled_readings(evidence, timelines)
 
-    failure = judge(evidence, logged.failure)
+    failure = run_failure(evidence, logged.failure)
     figures, findings = figure_fields(
-        testimonies,
+        readings,
         launched.tensor_parallel_size or 1,
         lambda name: (
             logged.not_applicable.get(name) or _why_unknown(name, evidence, failure, silent)
@@ -44,9 +44,9 @@ def interpret(folder: RunFolder, calibration: Calibration | None = None) -> Reco
     )
     effective: dict[str, Any] = launched.given()
     versions = {"kvscope": evidence.kvscope_version}
-    for testimony in reversed(testimonies.values()):
-        effective |= testimony.settings
-        versions |= testimony.versions
+    for each in reversed(readings.values()):
+        effective |= each.settings
+        versions |= each.versions
     version = versions.get(spec.engine.name, evidence.engine_version)
     config = load_config(str(folder.model_config)) if folder.model_config.exists() else None
     request = request_of_run(spec, launched, version, machine, evidence.env, logged.compile_cache)
@@ -90,8 +90,8 @@ def interpret(folder: RunFolder, calibration: Calibration | None = None) -> Reco
             *filter(None, [no_prediction]),
         ),
         warnings=(
-            *(f"The {witness} gave nothing: {reason}." for witness, reason in silent.items()),
-            *(warning for each in testimonies.values() for warning in each.warnings),
+            *(f"The {source} gave nothing: {reason}." for source, reason in silent.items()),
+            *(warning for each in readings.values() for warning in each.warnings),
             *disagreements(findings),
             *warnings.about_the_start(evidence, version, logged.compile_cache, effective),
             *(warnings.about_sampling(evidence.sampling) if evidence.sampling else ()),
@@ -123,13 +123,13 @@ def _timelines(evidence: Evidence, samples: Path) -> dict[int, tuple[PhaseMemory
     }
 
 
-def _sampled_testimony(
+def _sampled_readings(
     evidence: Evidence, timelines: dict[int, tuple[PhaseMemory, ...]]
-) -> Testimony:
+) -> Readings:
     is_sum_of_ranks = not evidence.machine.devices and evidence.launched_settings.device_count > 1
     if is_sum_of_ranks:
-        return Testimony()
-    return Testimony(ranks=[sampled_figures(rank, phases) for rank, phases in timelines.items()])
+        return Readings()
+    return Readings(ranks=[sampled_figures(rank, phases) for rank, phases in timelines.items()])
 
 
 def _why_unknown(

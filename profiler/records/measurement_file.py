@@ -7,7 +7,7 @@ from profiler.analysis.measurements import Measurement
 from profiler.architecture import load_config
 from profiler.core.errors import KvscopeError
 from profiler.core.figures import RankFigures
-from profiler.core.readings import Testimony
+from profiler.core.readings import Readings
 from profiler.core.record import Record
 from profiler.estimate.run_request import predict_run
 from profiler.records.reconcile import figure_fields
@@ -18,7 +18,7 @@ def record_of_measurement(row: Measurement) -> Record:
     with suppress(KvscopeError):
         config = load_config(request.model, request.settings.revision)
     prediction, no_prediction = predict_run(request, config)
-    said = Testimony(ranks=[RankFigures.of(row.figures | {"rank": 0})])
+    said = Readings(ranks=[RankFigures.of(row.figures | {"rank": 0})])
     figures, _ = figure_fields({"log": said}, 1, lambda _: "the measurement does not state it")
     shown = {k: v for k, v in request.settings.given().items() if k not in row.assumed}
     record = Record(

@@ -9,7 +9,7 @@ from profiler.core.readings import Failure
 from profiler.core.record import WorkloadResult
 
 
-def judge(evidence: Evidence, logged: Failure | None) -> Failure | None:
+def run_failure(evidence: Evidence, logged: Failure | None) -> Failure | None:
     """None if the run went well. `logged` is the failure that the engine's log names."""
     if evidence.ending is Ending.NOT_STARTED:
         return Failure(Outcome.SKIPPED, evidence.problems["start"])

@@ -1,11 +1,11 @@
-"""Chooses each figure from the most trusted witness that speaks of it."""
+"""Chooses each figure from the most trusted source that speaks of it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from profiler.core.figures import FIGURE_NAMES, RESIDENT, Figures, RankFigures
-from profiler.core.readings import Testimony
+from profiler.core.readings import Readings
 from profiler.core.units import GIB, format_bytes
 
 SAMPLERS = ("nvml", "host")
@@ -30,18 +30,18 @@ class Findings:
 
 
 def figure_fields(
-    testimonies: dict[str, Testimony],
+    readings: dict[str, Readings],
     ranks_per_stage: int,
     why_unknown: Callable[[str], str],
     device_count: int | None = None,
 ) -> tuple[dict[str, Any], Findings]:
     """A record's figures and all about them, and the findings on the rank that limits capacity."""
-    limiting = limiting_rank(testimonies)
+    limiting = limiting_rank(readings)
     ranks = set(range(device_count or 0)) | {limiting}
-    ranks |= {each.rank for testimony in testimonies.values() for each in testimony.ranks}
-    by_rank = {rank: findings_for(rank, testimonies, ranks_per_stage) for rank in sorted(ranks)}
+    ranks |= {rank.rank for each in readings.values() for rank in each.ranks}
+    by_rank = {rank: findings_for(rank, readings, ranks_per_stage) for rank in sorted(ranks)}
     findings = by_rank[limiting]
-    usages = (each.peak_kv_usage for each in testimonies.values())
+    usages = (each.peak_kv_usage for each in readings.values())
     fields = {
         "observed": Figures.of(findings.observed),
         "sources": {n: findings.sources[n] for n in FIGURE_NAMES if n in findings.sources},
@@ -54,43 +54,43 @@ def figure_fields(
     return fields, findings
 
 
-def limiting_rank(testimonies: dict[str, Testimony]) -> int:
-    for testimony in testimonies.values():
-        if testimony.limiting_rank is not None:
-            return testimony.limiting_rank
-    ranks = testimonies["log"].ranks if "log" in testimonies else []
+def limiting_rank(readings: dict[str, Readings]) -> int:
+    for each in readings.values():
+        if each.limiting_rank is not None:
+            return each.limiting_rank
+    ranks = readings["log"].ranks if "log" in readings else []
     sized = [each for each in ranks if each.kv_cache_bytes is not None] or ranks[:1]
     return min(sized, key=lambda each: each.kv_cache_bytes or 0).rank if sized else 0
 
 
-def findings_for(rank: int, testimonies: dict[str, Testimony], ranks_per_stage: int) -> Findings:
+def findings_for(rank: int, readings: dict[str, Readings], ranks_per_stage: int) -> Findings:
     findings = Findings()
-    for witness, testimony in testimonies.items():
-        said = _said_of(rank, testimony, 1 if witness in SAMPLERS else ranks_per_stage)
+    for source, each in readings.items():
+        said = _said_of(rank, each, 1 if source in SAMPLERS else ranks_per_stage)
         if said:
-            findings.witnesses[witness] = said
+            findings.witnesses[source] = said
         for name, value in said.items():
             if name not in findings.observed and (
-                witness not in SAMPLERS or name in _TAKEN_FROM_SAMPLES
+                source not in SAMPLERS or name in _TAKEN_FROM_SAMPLES
             ):
                 findings.observed[name] = value
-                findings.sources[name] = witness
-    _add_used_bytes(findings, testimonies)
+                findings.sources[name] = source
+    _add_used_bytes(findings, readings)
     return findings
 
 
-def _said_of(rank: int, testimony: Testimony, ranks_per_stage: int) -> dict[str, int | float]:
+def _said_of(rank: int, readings: Readings, ranks_per_stage: int) -> dict[str, int | float]:
     """The log prints some lines for a stage's first rank only; its other ranks are alike."""
-    by_rank = {figures.rank: figures.known() for figures in testimony.ranks}
+    by_rank = {figures.rank: figures.known() for figures in readings.ranks}
     said = by_rank.get(rank - rank % ranks_per_stage, {}) | by_rank.get(rank, {})
-    said |= Figures.of(testimony.shared).known()
+    said |= Figures.of(readings.shared).known()
     return {name: value for name, value in said.items() if name != "rank"}
 
 
-def _add_used_bytes(findings: Findings, testimonies: dict[str, Testimony]) -> None:
+def _add_used_bytes(findings: Findings, readings: dict[str, Readings]) -> None:
     figures = RankFigures.of(findings.observed | {"rank": 0})
     pool, blocks = figures.kv_cache_bytes or 0, figures.kv_cache_blocks
-    for witness, said in testimonies.items() if pool > 0 else ():
+    for source, said in readings.items() if pool > 0 else ():
         if said.used_blocks is not None and blocks:
             used = said.used_blocks * (figures.kv_block_bytes or pool / blocks)
         elif said.peak_kv_usage is not None:
@@ -98,23 +98,23 @@ def _add_used_bytes(findings: Findings, testimonies: dict[str, Testimony]) -> No
         else:
             continue
         findings.observed["kv_cache_used_peak_bytes"] = round(used)
-        findings.sources["kv_cache_used_peak_bytes"] = witness
+        findings.sources["kv_cache_used_peak_bytes"] = source
         return
 
 
 def disagreements(findings: Findings) -> list[str]:
     """Where the engine's own accounts differ by more than their rounding explains."""
     found = []
-    for witness, said in findings.witnesses.items():
+    for source, said in findings.witnesses.items():
         for name in FIGURE_NAMES:
             # The log gives the memory available for the pool, which a rank need not fill.
-            if witness in SAMPLERS or name not in said or name == "kv_cache_bytes":
+            if source in SAMPLERS or name not in said or name == "kv_cache_bytes":
                 continue
             chosen, is_size = findings.observed[name], name.endswith("_bytes")
             if abs(said[name] - chosen) > (_LOG_ROUNDING_BYTES if is_size else 0.006):
                 show = format_bytes if is_size else "{:,}".format
                 found.append(
                     f"The witnesses disagree on {name}: {findings.sources[name]} says "
-                    f"{show(chosen)}, and {witness} says {show(said[name])}."
+                    f"{show(chosen)}, and {source} says {show(said[name])}."
                 )
     return found

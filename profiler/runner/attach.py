@@ -17,7 +17,7 @@ from profiler.core.errors import InputError, MachineError
 from profiler.core.evidence import LoadReading
 from profiler.core.figures import Phase, RankFigures
 from profiler.core.machine import SampledDevice, Sampling
-from profiler.core.readings import Account, Testimony
+from profiler.core.readings import Deployment, Readings
 from profiler.core.record import Record
 from profiler.core.redaction import Redactor
 from profiler.core.value_types import ENGINE_TITLES
@@ -25,7 +25,7 @@ from profiler.core.watch import Moment, Watch, counter_fell
 from profiler.engines.tgi import http as tgi
 from profiler.engines.vllm import http as vllm
 from profiler.records.build import Hearsay, record_of
-from profiler.records.infer import Hints, subject_of
+from profiler.records.infer import Overrides, subject_of
 from profiler.store import ResultsFolder
 
 _READINGS_FILE = "readings.jsonl"
@@ -36,7 +36,7 @@ _NOT_ALLOWED = (401, 403)
 
 
 @dataclass(frozen=True)
-class Vigil:
+class AttachOptions:
     """What to watch, and for how long."""
 
     url: str
@@ -54,9 +54,9 @@ class Served(Protocol):
 
     def recognises(self, pages: Mapping[str, str]) -> bool: ...
 
-    def account(self, pages: Mapping[str, str], command: Sequence[str]) -> Account: ...
+    def deployment(self, pages: Mapping[str, str], command: Sequence[str]) -> Deployment: ...
 
-    def testimony(self, pages: Mapping[str, str], model: Architecture | None) -> Testimony: ...
+    def readings(self, pages: Mapping[str, str], model: Architecture | None) -> Readings: ...
 
     def read_load(self, page: str) -> LoadReading: ...
 
@@ -67,25 +67,25 @@ class Watched(NamedTuple):
 
 
 def attach(
-    vigil: Vigil,
-    hints: Hints,
+    options: AttachOptions,
+    overrides: Overrides,
     results: ResultsFolder | None = None,
     on_reading: Callable[[Moment], None] = lambda _: None,
 ) -> Watched:
     """An interrupt ends the watch early, and what was seen until then is kept."""
-    if vigil.interval_s < _SHORTEST_INTERVAL_S:
+    if options.interval_s < _SHORTEST_INTERVAL_S:
         raise InputError(f"Give an interval of at least {_SHORTEST_INTERVAL_S} s.")
-    url, key = parse_address(vigil.url), api_key_in(vigil.api_key_variable)
+    url, key = parse_address(options.url), api_key_in(options.api_key_variable)
     if results:
         results.create()
     started_at = datetime.now(UTC)
     moments: list[Moment] = []
     missed, was_interrupted = 0, False
     with closing(Remote(url, key)) as remote:
-        served, pages, warnings = greet(remote, hints.engine, has_key=key is not None)
-        local = find_local_server(remote.peer, remote.port, vigil.gpus)
+        served, pages, warnings = detect_engine(remote, overrides.engine, has_key=key is not None)
+        local = find_local_server(remote.peer, remote.port, options.gpus)
         try:
-            for moment, was_answered in _poll(vigil, remote, served, local):
+            for moment, was_answered in _poll(options, remote, served, local):
                 moments.append(moment)
                 missed += not was_answered
                 on_reading(moment)
@@ -94,27 +94,27 @@ def attach(
 
     redactor = Redactor({"API_KEY": key or ""}, local.command)
     pages = {name: redactor.text(text) for name, text in pages.items()}
-    account = _with_device(served.account(pages, redactor.args(local.command)), local)
-    said = served.testimony(pages, _architecture(account, hints))
+    deployment = _with_device(served.deployment(pages, redactor.args(local.command)), local)
+    said = served.readings(pages, _architecture(deployment, overrides))
     said.peak_kv_usage = max((m.kv_usage for m in moments if m.kv_usage is not None), default=None)
     heard = Hearsay(
         id=hashlib.sha256(f"{remote.address} {started_at}".encode()).hexdigest()[:12],
         made_by="attach",
         origin=remote.address,
-        account=account,
-        testimonies={"metrics": said, "nvml": _sampled_peaks(moments, local)},
+        deployment=deployment,
+        readings={"metrics": said, "nvml": _sampled_peaks(moments, local)},
         why_unknown="a running server does not state it; its log may",
         last_phase=Phase.IDLE,
         started_at=started_at,
         notes=(f"NVML was not read: {local.why_no_gpus}.",) if local.why_no_gpus else (),
-        warnings=(*warnings, *_doubts(moments, missed, local)),
+        warnings=(*warnings, *_more_warnings(moments, missed, local)),
         more_fields={
             "watch": Watch.of(moments, missed),
             "machine": local.machine,
-            "sampling": _sampling(local, vigil.interval_s),
+            "sampling": _sampling(local, options.interval_s),
         },
     )
-    finished = record_of(heard, hints)
+    finished = record_of(heard, overrides)
     if results:
         readings = "".join(f"{each.model_dump_json()}\n" for each in moments)
         finished.store(results, pages | {_READINGS_FILE: readings})
@@ -122,7 +122,7 @@ def attach(
 
 
 def _poll(
-    vigil: Vigil, remote: Remote, served: Served, local: LocalServer
+    options: AttachOptions, remote: Remote, served: Served, local: LocalServer
 ) -> Iterator[tuple[Moment, bool]]:
     """One request at a time, so that a slow server is asked less often."""
     start, devices = time.monotonic(), local.machine.devices if local.machine else ()
@@ -133,34 +133,36 @@ def _poll(
         used = tuple(memory_in_use(devices).values())
         moment = Moment(time_s=round(elapsed, 3), gpu_bytes=used, **dict(load or LoadReading()))
         yield moment, load is not None
-        if elapsed >= vigil.duration_s:
+        if elapsed >= options.duration_s:
             return
-        due = start + min(elapsed + vigil.interval_s, vigil.duration_s)
+        due = start + min(elapsed + options.interval_s, options.duration_s)
         time.sleep(max(due - time.monotonic(), 0))
 
 
-def _with_device(account: Account, local: LocalServer) -> Account:
+def _with_device(deployment: Deployment, local: LocalServer) -> Deployment:
     if local.machine is None:
-        return account
+        return deployment
     first = local.machine.devices[0]
-    return replace(account, gpu=first.name, gpu_total_bytes=first.cuda_total_bytes, backend="cuda")
+    return replace(
+        deployment, gpu=first.name, gpu_total_bytes=first.cuda_total_bytes, backend="cuda"
+    )
 
 
-def _architecture(account: Account, hints: Hints) -> Architecture | None:
-    config = subject_of(account, {}, hints).config
+def _architecture(deployment: Deployment, overrides: Overrides) -> Architecture | None:
+    config = subject_of(deployment, {}, overrides).config
     with suppress(InputError):
         model = read_architecture(config) if config else None
         return model if model and model.is_exact else None
     return None
 
 
-def _sampled_peaks(moments: Sequence[Moment], local: LocalServer) -> Testimony:
+def _sampled_peaks(moments: Sequence[Moment], local: LocalServer) -> Readings:
     """Nothing tells which rank a GPU holds, so the fullest stands for all."""
     peak = max((size for each in moments for size in each.gpu_bytes if size), default=None)
     if peak is None:
         why = local.why_no_gpus or "NVML gave no reading"
-        return Testimony(not_applicable={"device_peak_bytes": why})
-    return Testimony(ranks=[RankFigures(rank=0, device_peak_bytes=peak)])
+        return Readings(not_applicable={"device_peak_bytes": why})
+    return Readings(ranks=[RankFigures(rank=0, device_peak_bytes=peak)])
 
 
 def _sampling(local: LocalServer, interval_s: float) -> Sampling | None:
@@ -174,7 +176,7 @@ def _sampling(local: LocalServer, interval_s: float) -> Sampling | None:
     return Sampling(kind="nvml", method=method, devices=tuple(devices), rate_hz=1 / interval_s)
 
 
-def _doubts(moments: Sequence[Moment], missed: int, local: LocalServer) -> Iterator[str]:
+def _more_warnings(moments: Sequence[Moment], missed: int, local: LocalServer) -> Iterator[str]:
     if missed:
         yield f"/metrics gave no answer to {missed} of {len(moments)} readings."
     if counter_fell(moments):
@@ -188,7 +190,7 @@ def _doubts(moments: Sequence[Moment], missed: int, local: LocalServer) -> Itera
         yield "The peak is all that is in use on the GPU; other users cannot be ruled out."
 
 
-class Greeting(NamedTuple):
+class Detected(NamedTuple):
     served: Served
     pages: dict[str, str]
     warnings: list[str]
@@ -208,7 +210,7 @@ def api_key_in(variable: str | None) -> str | None:
     return None
 
 
-def greet(remote: Remote, engine: str | None, has_key: bool) -> Greeting:
+def detect_engine(remote: Remote, engine: str | None, has_key: bool) -> Detected:
     known: tuple[Served, ...] = (vllm, tgi)
     candidates = [each for each in known if engine in (None, each.NAME)]
     about_key = "Check the API key." if has_key else f"Put its API key in {_KEY_VARIABLES[0]}."
@@ -217,7 +219,7 @@ def greet(remote: Remote, engine: str | None, has_key: bool) -> Greeting:
         pages, refusals = _fetch(remote, served.PAGES)
         if served.recognises(pages):
             warnings = [f"{each}. {about_key}" for each in refusals if each.status in _NOT_ALLOWED]
-            return Greeting(served, pages, warnings)
+            return Detected(served, pages, warnings)
         every_refusal += refusals
     statuses = {each.status for each in every_refusal}
     if statuses.intersection(_NOT_ALLOWED):

@@ -11,7 +11,7 @@ from profiler.core.errors import InputError
 from profiler.core.json_lines import read_json_lines
 from profiler.core.record import Record
 from profiler.core.value_types import Release, parse_as
-from profiler.records.infer import Hints
+from profiler.records.infer import Overrides
 from profiler.records.measurement_file import record_of_measurement
 from profiler.runner.logs import find_logs, import_log
 from profiler.store import Found, holds_runs, parse_record, read_files, record_files
@@ -25,7 +25,7 @@ _WITH_VERSION = re.compile(r"(.+)@(v?\d[\w.+-]*)")
 
 
 @dataclass
-class Gathered:
+class Loaded:
     found: list[Found] = field(default_factory=list)
     damage: list[str] = field(default_factory=list)
 
@@ -34,28 +34,28 @@ class Gathered:
         return [each.record for each in self.found]
 
 
-def gather(sources: Iterable[Path], hints: Hints | None = None) -> Gathered:
+def load_sources(sources: Iterable[Path], overrides: Overrides | None = None) -> Loaded:
     """A source is a results folder, a log, or a file of records or of measurements.
 
     `SOURCE@VERSION` takes only that engine version from it.
     """
-    gathered, seen = Gathered(), set()
+    loaded, seen = Loaded(), set()
     for source in dict.fromkeys(sources):
-        part = _read_selection(source, hints or Hints())
-        gathered.damage += (each for each in part.damage if each not in gathered.damage)
+        part = _read_selection(source, overrides or Overrides())
+        loaded.damage += (each for each in part.damage if each not in loaded.damage)
         for each in part.found:  # a folder may be given beside one that holds it
             place = each.folder.path.resolve() if each.folder else object()
             if place not in seen:
                 seen.add(place)
-                gathered.found.append(each)
-    return gathered
+                loaded.found.append(each)
+    return loaded
 
 
-def _read_selection(source: Path, hints: Hints) -> Gathered:
+def _read_selection(source: Path, overrides: Overrides) -> Loaded:
     selection = None if source.exists() else _WITH_VERSION.fullmatch(str(source))
     if selection is None:
-        return _read(source, hints)
-    whole = _read(Path(selection[1]), hints)
+        return _read(source, overrides)
+    whole = _read(Path(selection[1]), overrides)
     try:
         version = parse_as(Release, selection[2])
     except ValueError as error:
@@ -64,14 +64,14 @@ def _read_selection(source: Path, hints: Hints) -> Gathered:
     if not found:
         versions = sorted({each.engine_version or "unknown" for each in whole.records})
         raise InputError(f"{selection[1]} has no run of {version}. It has {', '.join(versions)}.")
-    return Gathered(found, whole.damage)
+    return Loaded(found, whole.damage)
 
 
-def _read(source: Path, hints: Hints) -> Gathered:
+def _read(source: Path, overrides: Overrides) -> Loaded:
     if str(source) != "-" and not source.exists():
         raise InputError(f"{source} does not exist. Give a results folder or a log.")
     if source.name == RECORD_FILE or (source.is_dir() and holds_runs(source)):
-        return Gathered(*read_files(record_files(source)))
+        return Loaded(*read_files(record_files(source)))
     head = _json_head(source)
     if '"schema_version"' in head:
         items = _exported_records(source)
@@ -79,14 +79,14 @@ def _read(source: Path, hints: Hints) -> Gathered:
         rows = read_measurements(source)
         items = (r if isinstance(r, InputError) else record_of_measurement(r) for r in rows)
     else:
-        return _read_logs(source, hints)
-    gathered = Gathered()
+        return _read_logs(source, overrides)
+    loaded = Loaded()
     for item in items:
         if isinstance(item, InputError):
-            gathered.damage.append(str(item))
+            loaded.damage.append(str(item))
         else:
-            gathered.found.append(Found(item, str(source)))
-    return gathered
+            loaded.found.append(Found(item, str(source)))
+    return loaded
 
 
 def _json_head(source: Path) -> str:
@@ -105,8 +105,8 @@ def _exported_records(source: Path) -> Iterator[Record | InputError]:
             yield error
 
 
-def _read_logs(source: Path, hints: Hints) -> Gathered:
-    gathered = Gathered()
+def _read_logs(source: Path, overrides: Overrides) -> Loaded:
+    loaded = Loaded()
     is_folder = source.is_dir()
     try:
         logs = find_logs([source])
@@ -114,28 +114,30 @@ def _read_logs(source: Path, hints: Hints) -> Gathered:
         logs = []
     for log in logs:
         try:
-            gathered.found += (Found(one.record, log.name) for one in import_log(log, None, hints))
+            loaded.found += (
+                Found(one.record, log.name) for one in import_log(log, None, overrides)
+            )
         except InputError as error:
             if not is_folder:
                 raise
             if log.path.suffix in _LOG_SUFFIXES and not log.damage:
-                gathered.damage.append(str(error))
-        gathered.damage += (f"{log.name}: {each}" for each in log.damage)
-    if not gathered.found:
+                loaded.damage.append(str(error))
+        loaded.damage += (f"{log.name}: {each}" for each in log.damage)
+    if not loaded.found:
         raise InputError(
             f"{source} holds no finished run and no engine's log. Give the folder that "
             "`kvscope run` wrote."
         )
-    return gathered
+    return loaded
 
 
-def gather_sides(
-    base: Path, new: Path | None, hints: Hints | None = None
+def load_sides(
+    base: Path, new: Path | None, overrides: Overrides | None = None
 ) -> tuple[list[Record], list[Record], list[str]]:
     """The records of each side, and what is damaged. One source gives its last two versions."""
-    old = gather([base], hints)
+    old = load_sources([base], overrides)
     if new is not None:
-        now = gather([new], hints)
+        now = load_sources([new], overrides)
         return old.records, now.records, list(dict.fromkeys([*old.damage, *now.damage]))
     versions = sorted(set(filter(None, (r.engine_version for r in old.records))), key=release_order)
     if len(versions) < 2:

@@ -10,7 +10,7 @@ from profiler.architecture import load_config
 from profiler.core.figures import Outcome
 from profiler.core.settings import Settings
 from profiler.engines.base.log_failure import read_failure_details
-from profiler.engines.vllm.log_rules import GRAMMAR
+from profiler.engines.vllm.log_rules import LOG_FORMAT
 from profiler.estimate import read_request
 from tests.support.logs import OUT_OF_MEMORY, text_of, tgi_log, vllm_line, vllm_log, vllm_opening
 from tests.support.records import make_record
@@ -166,7 +166,7 @@ def test_every_failure_of_every_engine_gets_settings_that_it_takes(engine, versi
     for outcome, reason, model in product(failures, (OUT_OF_MEMORY, TOO_SMALL, NOT_FREE), MODELS):
         subject = {"engine": engine, "engine_version": version, "model": model}
         request = read_request(subject | {"gpu": gpu, "settings": {"max_model_len": 4096}})
-        failure = read_failure_details(reason, GRAMMAR)
+        failure = read_failure_details(reason, LOG_FORMAT)
         record = make_record(**subject, outcome=outcome, failure=failure, observed={})
         diagnosis = diagnose(record, request, load_config(model), None)
         for remedy in diagnosis.remedies if diagnosis else ():

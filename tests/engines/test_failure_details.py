@@ -68,4 +68,4 @@ def test_tgis_message(failed):
 def test_transformers_has_pytorchs_numbers():
     reader = EventReader()
     reader.feed("kvscope: " + json.dumps({"failure": "memory", "message": OUT_OF_MEMORY}))
-    assert reader.testimony.failure.details.model_dump(exclude_none=True) == PYTORCH
+    assert reader.readings.failure.details.model_dump(exclude_none=True) == PYTORCH

@@ -1,5 +1,5 @@
 from profiler.core.figures import RankFigures
-from profiler.core.readings import Testimony
+from profiler.core.readings import Readings
 from profiler.records.reconcile import disagreements, findings_for, limiting_rank
 
 GIB = 2**30
@@ -7,7 +7,7 @@ GIB = 2**30
 
 def says(*ranks, **shared):
     figures = [RankFigures(rank=rank, **sizes) for rank, sizes in enumerate(ranks)]
-    return Testimony(shared=shared, ranks=figures)
+    return Readings(shared=shared, ranks=figures)
 
 
 def test_rounding_is_no_disagreement_but_more_is():

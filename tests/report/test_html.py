@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from profiler.report.export import Format, render_sets
-from profiler.runner.sources import gather
+from profiler.runner.sources import load_sources
 from profiler.store import Found
 from tests.support.cli import ROOT
 from tests.support.records import make_record, sized
@@ -46,7 +46,7 @@ def show(browser, tmp_path):
 
 
 def stored(name):
-    return gather([ROOT / "results" / name]).found
+    return load_sources([ROOT / "results" / name]).found
 
 
 @pytest.mark.parametrize("width", [DESKTOP, PHONE])

@@ -12,16 +12,16 @@ from profiler.engines.base.log_format import (
     OUT_OF_HOST_MEMORY,
     OUT_OF_MEMORY,
     OUT_OF_MEMORY_OUTCOMES,
-    Grammar,
-    squeezed,
+    LogFormat,
+    without_spaces,
 )
-from profiler.engines.base.log_lines import Entry
+from profiler.engines.base.log_lines import LogLine
 
 _EXCEPTION = re.compile(r"(?<![\w.])(?:[\w.]{0,80}(?:Error|Exception): |Value error, )\S")
 _SOURCE_CODE = re.compile(r"\b(?:raise|except|assert) |(?:^|  |\()f?\"|  #")
 _ADVICE = re.compile(r"\b(?:[Ii]f|may|might|avoid|prevent)\b|Warning: ")
 _HARMLESS_LEVELS = ("TRACE", "DEBUG", "INFO", "WARN", "WARNING")
-_OUT_OF_MEMORY = tuple(map(squeezed, OUT_OF_MEMORY))
+_OUT_OF_MEMORY = tuple(map(without_spaces, OUT_OF_MEMORY))
 _LONGEST_MESSAGE = 600
 _PYTORCH_NUMBERS = (
     "Tried to allocate <<allocation_bytes>>",
@@ -35,11 +35,11 @@ _PYTORCH_CAUSES = dict.fromkeys(OUT_OF_HOST_MEMORY, FailureCause.HOST_MEMORY)
 _FIELD = re.compile(r"<<(\w+)>>")
 
 
-def read_failure_details(message: str, grammar: Grammar | None = None) -> FailureDetails:
-    """Read the numbers in an error message: PyTorch's, and those of the engine's `grammar`."""
-    causes = {**_PYTORCH_CAUSES, **(grammar.error_causes if grammar else {})}
+def read_failure_details(message: str, log_format: LogFormat | None = None) -> FailureDetails:
+    """Read the numbers in an error message: PyTorch's, and those of the engine's `log_format`."""
+    causes = {**_PYTORCH_CAUSES, **(log_format.error_causes if log_format else {})}
     details: dict[str, Any] = {}
-    for pattern in (*_PYTORCH_NUMBERS, *(grammar.error_numbers if grammar else ())):
+    for pattern in (*_PYTORCH_NUMBERS, *(log_format.error_numbers if log_format else ())):
         match = re.search(_FIELD.sub(_group_for, pattern), message)
         for name, text in match.groupdict().items() if match else ():
             with suppress(ValueError):
@@ -64,13 +64,15 @@ def _parse_number(name: str, text: str) -> float:
     return float(text)
 
 
-class FailureWatch:
-    def __init__(self, grammar: Grammar) -> None:
-        self._grammar = grammar
-        self._refusals = {squeezed(text): kind for text, kind in grammar.failures.items()}
+class FailureTracker:
+    def __init__(self, log_format: LogFormat) -> None:
+        self._log_format = log_format
+        self._known_errors = {
+            without_spaces(text): kind for text, kind in log_format.failures.items()
+        }
         self.cause: str | None = None
         """The first error of a known kind."""
-        self.refusal: Outcome | None = None
+        self.known_outcome: Outcome | None = None
         """Its kind, unless it is a lack of memory."""
         self._phase = Phase.STARTUP
         self._traced: Phase | None = None
@@ -80,11 +82,11 @@ class FailureWatch:
     def note_progress(self, is_recovery: bool) -> None:
         self._last_exception = None
         if is_recovery:
-            self.cause = self.refusal = None
+            self.cause = self.known_outcome = None
         if self.cause is None:
             self._traced, self._trace_is_final = None, False
 
-    def take(self, entry: Entry, flat: str, phase: Phase) -> bool:
+    def take(self, entry: LogLine, flat: str, phase: Phase) -> bool:
         """`flat` is the line without its spaces."""
         if entry.level in _HARMLESS_LEVELS:
             return False
@@ -96,25 +98,27 @@ class FailureWatch:
             return was_traced
         if exception and entry.engine is None:
             message = message[exception.start() :]  # drops a prefix that we do not know
-        refusal = next((kind for text, kind in self._refusals.items() if text in flat), None)
+        known_outcome = next(
+            (kind for text, kind in self._known_errors.items() if text in flat), None
+        )
         lacks_memory = any(text in flat for text in _OUT_OF_MEMORY) and not _ADVICE.search(
             re.split("(?i)memory", lead, maxsplit=1)[0]
         )
         if phase is Phase.IDLE and not lacks_memory:
             return False  # a request's own error
-        if (refusal or lacks_memory) and self.cause is None:
+        if (known_outcome or lacks_memory) and self.cause is None:
             self.cause, self._phase = message, phase
-            self.refusal = refusal
+            self.known_outcome = known_outcome
             self._trace_is_final = self._traced is not None
         elif exception and self.cause is None:
-            is_aftermath = any(text in message for text in self._grammar.aftermath)
-            if not is_aftermath or self._last_exception is None:
+            is_secondary = any(text in message for text in self._log_format.secondary_errors)
+            if not is_secondary or self._last_exception is None:
                 self._last_exception = message
-        return bool(refusal or lacks_memory or exception or was_traced)
+        return bool(known_outcome or lacks_memory or exception or was_traced)
 
     def _trace(self, text: str) -> bool:
         """Frames come outermost first. A profile run calls all else, and all call a step."""
-        traces = self._grammar.traces
+        traces = self._log_format.traces
         phase = next((phase for marker, phase in traces.items() if marker in text), None)
         if phase is None or self._trace_is_final:
             return False
@@ -125,17 +129,17 @@ class FailureWatch:
 
     @property
     def knows_the_stage(self) -> bool:
-        return bool(self.refusal or self._traced) or self._phase is not Phase.STARTUP
+        return bool(self.known_outcome or self._traced) or self._phase is not Phase.STARTUP
 
-    def verdict(self, phase: Phase) -> Failure | None:
+    def failure_in(self, phase: Phase) -> Failure | None:
         if self.cause is None:
             message = self._last_exception
             return None if message is None else self._failure(Outcome.ERROR, message, phase)
         stage = self._stage()
-        return self._failure(self.refusal or OUT_OF_MEMORY_OUTCOMES[stage], self.cause, stage)
+        return self._failure(self.known_outcome or OUT_OF_MEMORY_OUTCOMES[stage], self.cause, stage)
 
     def _failure(self, outcome: Outcome, message: str, phase: Phase) -> Failure:
-        details = read_failure_details(message, self._grammar)
+        details = read_failure_details(message, self._log_format)
         return Failure(outcome, message[:_LONGEST_MESSAGE], phase, details)
 
     def _stage(self) -> Phase:

@@ -14,7 +14,7 @@ from profiler.core.figures import Outcome, Phase
 _PLACEHOLDER = re.compile(r"<<(\w+)>>")
 
 
-class Step(IntEnum):
+class StartupStep(IntEnum):
     """What happens once in a start-up, in order. Seeing one again tells the next start-up."""
 
     BANNER = 1
@@ -25,12 +25,12 @@ class Step(IntEnum):
     END = 6
 
 
-def squeezed(text: str) -> str:
+def without_spaces(text: str) -> str:
     return text.replace(" ", "")
 
 
 @dataclass
-class Rule:
+class LineRule:
     keyword: str
     """Plain text that the line must hold."""
     rest: str = ""
@@ -40,8 +40,8 @@ class Rule:
     only_in: tuple[Phase, ...] = ()
     """The phases from which `begins` is entered; any if empty."""
     states: tuple[str, str] | None = None
-    step: Step | None = None
-    yields: bool = False
+    step: StartupStep | None = None
+    is_fallback: bool = False
     """Its facts count only where no other line states them."""
     must_match: bool = False
     """A line with the keyword and not the rest is worth a warning."""
@@ -49,28 +49,28 @@ class Rule:
     pattern: re.Pattern[str] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.key = squeezed(self.keyword)
+        self.key = without_spaces(self.keyword)
         number = r"(?P<\1>-?\\d(?:,?\\d){0,14}(?:\\.\\d{1,20})?)"
-        self.pattern = re.compile(_PLACEHOLDER.sub(number, squeezed(self.rest)))
+        self.pattern = re.compile(_PLACEHOLDER.sub(number, without_spaces(self.rest)))
 
-    def match(self, squeezed_line: str) -> re.Match[str] | None:
-        at = squeezed_line.find(self.key)
-        return self.pattern.match(squeezed_line, at + len(self.key)) if at >= 0 else None
+    def match(self, compact_line: str) -> re.Match[str] | None:
+        at = compact_line.find(self.key)
+        return self.pattern.match(compact_line, at + len(self.key)) if at >= 0 else None
 
 
 @dataclass(frozen=True)
-class Grammar:
+class LogFormat:
     engine: str
-    rules: tuple[Rule, ...]
+    rules: tuple[LineRule, ...]
     failures: Mapping[str, Outcome]
     """The engine's own refusals."""
     traces: Mapping[str, Phase]
     """What in a traceback, or around it, shows where the engine was."""
-    aftermath: tuple[str, ...]
+    secondary_errors: tuple[str, ...]
     """Exceptions that only report an earlier one."""
     signature: str
     """In the path of its source files."""
-    cues: tuple[str, ...] = ()
+    extra_keywords: tuple[str, ...] = ()
     """In the other lines that its reader wants to see."""
     error_numbers: tuple[str, ...] = ()
     """Patterns for the numbers in its error messages. `<<name>>` is a field of `FailureDetails`."""
@@ -80,7 +80,12 @@ class Grammar:
     @property
     def keywords(self) -> tuple[str, ...]:
         """A line that has none of these says nothing."""
-        known = (*(rule.keyword for rule in self.rules), *self.failures, *self.traces, *self.cues)
+        known = (
+            *(rule.keyword for rule in self.rules),
+            *self.failures,
+            *self.traces,
+            *self.extra_keywords,
+        )
         return (*known, *OUT_OF_MEMORY, *EXCEPTIONS)
 
 

@@ -38,7 +38,7 @@ _INNER_KEYS = ("fields", "jsonPayload", "record")
 _JSON_MEMBER = re.compile(rf'\s*"(?:{"|".join(_MESSAGE_KEYS)})": ?"')
 
 
-class Entry(NamedTuple):
+class LogLine(NamedTuple):
     text: str
     """The whole line, without colours."""
     message: str
@@ -59,7 +59,7 @@ class Entry(NamedTuple):
         return found and found[0]
 
 
-def entries_of(line: str, redact: Callable[[str], str] = str) -> list[Entry]:
+def parse_line(line: str, redact: Callable[[str], str] = str) -> list[LogLine]:
     """There are several where a JSON line holds a traceback."""
     return [
         _entry(redact(_COLOUR.sub("", text).replace("\xa0", " ")), level)
@@ -77,7 +77,7 @@ def _unpacked(line: str, level: str | None, depth: int) -> Iterator[tuple[str, s
         yield from _unpacked(each, record[1], depth - 1)
 
 
-def _entry(text: str, level: str | None) -> Entry:
+def _entry(text: str, level: str | None) -> LogLine:
     source = _SOURCE.match(text)
     label = source and source[source.lastgroup or 0]
     engine = process = pid = clock = None
@@ -93,7 +93,7 @@ def _entry(text: str, level: str | None) -> Entry:
             engine, level, start = name, mark["level"], max(start, mark.end())
             clock = mark.groupdict().get("clock")
             break
-    return Entry(text, text[start:], engine, level, label, process, pid, clock)
+    return LogLine(text, text[start:], engine, level, label, process, pid, clock)
 
 
 def _from_json(line: str) -> tuple[list[str], str | None] | None:

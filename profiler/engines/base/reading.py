@@ -5,7 +5,7 @@ from typing import Protocol
 
 from profiler.core.evidence import Evidence, LoadReading
 from profiler.core.figures import Phase
-from profiler.core.readings import Testimony
+from profiler.core.readings import Readings
 from profiler.engines.base.launch import Call
 
 
@@ -27,7 +27,7 @@ class Reader(Protocol):
 
     def read_load(self, page: str) -> LoadReading: ...
 
-    def testimonies(
+    def read_sources(
         self, evidence: Evidence, log: Iterable[str], documents: Mapping[str, str]
-    ) -> tuple[dict[str, Testimony], dict[str, str]]:
-        """What each witness says, most trusted first, and why any other is silent."""
+    ) -> tuple[dict[str, Readings], dict[str, str]]:
+        """What each source says, most trusted first, and why any other is silent."""

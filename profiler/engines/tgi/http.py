@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from profiler.architecture.model import Architecture
 from profiler.core.evidence import LoadReading
-from profiler.core.readings import Account, Testimony
+from profiler.core.readings import Deployment, Readings
 from profiler.engines.base.prometheus import samples_in
 from profiler.engines.tgi.launch_traits import release_behind
 
@@ -35,9 +35,9 @@ def recognises(pages: Mapping[str, str]) -> bool:
     return True
 
 
-def account(pages: Mapping[str, str], command: Sequence[str]) -> Account:
+def deployment(pages: Mapping[str, str], command: Sequence[str]) -> Deployment:
     model = json.loads(pages[INFO_FILE]).get("model_id")
-    return Account(
+    return Deployment(
         engine=NAME,
         version=read_info(pages[INFO_FILE]).versions.get(NAME),
         model=model if model and isinstance(model, str) else None,
@@ -46,7 +46,7 @@ def account(pages: Mapping[str, str], command: Sequence[str]) -> Account:
     )
 
 
-def testimony(pages: Mapping[str, str], model: Architecture | None) -> Testimony:
+def readings(pages: Mapping[str, str], model: Architecture | None) -> Readings:
     said = read_info(pages[INFO_FILE])
     said.not_applicable["kv_cache_used_peak_bytes"] = "TGI has no gauge of KV use"
     if not said.shared:
@@ -56,13 +56,13 @@ def testimony(pages: Mapping[str, str], model: Architecture | None) -> Testimony
     return said
 
 
-def read_info(text: str, expected_version: str | None = None) -> Testimony:
+def read_info(text: str, expected_version: str | None = None) -> Readings:
     """Only TGI 2.2 and older give the pool's size here. Raises ValueError for any other page."""
     info = json.loads(text)
     if not isinstance(info, dict) or not isinstance(info.get("max_total_tokens"), int):
         raise ValueError("it has no max_total_tokens")
     counts = {name: value for name, value in info.items() if isinstance(value, int) and value > 0}
-    said = Testimony(
+    said = Readings(
         settings={name: counts[key] for key, name in _SETTINGS.items() if key in counts}
     )
     if isinstance(dtype := info.get("model_dtype"), str):

@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from profiler.core.figures import Outcome, Phase
-from profiler.core.readings import Account, Failure, Testimony, valid_settings
-from profiler.engines.base.log_format import Rule, Step
-from profiler.engines.base.log_lines import Entry
-from profiler.engines.base.log_parser import TableReader
+from profiler.core.readings import Deployment, Failure, Readings, valid_settings
+from profiler.engines.base.log_format import LineRule, StartupStep
+from profiler.engines.base.log_lines import LogLine
+from profiler.engines.base.log_parser import LogParser
 from profiler.engines.tgi.flags import QUANTIZATIONS
-from profiler.engines.tgi.log_rules import GRAMMAR, MARKS_OF_RELEASES
+from profiler.engines.tgi.log_rules import FIRST_RELEASES, LOG_FORMAT
 
 _ARGUMENT = re.compile(
     r'(?<![\w:])(\w{1,40}): ?(?:Some\(\s*)?("[^"]{0,500}"|\[[\d,\s]{0,4000}\]|[\w.-]{1,60})'
@@ -58,8 +58,8 @@ _LIMIT_WITHOUT_A_POOL = 16000
 _POOL_FIGURES = ("kv_cache_bytes", "kv_cache_blocks", "kv_cache_tokens", "max_concurrency")
 
 
-class TgiLogReader(TableReader):
-    grammar = GRAMMAR
+class TgiLogParser(LogParser):
+    log_format = LOG_FORMAT
     version: str | None = None
     """TGI does not log it."""
 
@@ -72,7 +72,7 @@ class TgiLogReader(TableReader):
     def wants_next_line(self) -> bool:
         return self._is_in_arguments
 
-    def take(self, entry: Entry) -> bool:
+    def take(self, entry: LogLine) -> bool:
         if self._is_in_arguments:
             if (
                 entry.text.rstrip().endswith("}")
@@ -89,8 +89,8 @@ class TgiLogReader(TableReader):
             self._is_in_arguments = entry.level is None and not entry.text.strip()
         return super().take(entry)
 
-    def _note(self, rule: Rule, stated: dict[str, str], entry: Entry) -> None:
-        if rule.step is Step.ARGUMENTS:
+    def _note(self, rule: LineRule, stated: dict[str, str], entry: LogLine) -> None:
+        if rule.step is StartupStep.ARGUMENTS:
             self._argument_lines = [entry.text.partition("Args")[2]]
             self._is_in_arguments = entry.text.rstrip().endswith("{")
         if "sizes" in stated:
@@ -146,19 +146,19 @@ class TgiLogReader(TableReader):
         }
         return {name: count for name, count in counts.items() if count is not None}
 
-    def _verdict(self) -> Failure | None:
-        failure = self._failure.verdict(self.phase)
+    def _final_failure(self) -> Failure | None:
+        failure = self._failure.failure_in(self.phase)
         # The launcher has the router's words for a limit that the user set, before any pool exists.
         if failure and "ArgumentValidation" in failure.message and self.phase is Phase.STARTUP:
             return replace(failure, outcome=Outcome.INVALID_SETTINGS)
         return failure
 
-    def testimony(self) -> Testimony:
-        failure, warnings = self._verdict(), self._warnings()
+    def readings(self) -> Readings:
+        failure, warnings = self._final_failure(), self._warnings()
         if "lacks_graphs" in self.facts:
             warnings.append("Graph capture failed, and TGI went on without some of its graphs.")
         no_pool = "the model runs without flash attention, so TGI keeps no pool"
-        return Testimony(
+        return Readings(
             shared=self._counts(failure) if self._has_pool() else {},
             settings=self._settings(),
             failure=failure,
@@ -166,7 +166,7 @@ class TgiLogReader(TableReader):
             warnings=warnings,
         )
 
-    def account(self) -> Account:
+    def deployment(self) -> Deployment:
         arguments, shown = self._arguments(), self._settings()
         given = {name: value for name, value in arguments.items() if value != "None"}
         longest_input = given.get("max_input_tokens") or given.get("max_input_length")
@@ -175,9 +175,9 @@ class TgiLogReader(TableReader):
             "--speculate": given.get("speculate"),
             "--lora-adapters": given.get("lora_adapters"),
         }
-        return Account(
+        return Deployment(
             engine="tgi",
-            likely_version=next((v for k, v in MARKS_OF_RELEASES.items() if k in arguments), None),
+            likely_version=next((v for k, v in FIRST_RELEASES.items() if k in arguments), None),
             model=given.get("model_id") or self.facts.get("model"),
             gpu=self.facts.get("gpu", "").upper().replace("-", " ") or None,
             asked=self._asked(),

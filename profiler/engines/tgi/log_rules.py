@@ -1,57 +1,65 @@
 """The lines of TGI's log that we understand."""
 
 from profiler.core.figures import Outcome, Phase
-from profiler.engines.base.log_format import Grammar, Rule, Step
+from profiler.engines.base.log_format import LineRule, LogFormat, StartupStep
 
 _LOADING = (Phase.STARTUP, Phase.LOAD)
 
 RULES = (
     # Every release
-    Rule("Args {", r"(?:model_id|$)", step=Step.ARGUMENTS),
-    Rule("Starting check and download process for ", r"(?P<model>[\w./~-]{1,300})", yields=True),
-    Rule("Sharding model on ", "<<tensor_parallel_size>> processes"),
-    Rule("Starting shard", "(?:rank=|$)", Phase.LOAD, (Phase.STARTUP,)),
-    Rule("Waiting for shard to be ready", "", Phase.LOAD, (Phase.STARTUP,)),
-    Rule("Shard ready in", step=Step.WEIGHTS),
-    Rule("Starting Webserver", "", Phase.PROFILE, _LOADING),
-    Rule("Warming up model", "$", Phase.PROFILE, _LOADING, step=Step.WEIGHTS),
-    Rule("warmup{", r".{0,80}?max_prefill_tokens=<<max_num_batched_tokens>>", yields=True),
-    Rule("warmup{", r".{0,160}?max_total_tokens=(?:Some\()?<<max_model_len>>", yields=True),
-    Rule("Model does not support automatic max batch total tokens", states=("has_pool", "no")),
-    Rule("Inferred max batch total tokens: ", "<<kv_cache_tokens>>", must_match=True),
-    Rule(
+    LineRule("Args {", r"(?:model_id|$)", step=StartupStep.ARGUMENTS),
+    LineRule(
+        "Starting check and download process for ", r"(?P<model>[\w./~-]{1,300})", is_fallback=True
+    ),
+    LineRule("Sharding model on ", "<<tensor_parallel_size>> processes"),
+    LineRule("Starting shard", "(?:rank=|$)", Phase.LOAD, (Phase.STARTUP,)),
+    LineRule("Waiting for shard to be ready", "", Phase.LOAD, (Phase.STARTUP,)),
+    LineRule("Shard ready in", step=StartupStep.WEIGHTS),
+    LineRule("Starting Webserver", "", Phase.PROFILE, _LOADING),
+    LineRule("Warming up model", "$", Phase.PROFILE, _LOADING, step=StartupStep.WEIGHTS),
+    LineRule("warmup{", r".{0,80}?max_prefill_tokens=<<max_num_batched_tokens>>", is_fallback=True),
+    LineRule(
+        "warmup{", r".{0,160}?max_total_tokens=(?:Some\()?<<max_model_len>>", is_fallback=True
+    ),
+    LineRule("Model does not support automatic max batch total tokens", states=("has_pool", "no")),
+    LineRule("Inferred max batch total tokens: ", "<<kv_cache_tokens>>", must_match=True),
+    LineRule(
         "Setting max batch total tokens to ",
         "<<kv_cache_tokens>>",
         Phase.WARMUP,
-        step=Step.POOL,
+        step=StartupStep.POOL,
         must_match=True,
     ),
-    Rule("Connected", "$", Phase.IDLE, step=Step.END),
-    Rule("Not enough memory to handle ", "<<max_num_batched_tokens>> prefill", yields=True),
-    Rule("Not enough memory to handle `max_total_tokens=", "<<max_model_len>>"),
-    Rule("must be <= `max_batch_total_tokens`. Given: ", r"\d+ and <<smaller_pool>>"),
+    LineRule("Connected", "$", Phase.IDLE, step=StartupStep.END),
+    LineRule(
+        "Not enough memory to handle ", "<<max_num_batched_tokens>> prefill", is_fallback=True
+    ),
+    LineRule("Not enough memory to handle `max_total_tokens=", "<<max_model_len>>"),
+    LineRule("must be <= `max_batch_total_tokens`. Given: ", r"\d+ and <<smaller_pool>>"),
     # From 1.4
-    Rule("Cuda Graphs are enabled for sizes ", r"(?P<sizes>\[[\d,]{1,999}\])", Phase.GRAPH_CAPTURE),
-    Rule("Cuda Graphs are disabled", states=("cudagraph_mode", "NONE")),
-    Rule("Decode cuda graph warmup failed", states=("lacks_graphs", "yes")),
+    LineRule(
+        "Cuda Graphs are enabled for sizes ", r"(?P<sizes>\[[\d,]{1,999}\])", Phase.GRAPH_CAPTURE
+    ),
+    LineRule("Cuda Graphs are disabled", states=("cudagraph_mode", "NONE")),
+    LineRule("Decode cuda graph warmup failed", states=("lacks_graphs", "yes")),
     # From 2.0
-    Rule("Default `max_input_tokens` to ", "<<max_input_tokens>>"),
-    Rule("Default `max_total_tokens` to ", "<<max_model_len>>"),
-    Rule("Default `max_batch_prefill_tokens` to ", "<<max_num_batched_tokens>>"),
+    LineRule("Default `max_input_tokens` to ", "<<max_input_tokens>>"),
+    LineRule("Default `max_total_tokens` to ", "<<max_model_len>>"),
+    LineRule("Default `max_batch_prefill_tokens` to ", "<<max_num_batched_tokens>>"),
     # From 2.4
-    Rule("compute for card ", r"(?P<gpu>[\w-]{1,80})"),
-    Rule(
+    LineRule("compute for card ", r"(?P<gpu>[\w-]{1,80})"),
+    LineRule(
         "KV-cache blocks: ",
         "<<first_shard_blocks>>, size: <<block_size>>",
         Phase.KV_ALLOCATION,
-        step=Step.POOL,
+        step=StartupStep.POOL,
         must_match=True,
     ),
-    Rule("Maximum input tokens defaulted to ", "<<max_input_tokens>>"),
-    Rule("Maximum total tokens defaulted to ", "<<max_model_len>>"),
+    LineRule("Maximum input tokens defaulted to ", "<<max_input_tokens>>"),
+    LineRule("Maximum total tokens defaulted to ", "<<max_model_len>>"),
 )
 
-GRAMMAR = Grammar(
+LOG_FORMAT = LogFormat(
     engine="tgi",
     rules=RULES,
     failures={
@@ -78,7 +86,13 @@ GRAMMAR = Grammar(
         "ERROR batch{": Phase.IDLE,
         "Request failed during generation": Phase.IDLE,
     },
-    aftermath=("Error: Shard", "Error: Web", "Error: Backend(", "Error: Warmup(", "DownloadError"),
+    secondary_errors=(
+        "Error: Shard",
+        "Error: Web",
+        "Error: Backend(",
+        "Error: Warmup(",
+        "DownloadError",
+    ),
     signature="text_generation_server/",
     error_numbers=(
         "max_total_tokens=<<max_model_len>>",
@@ -86,7 +100,7 @@ GRAMMAR = Grammar(
     ),
 )
 
-MARKS_OF_RELEASES = {
+FIRST_RELEASES = {
     "prometheus_port": "3.3.0",
     "graceful_termination_timeout": "3.2.2",
     "enable_prefill_logprobs": "3.0.0",

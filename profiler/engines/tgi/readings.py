@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 
 from profiler.core.evidence import Evidence
-from profiler.core.readings import Testimony
+from profiler.core.readings import Readings
 from profiler.engines.base.launch import Call
 from profiler.engines.tgi.http import INFO_FILE, read_info, read_load
-from profiler.engines.tgi.log import TgiLogReader
+from profiler.engines.tgi.log import TgiLogParser
 
 _UNREPORTED = {
     **dict.fromkeys(
@@ -21,13 +21,13 @@ _UNREPORTED = {
 }
 
 
-def hear_witnesses(
+def read_sources(
     evidence: Evidence, log: Iterable[str], documents: Mapping[str, str]
-) -> tuple[dict[str, Testimony], dict[str, str]]:
-    reader = TgiLogReader()
+) -> tuple[dict[str, Readings], dict[str, str]]:
+    reader = TgiLogParser()
     for line in log:
         reader.feed(line)
-    logged = reader.testimony()
+    logged = reader.readings()
     logged.not_applicable = _UNREPORTED | logged.not_applicable
     heard, silent = {"log": logged}, {}
     if INFO_FILE in documents:
@@ -48,7 +48,7 @@ class TgiReader:
     metrics_path = "/metrics"
     documents: Mapping[str, Call] = MappingProxyType({INFO_FILE: Call("/info")})
     read_load = staticmethod(read_load)
-    testimonies = staticmethod(hear_witnesses)
+    read_sources = staticmethod(read_sources)
 
-    def new_log_reader(self) -> TgiLogReader:
-        return TgiLogReader()
+    def new_log_reader(self) -> TgiLogParser:
+        return TgiLogParser()

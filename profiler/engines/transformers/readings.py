@@ -8,7 +8,7 @@ from typing import Any
 
 from profiler.core.evidence import Evidence, LoadReading
 from profiler.core.figures import Outcome, Phase, RankFigures
-from profiler.core.readings import Failure, Testimony
+from profiler.core.readings import Failure, Readings
 from profiler.engines.base.launch import Call
 from profiler.engines.base.log_failure import read_failure_details
 from profiler.engines.transformers.job import Job, job_of
@@ -35,11 +35,11 @@ _NEVER_THERE = {
 class EventReader:
     def __init__(self) -> None:
         self.phase = Phase.STARTUP
-        self.testimony = Testimony()
+        self.readings = Readings()
 
     def feed(self, line: str) -> bool:
         if missing := _MISSING_PACKAGE.match(line):
-            self.testimony.failure = Failure(
+            self.readings.failure = Failure(
                 Outcome.ERROR,
                 f"The engine's Python has no {missing[1]}. Install it there, or set "
                 "engine.command to a Python that has it.",
@@ -48,29 +48,29 @@ class EventReader:
             try:
                 self._take(json.loads(line.removeprefix(_EVENT)))
             except (ValueError, TypeError, LookupError, AttributeError):
-                self.testimony.warnings.append(f"A line of the log is damaged: {line[:80].strip()}")
+                self.readings.warnings.append(f"A line of the log is damaged: {line[:80].strip()}")
         return bool(missing) or line.startswith(_EVENT)
 
     def _take(self, event: dict[str, Any]) -> None:
-        self.testimony.versions |= event.get("versions", {})
+        self.readings.versions |= event.get("versions", {})
         if "phase" in event:
             self.phase = Phase(event["phase"])
-            self.testimony.ranks = [RankFigures.of(event["figures"] | {"rank": 0})]
+            self.readings.ranks = [RankFigures.of(event["figures"] | {"rank": 0})]
         if "failure" in event:
             outcomes = {"memory": _OUT_OF_MEMORY[self.phase], "settings": Outcome.INVALID_SETTINGS}
             outcome = outcomes.get(event["failure"], Outcome.ERROR)
             details = read_failure_details(event["message"])
-            self.testimony.failure = Failure(outcome, event["message"], self.phase, details)
+            self.readings.failure = Failure(outcome, event["message"], self.phase, details)
 
 
-def hear_witnesses(
+def read_sources(
     evidence: Evidence, log: Iterable[str], documents: Mapping[str, str]
-) -> tuple[dict[str, Testimony], dict[str, str]]:
+) -> tuple[dict[str, Readings], dict[str, str]]:
     reader = EventReader()
     for line in log:
         reader.feed(line)
     job = job_of(evidence.launched_settings, (), bool(evidence.machine.devices))
-    logged = reader.testimony
+    logged = reader.readings
     logged.not_applicable = _not_applicable(evidence, job)
     if PROBE_FILE not in documents:
         problem = evidence.problems.get(PROBE_FILE)
@@ -79,13 +79,13 @@ def hear_witnesses(
         probe = _read_answer(json.loads(documents[PROBE_FILE]), job)
     except (ValueError, TypeError, LookupError) as error:
         return {"log": logged}, {"probe": f"{PROBE_FILE} is unreadable: {error}"}
-    logged.ranks = []  # the same figures again would be no second witness
+    logged.ranks = []  # the same figures again would be no second source
     logged.not_applicable |= probe.not_applicable
     return {"probe": probe, "log": logged}, {}
 
 
-def _read_answer(answer: dict[str, Any], job: Job) -> Testimony:
-    probe = Testimony(
+def _read_answer(answer: dict[str, Any], job: Job) -> Readings:
+    probe = Readings(
         ranks=[RankFigures.of(answer["figures"] | {"rank": 0})],
         shared={"kv_cache_tokens": job.batch * job.length, "max_concurrency": float(job.batch)},
         settings={"dtype": answer["dtype"], "max_num_seqs": job.batch, "max_model_len": job.length},
@@ -114,7 +114,7 @@ def _not_applicable(evidence: Evidence, job: Job) -> dict[str, str]:
 class TransformersReader:
     metrics_path = "/"
     documents: Mapping[str, Call] = MappingProxyType({PROBE_FILE: Call("/")})
-    testimonies = staticmethod(hear_witnesses)
+    read_sources = staticmethod(read_sources)
 
     def new_log_reader(self) -> EventReader:
         return EventReader()

@@ -11,7 +11,7 @@ from prometheus_client.samples import Sample
 from profiler.architecture.model import Architecture, Attention
 from profiler.core.errors import InputError
 from profiler.core.evidence import LoadReading
-from profiler.core.readings import Account, Testimony, valid_settings
+from profiler.core.readings import Deployment, Readings, valid_settings
 from profiler.engines.base.prometheus import samples_in
 from profiler.engines.vllm.serve_line import ServeLine, bearing_on_memory, parse_serve_line
 
@@ -53,7 +53,7 @@ def recognises(pages: Mapping[str, str]) -> bool:
     return has_metrics or _base_model(pages).get("owned_by") == "vllm"
 
 
-def account(pages: Mapping[str, str], command: Sequence[str]) -> Account:
+def deployment(pages: Mapping[str, str], command: Sequence[str]) -> Deployment:
     """`command` is the server's command line, where it runs on this machine."""
     card, line, shown = _base_model(pages), _serve_line(command), _settings(pages)
     version = pages.get(VERSION_FILE, "")
@@ -63,7 +63,7 @@ def account(pages: Mapping[str, str], command: Sequence[str]) -> Account:
         card.get("id"),
         _labels(pages).get("model_name"),
     )
-    return Account(
+    return Deployment(
         engine=NAME,
         version=served_version(version),
         model=next((name for name in names if name and isinstance(name, str)), None),
@@ -81,12 +81,12 @@ def account(pages: Mapping[str, str], command: Sequence[str]) -> Account:
     )
 
 
-def testimony(pages: Mapping[str, str], model: Architecture | None) -> Testimony:
+def readings(pages: Mapping[str, str], model: Architecture | None) -> Readings:
     page = pages.get(METRICS_FILE, "")
     try:
         said = read_cache_config(page)
     except ValueError:
-        said = Testimony(
+        said = Readings(
             warnings=[
                 "The server's metrics do not describe its KV cache, as with --disable-log-stats. "
                 "`kvscope import` reads the capacity from its log."
@@ -103,7 +103,7 @@ def testimony(pages: Mapping[str, str], model: Architecture | None) -> Testimony
     return said
 
 
-def _add_tokens(said: Testimony, model: Architecture | None, has_state_layers: bool) -> None:
+def _add_tokens(said: Readings, model: Architecture | None, has_state_layers: bool) -> None:
     """Before 0.24 the page counts only blocks, of which a hybrid needs several for one token."""
     size, length = said.settings.get("block_size"), said.settings.get("max_model_len")
     if has_state_layers or (model and not _is_uniform(model)) or not isinstance(size, int):
@@ -169,14 +169,14 @@ def read_load(page: str) -> LoadReading:
     )
 
 
-def read_cache_config(page: str) -> Testimony:
+def read_cache_config(page: str) -> Readings:
     """Raises ValueError if the page does not describe the cache."""
     sample = next(samples_in(page, _CACHE_CONFIG), None)
     if sample is None:
         raise ValueError(f"the page has no {_CACHE_CONFIG[0]}")
     labels = _stated(sample)
     counts = {name: float(labels[key]) for name, key in _FIGURE_LABELS.items() if key in labels}
-    return Testimony(
+    return Readings(
         shared={name: count for name, count in counts.items() if 0 < count < _LARGEST_COUNT},
         settings={"block_size": int(labels["block_size"])} if "block_size" in labels else {},
     )

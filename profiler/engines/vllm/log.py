@@ -8,14 +8,14 @@ from typing import Any
 from packaging.version import InvalidVersion, Version
 
 from profiler.core.figures import Outcome, Phase
-from profiler.core.readings import Account, Failure, Testimony, valid_settings
+from profiler.core.readings import Deployment, Failure, Readings, valid_settings
 from profiler.core.units import GIB
-from profiler.engines.base.log_format import Rule, Step
-from profiler.engines.base.log_lines import Entry
-from profiler.engines.base.log_parser import TableReader
+from profiler.engines.base.log_format import LineRule, StartupStep
+from profiler.engines.base.log_lines import LogLine
+from profiler.engines.base.log_parser import LogParser
 from profiler.engines.vllm import log_arguments as arguments
 from profiler.engines.vllm.log_ranks import Workers, rank_figures
-from profiler.engines.vllm.log_rules import GRAMMAR
+from profiler.engines.vllm.log_rules import LOG_FORMAT
 from profiler.engines.vllm.releases import traits_of
 
 _COUNTS = ("kv_cache_blocks", "kv_cache_tokens", "max_concurrency")
@@ -42,8 +42,8 @@ _UNTAGGED_BUILD = (0, 1)
 """The version that a build from a checkout without tags gives itself."""
 
 
-class VllmLogReader(TableReader):
-    grammar = GRAMMAR
+class VllmLogParser(LogParser):
+    log_format = LOG_FORMAT
 
     def __init__(self) -> None:
         super().__init__()
@@ -53,7 +53,7 @@ class VllmLogReader(TableReader):
         self._lists_defaults = False
         self._config: dict[str, Any] = {}
 
-    def take(self, entry: Entry) -> bool:
+    def take(self, entry: LogLine) -> bool:
         if "Received request" in entry.text[:400]:
             return False  # a prompt can hold anything
         if entry.process and entry.process.lower().startswith("apiserver"):
@@ -62,8 +62,8 @@ class VllmLogReader(TableReader):
             self.facts["has_several_engines"] = "yes"
         return super().take(entry)
 
-    def _note(self, rule: Rule, stated: dict[str, str], entry: Entry) -> None:
-        if rule.step in (Step.ARGUMENTS, Step.ENGINE):
+    def _note(self, rule: LineRule, stated: dict[str, str], entry: LogLine) -> None:
+        if rule.step in (StartupStep.ARGUMENTS, StartupStep.ENGINE):
             self._note_object(rule.step, entry.text)
         if "pool_is_final" in stated and "pool_is_final" not in self.facts:
             self._provisional = set(_COUNTS)
@@ -75,14 +75,14 @@ class VllmLogReader(TableReader):
         for name, size in sizes.items():
             own = self._workers.sizes_of(entry)
             # Engine V0 logs a draft model's weights second, in the same words.
-            is_second = name == "weights" and name in own and not rule.yields
-            if not is_second and not (rule.yields and self._workers.has(name)):
+            is_second = name == "weights" and name in own and not rule.is_fallback
+            if not is_second and not (rule.is_fallback and self._workers.has(name)):
                 own[name] = size
         super()._note(
-            rule, {n: text for n, text in stated.items() if self._is_news(n, text)}, entry
+            rule, {n: text for n, text in stated.items() if self._should_replace(n, text)}, entry
         )
 
-    def _is_news(self, name: str, text: str) -> bool:
+    def _should_replace(self, name: str, text: str) -> bool:
         earlier = self.facts.get(name)
         if earlier is None or name in self._provisional:
             self._provisional.discard(name)
@@ -94,18 +94,18 @@ class VllmLogReader(TableReader):
         # A cold start also loads graphs that it has just compiled.
         return (name, earlier) != ("compile_cache", "cold")
 
-    def _note_object(self, step: Step, text: str) -> None:
+    def _note_object(self, step: StartupStep, text: str) -> None:
         opening = re.search(r"Namespace\(|args: ?\{|with ?config: ?", text)
         fields = arguments.read_fields(text[opening.end() :]) if opening else {}
         fields |= arguments.graph_settings(text)
-        if step is Step.ARGUMENTS:
+        if step is StartupStep.ARGUMENTS:
             self._given, self._lists_defaults = fields, "Namespace(" in text
             return
         self._config = fields
         for name in fields.keys() & self.facts.keys():  # this word on them is the later one
             del self.facts[name]
 
-    def _resembles_a_figure(self, entry: Entry) -> bool:
+    def _resembles_a_figure(self, entry: LogLine) -> bool:
         message = entry.message[:1000]
         is_own = entry.level in ("INFO", None) and self.phase is not Phase.IDLE
         return is_own and bool(_FIGURE_LIKE.search(message)) and not _NO_FIGURE.search(message)
@@ -154,8 +154,8 @@ class VllmLogReader(TableReader):
         is_added = self.version and traits_of(self.version).activation_includes_graph_estimate
         return bool(is_added) and _ESTIMATE in self.facts
 
-    def _verdict(self) -> Failure | None:
-        failure = self._failure.verdict(self.phase)
+    def _final_failure(self) -> Failure | None:
+        failure = self._failure.failure_in(self.phase)
         if failure and failure.outcome is Outcome.OOM_WARMUP and self._has_started():
             return replace(failure, outcome=Outcome.OOM_SERVING, phase=Phase.IDLE)
         if failure and "warming up sampler" in failure.message and failure.phase is Phase.STARTUP:
@@ -166,14 +166,16 @@ class VllmLogReader(TableReader):
         if self.phase is Phase.IDLE:
             return True
         if "is_server" in self.facts:  # it counts the blocks once its engine is ready
-            return "blocks_of_all_engines" in self.facts and not self._failure.verdict(self.phase)
+            return "blocks_of_all_engines" in self.facts and not self._failure.failure_in(
+                self.phase
+            )
         # Engine V0 has nothing left to do after the capture, and at first said no more.
         return "engine_started" in self.facts or (
             "is_v0" in self.facts and self.phase is Phase.WARMUP
         )
 
-    def _doubts(self, settings: dict[str, Any]) -> list[str]:
-        doubts = self._warnings()
+    def _more_warnings(self, settings: dict[str, Any]) -> list[str]:
+        warnings = self._warnings()
         is_extensible = (
             self.version
             and traits_of(self.version).has_extensible_kv_cache
@@ -182,12 +184,12 @@ class VllmLogReader(TableReader):
         )
         is_sized = "pool_is_final" in self.facts or "kv_cache_tokens" in self.facts
         if is_extensible and self._workers.has("kv_cache") and not is_sized:
-            doubts.append("The KV size is provisional: the log lacks the sizing after warm-up.")
+            warnings.append("The KV size is provisional: the log lacks the sizing after warm-up.")
         if "died" in self.facts and self.phase is Phase.IDLE and not self._failure.cause:
-            doubts.append("The engine died while serving, and the log blames no lack of memory.")
-        return doubts
+            warnings.append("The engine died while serving, and the log blames no lack of memory.")
+        return warnings
 
-    def testimony(self, tensor_parallel_size: int | None = None) -> Testimony:
+    def readings(self, tensor_parallel_size: int | None = None) -> Readings:
         settings = self._settings()
         shards = tensor_parallel_size or settings.get("tensor_parallel_size")
         by_rank = self._workers.by_rank(shards or self._workers.shards_seen)
@@ -196,7 +198,7 @@ class VllmLogReader(TableReader):
         if any(counts.values()) and any(sizes.get("kv_cache") == 0 for sizes in by_rank.values()):
             by_rank = {rank: _without(sizes, "kv_cache") for rank, sizes in by_rank.items()}
             unusable["kv_cache_bytes"] = "the log rounds so small a pool to zero"
-        return Testimony(
+        return Readings(
             shared=counts,
             not_applicable=unusable,
             ranks=[
@@ -206,12 +208,12 @@ class VllmLogReader(TableReader):
             peak_kv_usage=usage if 0 < usage <= 1 else None,
             settings=settings,
             versions={"vllm": self.version} if self.version else {},
-            failure=self._verdict(),
+            failure=self._final_failure(),
             compile_cache=self.facts.get("compile_cache"),
-            warnings=self._doubts(settings),
+            warnings=self._more_warnings(settings),
         )
 
-    def account(self) -> Account:
+    def deployment(self) -> Deployment:
         given, shown = self._given or {}, self._settings()
         asked = arguments.settings_in(given)
         if self._given is None:
@@ -225,7 +227,7 @@ class VllmLogReader(TableReader):
             at_default = tuple(name for name in at_default if name != "max_num_batched_tokens")
         models = (self._config.get("model"), given.get("model_tag"), given.get("model"))
         total = self.facts.get("device_total")
-        return Account(
+        return Deployment(
             engine="vllm",
             version=self.version,
             model=next(

@@ -5,7 +5,7 @@ from collections import defaultdict
 from math import inf
 
 from profiler.core.figures import RankFigures
-from profiler.engines.base.log_lines import Entry
+from profiler.engines.base.log_lines import LogLine
 
 Sizes = dict[str, int]
 
@@ -32,7 +32,7 @@ class Workers:
         self._by_pid: dict[str, Sizes] = defaultdict(dict)
         """Those whose name does not give their rank, as under Ray."""
 
-    def sizes_of(self, entry: Entry) -> Sizes:
+    def sizes_of(self, entry: LogLine) -> Sizes:
         process = entry.process or ""
         if not is_numbered(process):
             is_full = len(self._by_pid) >= _MOST_WORKERS

@@ -8,7 +8,7 @@ from functools import partial
 
 from profiler.core.diagnosis import FailureCause
 from profiler.core.figures import Outcome, Phase
-from profiler.engines.base.log_format import Grammar, Rule, Step
+from profiler.engines.base.log_format import LineRule, LogFormat, StartupStep
 
 _BEFORE_POOL = (Phase.STARTUP, Phase.LOAD, Phase.PROFILE)
 # A capture during the profile run is only a trial.
@@ -21,25 +21,25 @@ _SERVER = ("is_server", "yes")
 _STARTED = ("engine_started", "yes")
 _FINAL = ("pool_is_final", "yes")
 
-_figure = partial(Rule, must_match=True)
-_weights = partial(_figure, begins=Phase.PROFILE, only_in=_BEFORE_POOL, step=Step.WEIGHTS)
-_pool = partial(_figure, begins=Phase.KV_ALLOCATION, only_in=_BEFORE_POOL, step=Step.POOL)
-_capture = partial(Rule, begins=Phase.GRAPH_CAPTURE, only_in=_AFTER_POOL)
-_ready = partial(Rule, begins=Phase.IDLE, step=Step.END)
-_loading = partial(Rule, begins=Phase.LOAD, only_in=(Phase.STARTUP,))
+_figure = partial(LineRule, must_match=True)
+_weights = partial(_figure, begins=Phase.PROFILE, only_in=_BEFORE_POOL, step=StartupStep.WEIGHTS)
+_pool = partial(_figure, begins=Phase.KV_ALLOCATION, only_in=_BEFORE_POOL, step=StartupStep.POOL)
+_capture = partial(LineRule, begins=Phase.GRAPH_CAPTURE, only_in=_AFTER_POOL)
+_ready = partial(LineRule, begins=Phase.IDLE, step=StartupStep.END)
+_loading = partial(LineRule, begins=Phase.LOAD, only_in=(Phase.STARTUP,))
 
 USAGE_LINE = "KV cache usage: "
 
 _EVERY_RELEASE = (
-    Rule("vLLM API server version ", _VERSION, states=_SERVER, step=Step.BANNER),
-    Rule("args: Namespace(", states=_SERVER, step=Step.ARGUMENTS),
-    Rule("LLM engine ", rf"(?:\(v{_VERSION}\))? with config", step=Step.ENGINE),
-    Rule("Automatically detected platform ", "(?P<device>[a-z]{2,10})", yields=True),
-    Rule("device_config=cpu", states=("device", "cpu")),
-    Rule("Using ROCm", states=("platform", "rocm")),
-    Rule("HIP out of memory", states=("platform", "rocm")),
-    Rule("device_name=", r"(?P<gpu>(?:NVIDIA|Tesla|AMD)[\w-]{1,80})"),
-    Rule(
+    LineRule("vLLM API server version ", _VERSION, states=_SERVER, step=StartupStep.BANNER),
+    LineRule("args: Namespace(", states=_SERVER, step=StartupStep.ARGUMENTS),
+    LineRule("LLM engine ", rf"(?:\(v{_VERSION}\))? with config", step=StartupStep.ENGINE),
+    LineRule("Automatically detected platform ", "(?P<device>[a-z]{2,10})", is_fallback=True),
+    LineRule("device_config=cpu", states=("device", "cpu")),
+    LineRule("Using ROCm", states=("platform", "rocm")),
+    LineRule("HIP out of memory", states=("platform", "rocm")),
+    LineRule("device_name=", r"(?P<gpu>(?:NVIDIA|Tesla|AMD)[\w-]{1,80})"),
+    LineRule(
         "Chunked prefill is enabled with max_num_batched_tokens=", r"<<max_num_batched_tokens>>\."
     ),
     _loading("Starting to load model"),
@@ -50,7 +50,7 @@ _EVERY_RELEASE = (
         "<<max_model_len>> tokens per request: <<max_concurrency>>x",
         Phase.KV_ALLOCATION,
         _BEFORE_POOL,
-        step=Step.POOL,
+        step=StartupStep.POOL,
     ),
     _capture("Capturing CUDA graph"),
     _figure(
@@ -59,21 +59,23 @@ _EVERY_RELEASE = (
         Phase.WARMUP,
         (Phase.STARTUP, Phase.KV_ALLOCATION, Phase.GRAPH_CAPTURE),
     ),
-    Rule("init engine (profile, create kv cache", "", Phase.WARMUP, states=_STARTED),
-    Rule(" total capacity of ", "<<device_total>> GiB", yields=True),
-    Rule(" total capacty of ", "<<device_total>> GiB", yields=True),  # PyTorch 2.1's spelling
-    Rule("model's max seq len (", r"<<max_model_len>>\)"),
+    LineRule("init engine (profile, create kv cache", "", Phase.WARMUP, states=_STARTED),
+    LineRule(" total capacity of ", "<<device_total>> GiB", is_fallback=True),
+    LineRule(
+        " total capacty of ", "<<device_total>> GiB", is_fallback=True
+    ),  # PyTorch 2.1's spelling
+    LineRule("model's max seq len (", r"<<max_model_len>>\)"),
     _ready("Application startup complete"),
     _ready("Uvicorn running on"),
     _ready("Starting vLLM API server", r"\d* on http"),
     _ready("Processed prompts: "),
-    Rule("GPU KV cache usage: ", "<<kv_usage_percent>>%", Phase.IDLE),
-    Rule("EngineCore encountered a fatal error", states=("died", "yes")),
-    Rule("Engine background task failed", states=("died", "yes")),
+    LineRule("GPU KV cache usage: ", "<<kv_usage_percent>>%", Phase.IDLE),
+    LineRule("EngineCore encountered a fatal error", states=("died", "yes")),
+    LineRule("Engine background task failed", states=("died", "yes")),
 )
 
 _ENGINE_V0 = (
-    Rule("Initializing a V0 LLM engine", states=("VLLM_USE_V1", "0")),
+    LineRule("Initializing a V0 LLM engine", states=("VLLM_USE_V1", "0")),
     _weights("Loading model weights took ", "<<weights_gib>> GB"),
     _pool(
         "Memory profiling results: ",
@@ -86,7 +88,7 @@ _ENGINE_V0 = (
         r"<<device_total>>GiB\) x gpu_memory_utilization \(<<rounded_utilization>>\) = "
         "<<budget_gib>>GiB",
     ),
-    Rule("model weights take ", "<<weights_gib>>GiB", yields=True),
+    LineRule("model weights take ", "<<weights_gib>>GiB", is_fallback=True),
     _pool(
         "; non_torch_memory takes ",
         "<<non_torch_gib>>GiB; PyTorch activation peak memory takes <<activation_gib>>GiB; "
@@ -96,47 +98,49 @@ _ENGINE_V0 = (
         _pool(f"# {device} blocks: ", "<<kv_cache_blocks>>,? #", states=("is_v0", "yes"))
         for device in ("GPU", "CUDA", "cuda", "rocm", "cpu", "hpu", "xpu", "tpu")
     ),
-    Rule("# CPU blocks: ", "<<cpu_blocks>>$", yields=True),
+    LineRule("# CPU blocks: ", "<<cpu_blocks>>$", is_fallback=True),
     _capture("Capturing the model for CUDA graphs"),
     _capture("Capturing cudagraphs"),
-    Rule("can be stored in KV cache (", r"<<kv_cache_tokens>>\)"),
+    LineRule("can be stored in KV cache (", r"<<kv_cache_tokens>>\)"),
 )
 
 _FROM_0_8 = (
-    Rule("non-default args: ", "{", step=Step.ARGUMENTS),
-    Rule("Using max model len ", "<<max_model_len>>$", yields=True),
+    LineRule("non-default args: ", "{", step=StartupStep.ARGUMENTS),
+    LineRule("Using max model len ", "<<max_model_len>>$", is_fallback=True),
     _loading("Loading model from scratch"),
     _weights("Model loading took ", "<<weights_gib>> Gi?B"),
-    Rule("Compiling a graph for", states=_COLD),
-    Rule("Cache the graph", states=_COLD),
-    Rule("Directly load", states=_WARM),
-    Rule("Using FlashInfer for top-p", states=("VLLM_USE_FLASHINFER_SAMPLER", "1")),
-    Rule("PyTorch-native implementation of top-p", states=("VLLM_USE_FLASHINFER_SAMPLER", "0")),
+    LineRule("Compiling a graph for", states=_COLD),
+    LineRule("Cache the graph", states=_COLD),
+    LineRule("Directly load", states=_WARM),
+    LineRule("Using FlashInfer for top-p", states=("VLLM_USE_FLASHINFER_SAMPLER", "1")),
+    LineRule("PyTorch-native implementation of top-p", states=("VLLM_USE_FLASHINFER_SAMPLER", "0")),
     _pool("KV cache size: ", "<<kv_cache_tokens>> tokens"),
-    Rule("models's max seq len (", r"<<max_model_len>>\)"),
-    Rule("larger than the available KV cache memory (", "<<kv_cache_gib>> GiB", yields=True),
-    Rule("after num_gpu_blocks is: ", "<<blocks_of_all_engines>>$", states=_STARTED),
+    LineRule("models's max seq len (", r"<<max_model_len>>\)"),
+    LineRule(
+        "larger than the available KV cache memory (", "<<kv_cache_gib>> GiB", is_fallback=True
+    ),
+    LineRule("after num_gpu_blocks is: ", "<<blocks_of_all_engines>>$", states=_STARTED),
 )
 
 _FROM_0_9 = (
     _figure("torch peak memory increase: ", "<<activation_gib>>GiB"),
     _figure("non-torch forward increase memory: ", "<<non_torch_gib>>GiB"),
-    Rule("; weights memory: ", "<<weights_gib>>GiB", yields=True),
-    Rule("requested GPU memory: ", "<<budget_gib>> GiB"),
-    Rule("Requested memory: ", r"<<rounded_utilization>> \(util\), <<budget_gib>> GiB"),
+    LineRule("; weights memory: ", "<<weights_gib>>GiB", is_fallback=True),
+    LineRule("requested GPU memory: ", "<<budget_gib>> GiB"),
+    LineRule("Requested memory: ", r"<<rounded_utilization>> \(util\), <<budget_gib>> GiB"),
     _pool("Available KV cache memory: ", "<<kv_cache_gib>> GiB"),
     _figure(
         "Free memory on device ",
         r"(?:[a-z]{2,5}(?::\d{1,3})?)?\(<<free_gib>>/<<device_total>> GiB\) on startup",
     ),
-    Rule("desired GPU memory utilization (", r"<<gpu_memory_utilization>>, <<budget_gib>> GiB"),
+    LineRule("desired GPU memory utilization (", r"<<gpu_memory_utilization>>, <<budget_gib>> GiB"),
 )
 
 _FROM_0_10 = (
-    Rule(
+    LineRule(
         "setting cudagraph_mode=", r"(?P<cudagraph_mode>FULL_AND_PIECEWISE|FULL_DECODE_ONLY|[A-Z]+)"
     ),
-    Rule("Setting attention block size to ", "<<block_size>> tokens"),
+    LineRule("Setting attention block size to ", "<<block_size>> tokens"),
     _figure(
         "Desired GPU memory utilization is (", "<<gpu_memory_utilization>>, <<budget_gib>> GiB"
     ),
@@ -146,22 +150,22 @@ _FROM_0_10 = (
         r"\(weights \+ non-torch\)), <<stated_activation_gib>> GiB for peak activation, "
         r"(?:<<non_torch_gib>> GiB for non-torch memory, )?and <<cuda_graph_gib>> GiB for CUDA",
     ),
-    Rule("Current kv cache memory in use is ", "<<kv_cache_gib>> GiB", yields=True),
+    LineRule("Current kv cache memory in use is ", "<<kv_cache_gib>> GiB", is_fallback=True),
     _pool("GiB, reserved ", "<<kv_cache_gib>> ?GiB memory for KV", states=_FINAL, must_match=False),
-    Rule(
+    LineRule(
         "worker init memory snapshot: ",
         rf"torch_peak={_NUMBER}GiB, free_memory=<<free_gib>>GiB, total_memory=<<device_total>>GiB",
     ),
-    Rule("worker requested memory: ", "<<budget_gib>>GiB"),
+    LineRule("worker requested memory: ", "<<budget_gib>>GiB"),
 )
 
 _FROM_0_14 = (
-    Rule("█  version ", _VERSION, states=_SERVER, step=Step.BANNER),
-    Rule("█  model ", r"(?P<model>\S{1,300})"),
-    Rule("vLLM server version ", _VERSION + "(?=,)", states=_SERVER, step=Step.BANNER),
+    LineRule("█  version ", _VERSION, states=_SERVER, step=StartupStep.BANNER),
+    LineRule("█  model ", r"(?P<model>\S{1,300})"),
+    LineRule("vLLM server version ", _VERSION + "(?=,)", states=_SERVER, step=StartupStep.BANNER),
     _ready("Starting vLLM server on http"),
-    Rule("Auto-fit max_model_len: reduced from ", r"\d+ to <<max_model_len>> to"),
-    Rule("Using V2 Model Runner", states=("VLLM_USE_V2_MODEL_RUNNER", "1")),
+    LineRule("Auto-fit max_model_len: reduced from ", r"\d+ to <<max_model_len>> to"),
+    LineRule("Using V2 Model Runner", states=("VLLM_USE_V2_MODEL_RUNNER", "1")),
     *(
         _pool(f"{how} set (", rf"<<kv_cache_gib>>/{_NUMBER}\) GiB for KV", states=("device", "cpu"))
         for how in ("Explicitly", "Auto")
@@ -174,20 +178,20 @@ _FROM_0_18 = (
         "CUDA graph pool memory: ",
         r"<<cuda_graph_gib>> GiB \(actual\), <<cuda_graph_estimate_gib>> GiB \(estimated\)",
     ),
-    Rule(
+    LineRule(
         "graph memory profiling is enabled",
         states=("VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS", "1"),
     ),
-    Rule(
+    LineRule(
         "graph memory profiling is disabled",
         states=("VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS", "0"),
     ),
-    Rule("The current --gpu-memory-utilization=", "<<gpu_memory_utilization>> is"),
+    LineRule("The current --gpu-memory-utilization=", "<<gpu_memory_utilization>> is"),
 )
 
 # The pool is sized again after warm-up, and these figures are the final ones.
 _FROM_0_34 = (
-    Rule("Disabling the extensible KV cache", states=("enable_extensible_kv_cache", "false")),
+    LineRule("Disabling the extensible KV cache", states=("enable_extensible_kv_cache", "false")),
     _figure(
         "Memory after warmup: ",
         r".{0,80}?, <<final_activation_gib>> GiB kept for transient activations"
@@ -203,7 +207,7 @@ _FROM_0_34 = (
     ),
 )
 
-GRAMMAR = Grammar(
+LOG_FORMAT = LogFormat(
     engine="vllm",
     rules=(
         *_EVERY_RELEASE,
@@ -259,9 +263,14 @@ GRAMMAR = Grammar(
         ", in run_busy_loop": Phase.IDLE,
         ", in _run_engine": Phase.IDLE,
     },
-    aftermath=("See root cause above", "the stack trace above", "See stack trace", "Cancelled"),
+    secondary_errors=(
+        "See root cause above",
+        "the stack trace above",
+        "See stack trace",
+        "Cancelled",
+    ),
     signature="/vllm/",
-    cues=("GiB", " GB", " blocks: ", "KV cache size"),
+    extra_keywords=("GiB", " GB", " blocks: ", "KV cache size"),
     error_numbers=(
         r"\(<<device_free_bytes>>/<<device_total_bytes>>\)",
         r"memory utilization \(<<gpu_memory_utilization>>, <<budget_bytes>>",

@@ -7,7 +7,7 @@ from typing import Any
 
 from profiler.core.evidence import Evidence
 from profiler.core.figures import RankFigures
-from profiler.core.readings import Testimony
+from profiler.core.readings import Readings
 from profiler.engines.base.launch import Call
 from profiler.engines.vllm.http import (
     METRICS_FILE,
@@ -16,7 +16,7 @@ from profiler.engines.vllm.http import (
     read_load,
     served_version,
 )
-from profiler.engines.vllm.log import VllmLogReader
+from profiler.engines.vllm.log import VllmLogParser
 from profiler.engines.vllm.releases import Traits, first_release_with, traits_of
 
 PROBE_FILE = "probe.json"
@@ -40,31 +40,31 @@ _SETTINGS = (
 _VERSIONS = ("python", "torch", "cuda")
 
 
-def hear_witnesses(
+def read_sources(
     evidence: Evidence, log: Iterable[str], documents: Mapping[str, str]
-) -> tuple[dict[str, Testimony], dict[str, str]]:
-    reader = VllmLogReader()
+) -> tuple[dict[str, Readings], dict[str, str]]:
+    reader = VllmLogParser()
     for line in log:
         reader.feed(line)
     version = reader.version or served_version(documents.get(VERSION_FILE, ""))
     traits = traits_of(version or evidence.engine_version)
-    readers: dict[str, tuple[str, Callable[[str], Testimony]]] = {
+    readers: dict[str, tuple[str, Callable[[str], Readings]]] = {
         "probe": (PROBE_FILE, lambda text: read_probe(text, traits)),
         "metrics": (METRICS_FILE, read_cache_config),
     }
     heard, silent = {}, {}
-    for witness, (file, read) in readers.items():
+    for source, (file, read) in readers.items():
         if file in documents:
             try:
-                heard[witness] = read(documents[file])
+                heard[source] = read(documents[file])
             except ValueError as error:
-                silent[witness] = f"{file} is unreadable: {str(error).splitlines()[0]}"
-        elif witness == "probe" and not traits.has_probe_route:
-            silent[witness] = f"it needs vLLM {first_release_with('has_probe_route')} or later"
+                silent[source] = f"{file} is unreadable: {str(error).splitlines()[0]}"
+        elif source == "probe" and not traits.has_probe_route:
+            silent[source] = f"it needs vLLM {first_release_with('has_probe_route')} or later"
         elif file in evidence.problems:
-            silent[witness] = evidence.problems[file]
+            silent[source] = evidence.problems[file]
 
-    from_log = reader.testimony(evidence.launched_settings.tensor_parallel_size or 1)
+    from_log = reader.readings(evidence.launched_settings.tensor_parallel_size or 1)
     from_log.peak_kv_usage = None  # a reading every ten seconds misses a short workload's peak
     from_log.settings = {
         name: value for name, value in from_log.settings.items() if name in _RESOLVED_SETTINGS
@@ -88,11 +88,11 @@ def _not_applicable(evidence: Evidence) -> dict[str, str]:
     return reasons
 
 
-def _complete_counts(heard: dict[str, Testimony], evidence: Evidence, traits: Traits) -> None:
+def _complete_counts(heard: dict[str, Readings], evidence: Evidence, traits: Traits) -> None:
     """Add the counts that follow from what the witnesses said."""
     shared: dict[str, float] = {}
-    for testimony in reversed(heard.values()):
-        shared |= testimony.shared
+    for each in reversed(heard.values()):
+        shared |= each.shared
     blocks = shared.get("kv_cache_blocks")
     metrics = heard.get("metrics")
     if metrics is None or blocks is None:
@@ -109,7 +109,7 @@ def _complete_counts(heard: dict[str, Testimony], evidence: Evidence, traits: Tr
         metrics.used_blocks, metrics.peak_kv_usage = round(usage * usable), usage
 
 
-def read_probe(text: str, traits: Traits) -> Testimony:
+def read_probe(text: str, traits: Traits) -> Readings:
     """Raises ValueError if `text` is not the probe's answer."""
     try:
         workers = sorted(json.loads(text)["results"], key=lambda worker: worker["rank"])
@@ -118,7 +118,7 @@ def read_probe(text: str, traits: Traits) -> Testimony:
     except (LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"not an answer of our probe ({error!r})") from error
     blocks = [worker["kv_blocks"] for worker in workers if "kv_blocks" in worker]
-    return Testimony(
+    return Readings(
         shared={"kv_cache_blocks": min(blocks)} if blocks else {},
         ranks=ranks,
         limiting_rank=_limiting_rank(workers, ranks),
@@ -183,7 +183,7 @@ class VllmReader:
         }
     )
     read_load = staticmethod(read_load)
-    testimonies = staticmethod(hear_witnesses)
+    read_sources = staticmethod(read_sources)
 
-    def new_log_reader(self) -> VllmLogReader:
-        return VllmLogReader()
+    def new_log_reader(self) -> VllmLogParser:
+        return VllmLogParser()

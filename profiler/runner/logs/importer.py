@@ -9,15 +9,15 @@ from profiler.core.figures import Outcome, Phase
 from profiler.core.readings import Failure
 from profiler.core.record import Record
 from profiler.core.redaction import Redactor
-from profiler.engines.base.log_parser import TableReader
+from profiler.engines.base.log_parser import LogParser
 from profiler.records.build import Finished, Hearsay, record_of
-from profiler.records.infer import Hints
+from profiler.records.infer import Overrides
 from profiler.runner.logs.files import LogFile
-from profiler.runner.logs.prefilter import telling_lines
+from profiler.runner.logs.prefilter import relevant_lines
 from profiler.runner.logs.startups import Splitter, Startup
 from profiler.store import ResultsFolder, read_record
 
-_ENTANGLED = (
+_INTERLEAVED = (
     "Several servers wrote to this log at once with nothing to tell them apart, so lines may be "
     "with the wrong one. Import each server's log on its own."
 )
@@ -28,19 +28,21 @@ class Imported(NamedTuple):
     is_new: bool
 
 
-def import_log(log: LogFile, results: ResultsFolder | None, hints: Hints) -> Iterator[Imported]:
+def import_log(
+    log: LogFile, results: ResultsFolder | None, overrides: Overrides
+) -> Iterator[Imported]:
     """Yield a record for each start-up, in order. Raises InputError if there is none."""
     count, has_orphan_failure = 0, False
-    for startup in _startups(log, hints.engine):
+    for startup in _startups(log, overrides.engine):
         reader = startup.reader
-        if reader is None or not reader.has_heard:
+        if reader is None or not reader.shows_a_start:
             has_orphan_failure |= any(each.has_failed for each in startup.readers)
             continue
         count += 1
         origin = Redactor({}).text(f"{log.name}#{count}")
-        finished = record_of(_hearsay(startup, reader, origin, log.damage), hints)
+        finished = record_of(_hearsay(startup, reader, origin, log.damage), overrides)
         yield (
-            _store(finished, startup.text, results, hints)
+            _store(finished, startup.text, results, overrides)
             if results
             else (Imported(finished.record, is_new=True))
         )
@@ -50,7 +52,7 @@ def import_log(log: LogFile, results: ResultsFolder | None, hints: Hints) -> Ite
 
 def _startups(log: LogFile, engine: str | None) -> Iterator[Startup]:
     splitter = Splitter(engine)
-    for line in telling_lines(log.blocks(), splitter):
+    for line in relevant_lines(log.blocks(), splitter):
         yield from splitter.take(line)
     yield from splitter.finish()
 
@@ -67,25 +69,25 @@ def _why_nothing(log: LogFile, has_orphan_failure: bool) -> str:
     )
 
 
-def _hearsay(startup: Startup, reader: TableReader, origin: str, damage: list[str]) -> Hearsay:
-    testimony, account = reader.testimony(), reader.account()
-    failure = testimony.failure
-    if account.has_started and failure and failure.outcome is Outcome.ERROR:
+def _hearsay(startup: Startup, reader: LogParser, origin: str, damage: list[str]) -> Hearsay:
+    readings, deployment = reader.readings(), reader.deployment()
+    failure = readings.failure
+    if deployment.has_started and failure and failure.outcome is Outcome.ERROR:
         failure = None  # an error of whatever used the engine
-    elif failure is None and not account.has_started:
+    elif failure is None and not deployment.has_started:
         where = f" in phase {reader.phase}" if reader.phase is not Phase.STARTUP else ""
         failure = Failure(Outcome.INCOMPLETE, f"The log stops{where}, and names no error.")
     return Hearsay(
         id=startup.id,
         made_by="import",
         origin=origin,
-        account=account,
-        testimonies={"log": testimony},
+        deployment=deployment,
+        readings={"log": readings},
         failure=failure,
         last_phase=(failure and failure.phase) or reader.phase,
         started_at=_time(startup.started_at),
         why_unknown="the log does not state it",
-        warnings=(*damage, *([_ENTANGLED] if startup.is_entangled else [])),
+        warnings=(*damage, *([_INTERLEAVED] if startup.is_interleaved else [])),
     )
 
 
@@ -96,7 +98,7 @@ def _time(text: str | None) -> datetime | None:
         return None
 
 
-def _store(finished: Finished, text: str, results: ResultsFolder, hints: Hints) -> Imported:
+def _store(finished: Finished, text: str, results: ResultsFolder, overrides: Overrides) -> Imported:
     """A start-up that is there already is replaced only by one that says more."""
     record = finished.record
     earlier = results.finished(record.id)
@@ -104,7 +106,7 @@ def _store(finished: Finished, text: str, results: ResultsFolder, hints: Hints) 
         stored = read_record(earlier.record)
     except InputError:  # absent or damaged
         stored = None
-    if stored and not hints.are_given and not _says_more(record, stored):
+    if stored and not overrides.are_given and not _says_more(record, stored):
         return Imported(stored, is_new=False)
     finished.store(results, {earlier.log.name: text})
     return Imported(record, is_new=stored is None)

@@ -26,7 +26,7 @@ _BEGINNING = re.compile(
 )
 
 
-def telling_lines(blocks: Iterator[str], splitter: Splitter) -> Iterator[str]:
+def relevant_lines(blocks: Iterator[str], splitter: Splitter) -> Iterator[str]:
     """The splitter must be given each line before the next is asked for."""
     plain = map(_plain, blocks)
     first = next(plain, "")
@@ -34,9 +34,9 @@ def telling_lines(blocks: Iterator[str], splitter: Splitter) -> Iterator[str]:
         lines = chain.from_iterable(block.splitlines() for block in chain([first], plain))
         yield from _with_keywords(unwrapped(lines, width), splitter)
         return
-    yield from _sift(first, _finder(with_signatures=True), splitter)
+    yield from _relevant_in(first, _finder(with_signatures=True), splitter)
     for block in plain:
-        yield from _sift(block, _finder(with_signatures=False), splitter)
+        yield from _relevant_in(block, _finder(with_signatures=False), splitter)
 
 
 def _plain(block: str) -> str:
@@ -47,9 +47,9 @@ def _plain(block: str) -> str:
 
 
 def _keywords(with_signatures: bool) -> set[str]:
-    grammars = [reader.grammar for reader in READERS]
-    signatures = [grammar.signature for grammar in grammars] if with_signatures else []
-    return {*signatures, *(keyword for grammar in grammars for keyword in grammar.keywords)}
+    grammars = [reader.log_format for reader in READERS]
+    signatures = [log_format.signature for log_format in grammars] if with_signatures else []
+    return {*signatures, *(keyword for log_format in grammars for keyword in log_format.keywords)}
 
 
 @cache
@@ -66,7 +66,7 @@ def _with_keywords(lines: Iterable[str], splitter: Splitter) -> Iterator[str]:
             yield line
 
 
-def _sift(block: str, finder: AhoCorasick, splitter: Splitter) -> Iterator[str]:
+def _relevant_in(block: str, finder: AhoCorasick, splitter: Splitter) -> Iterator[str]:
     position = 0
     # Most of a busy server's errors are a request's own. A lack of memory has other keywords.
     hits = (

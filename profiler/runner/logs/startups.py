@@ -8,14 +8,14 @@ from datetime import datetime
 from profiler.core.figures import Phase
 from profiler.core.redaction import Redactor
 from profiler.core.units import MIB
-from profiler.engines.base.log_format import Rule, Step
-from profiler.engines.base.log_lines import Entry, entries_of
-from profiler.engines.base.log_parser import TableReader
-from profiler.engines.tgi.log import TgiLogReader
-from profiler.engines.vllm.log import VllmLogReader
+from profiler.engines.base.log_format import LineRule, StartupStep
+from profiler.engines.base.log_lines import LogLine, parse_line
+from profiler.engines.base.log_parser import LogParser
+from profiler.engines.tgi.log import TgiLogParser
+from profiler.engines.vllm.log import VllmLogParser
 from profiler.engines.vllm.log_ranks import is_numbered
 
-READERS: tuple[type[TableReader], ...] = (VllmLogReader, TgiLogReader)
+READERS: tuple[type[LogParser], ...] = (VllmLogParser, TgiLogParser)
 
 _MOST_OPEN = 64
 _MOST_KEPT_CHARACTERS = MIB
@@ -26,12 +26,12 @@ _SAME_MOMENT_S = 10
 class Startup:
     def __init__(self, source: str | None, engine: str | None) -> None:
         self.source = source
-        self.readers = [each() for each in READERS if engine in (None, each.grammar.engine)]
+        self.readers = [each() for each in READERS if engine in (None, each.log_format.engine)]
         self._engine_is_given = engine is not None
         self.pids: dict[str, str] = {}
         """By process name, or by itself where several processes share a name."""
         self.started_at: str | None = None
-        self.is_entangled = False
+        self.is_interleaved = False
         self._steps: dict[tuple[str, str | None], str | None] = {}
         """The clock at each step, by its keyword and process."""
         self._has_opening = False
@@ -41,7 +41,7 @@ class Startup:
         self._fingerprint = hashlib.sha256()
 
     @property
-    def reader(self) -> TableReader | None:
+    def reader(self) -> LogParser | None:
         """None while nothing shows which engine wrote it."""
         if self._engine_is_given:
             return self.readers[0]
@@ -57,15 +57,15 @@ class Startup:
         """The lines that told something."""
         return "".join(f"{line}\n" for line in (*self._lines, *self._last_lines))
 
-    def take(self, entry: Entry, rule: Rule | None) -> None:
+    def take(self, entry: LogLine, rule: LineRule | None) -> None:
         reader = self.reader
-        was_over = reader is not None and reader.reached is Step.END
+        was_over = reader is not None and reader.reached is StartupStep.END
         told = [each.take(entry) for each in ([reader] if reader else self.readers)]
         if entry.process and entry.pid and len(self.pids) < 1024:
             self.pids[entry.process if is_numbered(entry.process) else entry.pid] = entry.pid
         if rule and rule.step and len(self._steps) < 1024:
             self._steps[rule.keyword, entry.process] = entry.clock
-            self._has_opening |= rule.step <= Step.ENGINE
+            self._has_opening |= rule.step <= StartupStep.ENGINE
         if not any(told):
             return
         self.started_at = self.started_at or entry.utc_time
@@ -76,22 +76,22 @@ class Startup:
         is_full = self._characters > _MOST_KEPT_CHARACTERS
         (self._last_lines if is_full else self._lines).append(entry.text)
 
-    def cannot_hold(self, entry: Entry, engine: str | None, rule: Rule | None) -> bool:
+    def cannot_hold(self, entry: LogLine, engine: str | None, rule: LineRule | None) -> bool:
         """Whether the line must belong to another start-up."""
         reader = self.reader
         if self.pids.get(entry.process or "", entry.pid) != entry.pid:
             return True
         if reader is None or rule is None or rule.step is None or "[repeated " in entry.text:
             return False
-        if reader.grammar.engine != engine:
+        if reader.log_format.engine != engine:
             return True
         reached, key = reader.reached or rule.step, (rule.keyword, entry.process)
-        if rule.step <= Step.ENGINE:
-            return key in self._steps or reached > Step.ENGINE
-        if rule.step is Step.END:
+        if rule.step <= StartupStep.ENGINE:
+            return key in self._steps or reached > StartupStep.ENGINE
+        if rule.step is StartupStep.END:
             return reader.has_failed and reader.phase is not Phase.IDLE and key in self._steps
         if key not in self._steps:
-            return reached is Step.END and not entry.pid and reader.phase is Phase.IDLE
+            return reached is StartupStep.END and not entry.pid and reader.phase is Phase.IDLE
         # Several ranks print the same line, and only a log that was filtered has no opening.
         is_later = not self._has_opening and _are_apart(self._steps[key], entry.clock)
         return is_later or reached > rule.step
@@ -126,13 +126,13 @@ class Splitter:
     @property
     def has_several_servers(self) -> bool:
         sources = {each.source for each in self._open}
-        return len(sources) > 1 or any(each.is_entangled for each in self._open)
+        return len(sources) > 1 or any(each.is_interleaved for each in self._open)
 
     def take(self, line: str) -> Iterator[Startup]:
         """Yield the start-ups that are too far back to hear of again."""
-        for entry in entries_of(line, self._redactor.text):
+        for entry in parse_line(line, self._redactor.text):
             engine, rule = _step_in(entry)
-            self._latest = self._home_of(entry, engine, rule)
+            self._latest = self._startup_of(entry, engine, rule)
             self._latest.take(entry, rule)
         while len(self._open) > _MOST_OPEN:
             yield self._open.popleft()
@@ -141,24 +141,32 @@ class Splitter:
         while self._open:
             yield self._open.popleft()
 
-    def _home_of(self, entry: Entry, engine: str | None, rule: Rule | None) -> Startup:
+    def _startup_of(self, entry: LogLine, engine: str | None, rule: LineRule | None) -> Startup:
         alike = [each for each in reversed(self._open) if each.source == entry.source]
         owner = next((each for each in alike if entry.pid in each.pids.values()), None)
-        home = owner or (alike[0] if alike else None)
-        if home is None and self._latest and (entry.source is None or not (rule or entry.engine)):
-            home = self._latest  # a worker's own line, or a prefix that names no server
-        if home is None or home.cannot_hold(entry, engine, rule):
-            if home and home.source == entry.source and (home is owner or entry.pid is None):
-                home.pids.clear()  # a restarted container has the same ones again
-            home = Startup(entry.source, self._engine)
-            self._open.append(home)
-        elif alike and home is not alike[0] and rule is not None:
-            home.is_entangled = alike[0].is_entangled = True
-        return home
+        startup = owner or (alike[0] if alike else None)
+        if (
+            startup is None
+            and self._latest
+            and (entry.source is None or not (rule or entry.engine))
+        ):
+            startup = self._latest  # a worker's own line, or a prefix that names no server
+        if startup is None or startup.cannot_hold(entry, engine, rule):
+            if (
+                startup
+                and startup.source == entry.source
+                and (startup is owner or entry.pid is None)
+            ):
+                startup.pids.clear()  # a restarted container has the same ones again
+            startup = Startup(entry.source, self._engine)
+            self._open.append(startup)
+        elif alike and startup is not alike[0] and rule is not None:
+            startup.is_interleaved = alike[0].is_interleaved = True
+        return startup
 
 
-def _step_in(entry: Entry) -> tuple[str | None, Rule | None]:
+def _step_in(entry: LogLine) -> tuple[str | None, LineRule | None]:
     for reader in READERS:
-        if entry.engine in (None, reader.grammar.engine) and (rule := reader.step_of(entry)):
-            return reader.grammar.engine, rule
+        if entry.engine in (None, reader.log_format.engine) and (rule := reader.step_of(entry)):
+            return reader.log_format.engine, rule
     return None, None

@@ -54,11 +54,11 @@ def test_requests_and_answers_keep_to_the_contract(release):
     assert faults(route["requestBody"], call.body | {"parameters": {"ignore_eos": True}})
     events = server.events(release, args, call.body)
     assert [faults(route["responses"]["200"], event) for event in events] == [[]] * 4
-    (refusal,) = server.events(
+    (known_outcome,) = server.events(
         release, args, TGI.launcher.completion("a/b", [11], 9999, (), {}).body
     )
-    assert faults(route["responses"]["422"], refusal) == []
-    assert "error" in call.as_openai_event(refusal)
+    assert faults(route["responses"]["422"], known_outcome) == []
+    assert "error" in call.as_openai_event(known_outcome)
 
 
 def info_page(release, **changes):

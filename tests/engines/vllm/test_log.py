@@ -1,17 +1,17 @@
 import pytest
 
 from profiler.core.figures import Phase
-from profiler.engines.vllm.log import VllmLogReader
+from profiler.engines.vllm.log import VllmLogParser
 
 GIB = 2**30
 OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
 
 
 def read(lines, tp=1):
-    reader = VllmLogReader()
+    reader = VllmLogParser()
     for line in lines:
         reader.feed(line)
-    return reader.testimony(tp)
+    return reader.readings(tp)
 
 
 def in_gib(figures):
@@ -98,7 +98,7 @@ def test_a_cold_start_stays_cold_when_it_loads_what_it_compiled():
 
 
 def test_a_progress_bar_in_the_profile_run_does_not_begin_the_capture():
-    reader = VllmLogReader()
+    reader = VllmLogParser()
     phases = []
     for line in (
         CONSUMED_ERA[0],

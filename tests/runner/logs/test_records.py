@@ -105,8 +105,8 @@ def test_the_tightest_rank_counts(read):
         vllm_line(f"Available KV cache memory: {size} GiB", process=f"Worker_TP{n} pid=1{n}")
         for n, size in enumerate([0.5, -1.25])
     ]
-    refusal = "ValueError: No available memory for the cache blocks."
-    (record,) = read([*vllm_opening(tensor_parallel_size=2), *ranks, refusal])
+    known_outcome = "ValueError: No available memory for the cache blocks."
+    (record,) = read([*vllm_opening(tensor_parallel_size=2), *ranks, known_outcome])
     assert (record.outcome, record.limiting_rank) == ("no_memory_for_cache", 1)
     assert record.observed.kv_cache_bytes == -record.diagnosis.shortfall_bytes == -1.25 * GIB
 
