@@ -12,7 +12,6 @@ from packaging.version import Version
 from profiler.core.constants import Calibration, Constant, Setup
 from profiler.core.errors import InputError
 
-SCHEMA_VERSION = 1
 SHIPPED_PATH = Path(__file__).with_name("calibration.json")
 
 _KIND = "kvscope calibration"
@@ -39,7 +38,9 @@ def is_calibration(path: Path) -> bool:
 
 def calibration_text(calibration: Calibration, about: Mapping[str, object]) -> str:
     """One constant per line, so that a change reads well in a diff."""
-    head = json.dumps({"schema_version": SCHEMA_VERSION, "kind": _KIND, **about}, indent=2)
+    from profiler.store.migrations import CALIBRATION
+
+    head = json.dumps({"schema_version": CALIBRATION.version, "kind": _KIND, **about}, indent=2)
     lines = ",\n".join(f"    {json.dumps(_entry(each))}" for each in calibration.constants)
     return f'{head.removesuffix("}").rstrip()},\n  "constants": [\n{lines}\n  ]\n}}\n'
 
@@ -65,6 +66,8 @@ def _constant(entry: Mapping[str, Any]) -> Constant:
 
 
 def _read(path: Path) -> Calibration:
+    from profiler.store.migrations import CALIBRATION  # most estimates need not load the store
+
     next_step = "Give a file that `kvscope calibrate` wrote."
     try:
         data = json.loads(path.read_bytes())
@@ -74,11 +77,10 @@ def _read(path: Path) -> Calibration:
         raise InputError(f"{path} is not valid JSON: {error}. {next_step}") from error
     if not isinstance(data, dict) or data.get("kind") != _KIND:
         raise InputError(f"{path} is not a calibration. {next_step}")
-    if data.get("schema_version") != SCHEMA_VERSION:
-        raise InputError(
-            f"{path} has format {data.get('schema_version')}, and this kvscope reads "
-            f"{SCHEMA_VERSION}. Upgrade kvscope."
-        )
+    try:
+        data = CALIBRATION.migrate(data, path)
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}. {next_step}") from error
     try:
         return Calibration([_checked(_constant(entry)) for entry in data["constants"]])
     except (LookupError, TypeError, ValueError, AttributeError) as error:

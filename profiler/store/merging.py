@@ -10,7 +10,7 @@ from profiler.store.results import RECORD_FILE, ResultsFolder
 
 
 def merge_runs(source: Path, results: ResultsFolder) -> int:
-    """Return how many were moved. A try that broke does not replace a result."""
+    """Return how many were moved. A run that ended in an error does not replace a result."""
     moved = 0
     for path in sorted(source.glob(f"*/{RECORD_FILE}")):
         with results.claim(path.parent.name) as draft:
@@ -29,5 +29,5 @@ def _read(path: Path) -> Record | None:
 
 
 def _replaces(new: Record | None, old: Record | None) -> bool:
-    """A damaged record comes along if there is no other, so that reports name it."""
+    """A damaged record is moved if there is no other, so that reports name it."""
     return old is None or (new is not None and new != old and new.is_final >= old.is_final)

@@ -9,9 +9,10 @@ from typing import NamedTuple, TypeVar
 from pydantic import ValidationError
 
 from profiler.core.errors import InputError
-from profiler.core.evidence import SCHEMA_VERSION, Evidence
+from profiler.core.evidence import Evidence
 from profiler.core.record import Record
 from profiler.core.request import Request, parse_request
+from profiler.store.migrations import EVIDENCE, RECORD, REQUEST, FileFormat, Json
 from profiler.store.results import RECORD_FILE, RunFolder
 
 _Stored = TypeVar("_Stored", Record, Evidence)
@@ -21,7 +22,7 @@ _BEYOND_ANY_FIGURE = 1e100
 class Found(NamedTuple):
     record: Record
     group: str
-    """The result set that it is in: a results folder, or a file."""
+    """The results folder or the file that it came from."""
     folder: RunFolder | None = None
     """Where its evidence is."""
 
@@ -31,7 +32,7 @@ def read_record(path: Path) -> Record:
 
 
 def parse_record(data: object, where: Path | str) -> Record:
-    record = _parse(data, where, Record)
+    record = _parse(_migrated(data, where, RECORD), where, Record)
     for figures in filter(None, (record.observed, record.predicted)):
         for name, value in figures.known().items():
             if not abs(value) < _BEYOND_ANY_FIGURE:
@@ -40,11 +41,12 @@ def parse_record(data: object, where: Path | str) -> Record:
 
 
 def read_evidence(path: Path) -> Evidence:
-    return _parse(_read_json(path), path, Evidence)
+    return _parse(_migrated(_read_json(path), path, EVIDENCE), path, Evidence)
 
 
 def read_stored_request(path: Path) -> Request:
-    data = _read_json(path)
+    data = _migrated(_read_json(path), path, REQUEST)
+    del data["schema_version"]
     try:
         return parse_request(data)
     except InputError as error:
@@ -116,15 +118,14 @@ def _read_json(path: Path) -> object:
         raise _damaged(path, f"it is not valid JSON ({error})") from error
 
 
-def _parse(data: object, path: Path | str, kind: type[_Stored]) -> _Stored:
-    version = data.get("schema_version") if isinstance(data, dict) else None
-    if not isinstance(version, int):
-        raise _damaged(path, "it has no schema_version")
-    if version > SCHEMA_VERSION:
-        raise InputError(
-            f"{path} has format {version}, and this kvscope reads up to {SCHEMA_VERSION}. "
-            "Upgrade kvscope."
-        )
+def _migrated(data: object, path: Path | str, file_format: FileFormat) -> Json:
+    try:
+        return file_format.migrate(data, path)
+    except ValueError as error:
+        raise _damaged(path, str(error)) from error
+
+
+def _parse(data: Json, path: Path | str, kind: type[_Stored]) -> _Stored:
     try:
         return kind.model_validate(data)
     except ValidationError as error:

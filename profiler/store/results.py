@@ -42,7 +42,7 @@ class RunFolder:
 
     @property
     def request(self) -> Path:
-        """What the model was asked, for an engine that we did not start."""
+        """The input of the prediction, for an engine that kvscope did not start."""
         return self.path / "request.json"
 
     def write_record(self, record: Record) -> None:
@@ -103,14 +103,14 @@ class ResultsFolder:
             lock.release()
 
     def swap_answer(self, search_id: str, run_id: str) -> str | None:
-        """Note which run concludes a search. Returns the one that did before, if another."""
+        """Store which run concludes a search. Returns the run that it replaces, if any."""
         note = self._work / f"{search_id}.answer"
         earlier = note.read_text(errors="replace") if note.exists() else run_id
         write_atomically(note, run_id)
         return earlier if earlier != run_id and earlier.isalnum() else None
 
     def publish(self, draft: RunFolder) -> RunFolder:
-        """Move a draft that has its record into place, replacing an earlier try."""
+        """Move a draft that has its record into place, replacing an earlier attempt."""
         target = self.finished(draft.path.name)
         replaced = draft.path.with_suffix(".replaced")
         if target.path.exists():
