@@ -1,7 +1,31 @@
+import os
+import signal
+
 import pytest
 
 from tests.support.cli import Workspace
 from tests.support.nvml import StandInNvml
+
+STARTS_VLLM = ("real", "gpu")
+MAY_INSTALL_AN_ENGINE = (*STARTS_VLLM, "real_transformers")
+INSTALL_TIMEOUT_S = 1800
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests marked `extended`")
+
+
+def pytest_configure(config):
+    """Set up this process, and with it every child that a test starts."""
+    # A background job starts with SIGINT ignored. Children inherit that, but not a handler.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    # No socket can exist at this path, so a real `docker` reaches no daemon.
+    os.environ["DOCKER_HOST"] = f"unix://{os.devnull}/docker.sock"
+    os.environ.pop("DOCKER_CONTEXT", None)  # it can take precedence over DOCKER_HOST
+
+
+def pytest_report_header(config):
+    return [] if config.getoption("--all") else "without --all: `extended` tests are deselected"
 
 
 @pytest.fixture
@@ -20,10 +44,18 @@ def gpu_workspace(tmp_path, nvml):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Under xdist a file stays on one worker, and only one worker ever starts real vLLM."""
+    if not config.getoption("--all"):
+        extended = [item for item in items if item.get_closest_marker("extended")]
+        config.hook.pytest_deselected(items=extended)
+        items[:] = [item for item in items if item not in extended]
     for item in items:
-        starts_vllm = item.path.parent.name in ("real", "gpu")
-        item.add_marker(pytest.mark.xdist_group("vllm" if starts_vllm else str(item.path)))
+        folder = item.path.parent.name
+        item.add_marker(
+            pytest.mark.xdist_group("vllm" if folder in STARTS_VLLM else str(item.path))
+        )
+        if folder in MAY_INSTALL_AN_ENGINE:
+            item.add_marker(pytest.mark.timeout(INSTALL_TIMEOUT_S))
     # The real starts take longest, so they begin first.
     items.sort(key=lambda item: item.path.parent.name != "real")

@@ -17,7 +17,6 @@ GPUS = Machine(
 @pytest.fixture
 def plan(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
-    monkeypatch.delenv("DOCKER_HOST", raising=False)
     (tmp_path / "config.json").write_text("{}")
 
     def make(image, installed=("docker", "apptainer"), keys=(), **engine):

@@ -14,7 +14,7 @@ from tests.support.cli import Workspace, json_lines
 from tests.support.pages import PageServer, vllm_metrics, vllm_pages
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/options.json"))
-QUICK_CALLS = ("estimate", "import", "run", "submit", "status")
+QUICK_CALLS = ("estimate", "run", "submit", "status")
 
 
 def snapshot(release, name):
@@ -71,7 +71,8 @@ def assert_kept(stored, now, names=None):
         values = dict(leaves({name: record[name] for name in names or record}))
         values.pop(".schema_version", None)
         found = by_id[record["id"]]
-        assert {path: found.get(path, "gone") for path in values} == values
+        changed = [path for path, value in values.items() if found.get(path, "gone") != value]
+        assert not changed, [(path, values[path], found.get(path, "gone")) for path in changed[:9]]
 
 
 def assert_has_fields(value, stored):

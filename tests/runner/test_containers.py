@@ -107,7 +107,7 @@ def test_a_container_that_hangs_and_ignores_sigterm_is_removed(host, docker):
 def test_the_container_goes_however_kvscope_ends(host, docker, victim):
     seen = tgi_scenario(host, STUBBORN, timeouts={"shutdown": 0.1})
     with host.start("run", "scenario.yaml") as kvscope, ExitStack() as on_failure:
-        on_failure.callback(kvscope.terminate)
+        on_failure.callback(kvscope.kill)
         assert wait_until(lambda: seen() and docker.containers)
         (name,) = docker.containers
         ours = psutil.Process(kvscope.pid).children(recursive=True)

@@ -155,10 +155,7 @@ def test_a_signal_leaves_no_process_and_loses_no_finished_run(gpu_workspace, num
         sweep={"max_model_len": [512, 1024]},
         env={"STAND_IN_FAULT": "hang_second", "STAND_IN_PIDS": str(pids)},
     )
-    child = gpu_workspace.start(
-        *("run", "scenario.yaml", "--out", "out", "--jobs", "1"),
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
+    child = gpu_workspace.start("run", "scenario.yaml", "--out", "out", "--jobs", "1")
     assert wait_until(lambda: len(pids_in(pids)) == 4)
     child.send_signal(number)
     _, stderr = child.communicate()

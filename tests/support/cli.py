@@ -54,7 +54,10 @@ class Workspace:
 
     def kvscope(self, *args, status=0):
         child = self.start(*args)
-        stdout, stderr = child.communicate()
+        try:
+            stdout, stderr = child.communicate()
+        finally:
+            child.kill()  # at the test's time limit; kvscope's servers end with it
         assert child.returncode == status, stderr
         assert "Traceback" not in stderr
         return subprocess.CompletedProcess(args, status, stdout, stderr)
