@@ -2,27 +2,19 @@
 
 import os
 import platform
-import shlex
-import shutil
-import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-from packaging.version import Version
-
-from profiler.capture.container.checks import tgi_and_container_checks
+from profiler.capture.container.checks import runtime_checks
 from profiler.capture.devices import find_machine, memory_in_use, nvml_problem
-from profiler.capture.install import EngineChoice, choose_engine
-from profiler.capture.install.prerequisites import prerequisites
 from profiler.capture.sampler.gauge import MOST_IDLE_BYTES
 from profiler.core.check import Check
 from profiler.core.errors import KvscopeError
 from profiler.core.machine import Device, Machine
-from profiler.core.spec import EngineSpec
 from profiler.core.units import format_bytes
+from profiler.engines.registry import all_engines
 
 _OWN_MEMORY_FILE = Path("/proc/self/statm")
-_FIRST_RELEASE_ON_CUDA_13 = Version("0.20.0")
 
 
 def run_checks() -> list[Check]:
@@ -33,18 +25,19 @@ def run_checks() -> list[Check]:
         gpus = [Check("GPU", "missing", str(error), "Until that is put right, no run starts.")]
     else:
         gpus = list(_gpus(machine))
-    engine = choose_engine(EngineSpec(), machine.backend)
+    runtimes = runtime_checks()
+    can_run_images = any(runtime.status == "ok" for runtime in runtimes)
     return [
         _system(),
         *gpus,
         _cuda_graphs(machine),
         _host_sampling(machine),
-        _engine(engine, machine),
-        *_install_needs(engine),
-        *_driver_fit(engine, machine),
-        *_run_time_compiling(engine, machine),
-        _transformers(machine),
-        *tgi_and_container_checks(),
+        *(
+            line
+            for each in all_engines()
+            for line in each.installer.checks(machine, can_run_images)
+        ),
+        *runtimes,
         _hub_token(),
     ]
 
@@ -100,80 +93,6 @@ def _host_sampling(machine: Machine) -> Check:
     if machine.host_memory_bytes:
         detail += f", out of {format_bytes(machine.host_memory_bytes)}"
     return Check("host sampling", "ok", detail)
-
-
-def _engine(engine: EngineChoice, machine: Machine) -> Check:
-    passed_over = "".join(f". {note.rstrip('.')}" for note in engine.notes)
-    if engine.environment is None or engine.ready:
-        version = engine.version or "unknown version"
-        return Check("vLLM", "ok", f"{version} at {shlex.quote(engine.command[0])}{passed_over}")
-    if any(need.next_step for need in prerequisites(engine.environment)):
-        detail = f"{engine.version} cannot be installed{passed_over}"
-        return Check("vLLM", "missing", detail, "See to what is missing below.")
-    route = "from the official wheel" if machine.devices else "as a CPU build, in a few minutes"
-    return Check("vLLM", "ok", f"the first run installs {engine.version} {route}{passed_over}")
-
-
-def _install_needs(engine: EngineChoice) -> Iterator[Check]:
-    if engine.environment is not None and not engine.ready:
-        for need in prerequisites(engine.environment):
-            yield Check(
-                need.name, "missing" if need.next_step else "ok", need.detail, need.next_step
-            )
-
-
-def _driver_fit(engine: EngineChoice, machine: Machine) -> Iterator[Check]:
-    if not (engine.environment and machine.devices and machine.cuda_version):
-        return
-    is_on_cuda_13 = Version(engine.environment.version) >= _FIRST_RELEASE_ON_CUDA_13
-    if is_on_cuda_13 and Version(machine.cuda_version).major < 13:
-        yield Check(
-            "driver",
-            "warning",
-            f"vLLM {engine.version} is built for CUDA 13; the driver has {machine.cuda_version}",
-            f"Upgrade the driver, ask for a release before {_FIRST_RELEASE_ON_CUDA_13}, "
-            "or set engine.command to a build for this driver.",
-        )
-
-
-def _run_time_compiling(engine: EngineChoice, machine: Machine) -> Iterator[Check]:
-    """Triton and torch.compile build Python modules while a server starts."""
-    if engine.environment is None:  # Someone else's vLLM may run on any Python, or in a container.
-        return
-    name = "run-time compiling"
-    lacking = []
-    if not any(map(shutil.which, (os.environ.get("CC") or "gcc", "clang"))):
-        lacking.append("a C compiler")
-    if not (Path(sysconfig.get_path("include")) / "Python.h").exists():
-        lacking.append("Python's headers")
-    if not lacking:
-        yield Check(name, "ok", "a C compiler and Python's headers are there")
-        return
-    who = "Triton's kernels" if machine.devices else "torch.compile, which eager runs do without"
-    yield Check(
-        name,
-        "missing" if machine.devices else "warning",
-        f"lacking {' and '.join(lacking)} for {who}",
-        f"On Debian or Ubuntu: apt install gcc python{sysconfig.get_python_version()}-dev",
-    )
-
-
-def _transformers(machine: Machine) -> Check:
-    """Never `missing`: the default run does without it."""
-    name, choice = "Transformers", choose_engine(EngineSpec(name="transformers"), machine.backend)
-    passed_over = "".join(f". {note.rstrip('.')}" for note in choice.notes)
-    if choice.environment and machine.devices and Version(machine.cuda_version or "13").major < 13:
-        detail = f"kvscope's PyTorch is built for CUDA 13; the driver has {machine.cuda_version}"
-        next_step = "Upgrade the driver, or set engine.command to a Python with a PyTorch for it."
-        return Check(name, "warning", detail, next_step)
-    if choice.environment is None or choice.ready:
-        place = shlex.quote(choice.command[0])
-        return Check(name, "ok", f"{choice.version} at {place}{passed_over}")
-    for need in prerequisites(choice.environment):
-        if need.next_step:
-            detail = f"{choice.version} cannot be installed: {need.detail}"
-            return Check(name, "warning", detail, need.next_step)
-    return Check(name, "ok", f"its first run installs {choice.version}{passed_over}")
 
 
 def _hub_token() -> Check:

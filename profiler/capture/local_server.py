@@ -9,6 +9,7 @@ import psutil
 from profiler.capture.devices import find_machine, processes_on
 from profiler.core.errors import KvscopeError
 from profiler.core.machine import Machine
+from profiler.engines.registry import all_engines
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,7 @@ def _listener(peer: str, port: int) -> tuple[tuple[str, ...], set[int]]:
                 continue
             if each.laddr.port == port and each.laddr.ip in (peer, "0.0.0.0", "::"):
                 process = psutil.Process(each.pid)
-                # TGI's shards are its router's siblings.
-                is_router = process.name().startswith("text-generation")
+                is_router = any(e.launcher.is_router(process.name()) for e in all_engines())
                 root = (process.parent() if is_router else None) or process
                 tree = {root.pid, *(child.pid for child in root.children(recursive=True))}
                 return tuple(process.cmdline()), tree

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 from importlib import import_module
@@ -221,9 +221,11 @@ class _Start:
         from profiler.capture.load import Load, distinct_prompts
 
         engine, config = self._run.engine, self._run.config or {}
+        key = engine.launcher.api_key(server.command, self._env)
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
         calls = [
-            engine.launcher.completion(
-                model, prompt, workload.output_tokens, server.command, self._env
+            replace(
+                engine.launcher.completion(model, prompt, workload.output_tokens), headers=headers
             )
             for prompt in distinct_prompts(workload.prompt_lengths, config.get("vocab_size"))
         ]

@@ -12,7 +12,7 @@ from profiler.architecture.config import Config
 from profiler.capture.container.runtimes import CONTAINERS, Container
 from profiler.capture.container.shared import hub_folders, hub_variables, model_folders
 from profiler.capture.devices import visibility_env
-from profiler.capture.install import EngineChoice, cache_root
+from profiler.capture.install import EngineChoice
 from profiler.core.constants import Calibration
 from profiler.core.machine import Device, Machine
 from profiler.core.prediction import Prediction
@@ -20,6 +20,7 @@ from profiler.core.redaction import Redactor
 from profiler.core.request import Request
 from profiler.core.spec import RunSpec
 from profiler.engines.base import Engine
+from profiler.engines.base.install import cache_root
 from profiler.engines.base.launch import Launch
 from profiler.engines.registry import get_engine
 from profiler.estimate.run_request import predict_run, request_of_run
@@ -82,7 +83,7 @@ class PlannedRun:
         return replace(self, machine=machine, has_neighbours=has_neighbours)
 
     def command(self, model: str) -> tuple[str, ...]:
-        return (*self.choice.command, model, *self.launch.args)
+        return (*self.choice.command, *self.engine.launcher.model_args(model), *self.launch.args)
 
     @property
     def shown_command(self) -> tuple[str, ...]:

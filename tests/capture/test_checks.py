@@ -4,10 +4,10 @@ import sysconfig
 import pytest
 
 from profiler.capture import checks
-from profiler.capture.install.environment import Environment
 from profiler.core.errors import MachineError
 from profiler.core.machine import Device, Machine
 from profiler.core.units import GIB, MIB
+from profiler.engines.vllm.install.locate import managed_environment
 from profiler.engines.vllm.releases import NEWEST_RELEASE
 
 
@@ -117,13 +117,13 @@ def test_without_a_compiler_vllm_cannot_be_installed(tmp_path):
 
 def test_an_installed_vllm_needs_no_compiler(tmp_path):
     (tmp_path / "bin" / "g++").unlink()
-    environment = Environment.for_release(NEWEST_RELEASE, "cpu")
-    for file in (environment.python, environment.vllm, environment.receipt):
+    environment = managed_environment(NEWEST_RELEASE, "cpu")
+    for file in (environment.python, environment.program, environment.receipt):
         add_program(file.parent, file.name)
 
     found = run()
 
-    assert found["vLLM"].detail == f"{NEWEST_RELEASE} at {environment.vllm}"
+    assert found["vLLM"].detail == f"{NEWEST_RELEASE} at {environment.program}"
     assert "compiler" not in found
 
 

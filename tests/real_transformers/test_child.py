@@ -10,7 +10,7 @@ import pytest
 from profiler import api
 from profiler.capture.install import choose_engine, ensure_installed
 from profiler.core.spec import EngineSpec
-from profiler.engines.transformers.launcher import CHILD
+from profiler.engines.transformers.launch import CHILD
 from profiler.engines.transformers.sizing import CHECKED_FAMILIES
 from tests.support.models import tiny_config
 

@@ -10,7 +10,7 @@ from datetime import datetime
 import psutil
 import pytest
 
-from profiler.capture.container.checks import tgi_and_container_checks
+from profiler.capture.checks import run_checks
 from tests.support import tgi_stand_in, vllm_stand_in
 from tests.support.containers import DockerDaemon, install_apptainer, write_program
 from tests.support.nvml.waiting import is_running, wait_until
@@ -152,7 +152,7 @@ def test_apptainer(host, nvml, engine):
 
 def test_doctors_findings(host, docker, monkeypatch):
     def statuses():
-        return {each.name: each.status for each in tgi_and_container_checks()}
+        return {each.name: each.status for each in run_checks() if each.name in ("Docker", "TGI")}
 
     monkeypatch.setenv("PATH", os.fspath(host.path / "bin"))
     assert statuses() == {"Docker": "ok", "TGI": "ok"}

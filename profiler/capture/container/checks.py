@@ -1,10 +1,8 @@
-"""The lines of `kvscope doctor` on TGI and containers. The default run needs neither."""
+"""The lines of `kvscope doctor` on container runtimes. The default run needs none."""
 
 import shutil
 import subprocess
-from collections.abc import Iterator
 
-from profiler.capture.install.for_tgi import LAUNCHER, USE_AN_IMAGE, reported_version
 from profiler.core.check import Check
 
 _QUERIES = {
@@ -14,20 +12,8 @@ _QUERIES = {
 _QUERY_TIMEOUT_S = 10
 
 
-def tgi_and_container_checks() -> Iterator[Check]:
-    runtimes = [_runtime(name) for name in _QUERIES if shutil.which(name)]
-    yield from runtimes
-    if launcher := shutil.which(LAUNCHER):
-        yield Check("TGI", "ok", f"{reported_version(launcher) or 'unknown version'} at {launcher}")
-    elif any(runtime.status == "ok" for runtime in runtimes):
-        yield Check("TGI", "ok", "it can run in its container image (engine.image)")
-    else:
-        yield Check(
-            "TGI",
-            "warning",
-            f"no {LAUNCHER}, and no Docker or Apptainer to run an image",
-            f"To measure TGI, install either runtime and {USE_AN_IMAGE}",
-        )
+def runtime_checks() -> list[Check]:
+    return [_runtime(name) for name in _QUERIES if shutil.which(name)]
 
 
 def _runtime(name: str) -> Check:

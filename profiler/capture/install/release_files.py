@@ -1,4 +1,4 @@
-"""Finds a vLLM release on the user's package indexes, and downloads its source."""
+"""Finds a release on the user's package indexes, and downloads its files."""
 
 import hashlib
 import netrc
@@ -18,7 +18,7 @@ from pypi_simple import ACCEPT_JSON_PREFERRED, PYPI_SIMPLE_ENDPOINT, ProjectPage
 from profiler.capture.install.index_settings import Sources, local_path
 from profiler.core.errors import InputError, MachineError
 
-_FILE_NAME = re.compile(r"vllm-([^-]+?)(?:\.tar\.gz|-.+\.whl)")
+_FILE_NAME = re.compile(r"[^-]+-([^-]+?)(?:\.tar\.gz|-.+\.whl)")
 _TIMEOUT_S = 120
 _CHECK_THE_INDEX = "Check the network and pip's or uv's index settings, then try again."
 
@@ -40,16 +40,18 @@ class ReleaseFile:
             return None
 
 
-def find_release(version: str, sources: Sources) -> list[ReleaseFile]:
+def find_release(package: str, version: str, sources: Sources) -> list[ReleaseFile]:
     """Return the release's files. An index that is down matters only if no other has them."""
     indexes = (
         () if sources.no_index else (*sources.extra_indexes, sources.index or PYPI_SIMPLE_ENDPOINT)
     )
     listed: list[ReleaseFile] = []
     failures = []
-    for page in (*sources.find_links, *(f"{index.rstrip('/')}/vllm/" for index in indexes)):
+    for page in (*sources.find_links, *(f"{index.rstrip('/')}/{package}/" for index in indexes)):
         try:
-            listed += _list_files(page, sources)
+            listed += [
+                f for f in _list_files(package, page, sources) if f.name.startswith(f"{package}-")
+            ]
         except MachineError as error:
             failures.append(error)
     if files := [file for file in listed if file.version == Version(version)]:
@@ -58,11 +60,11 @@ def find_release(version: str, sources: Sources) -> list[ReleaseFile]:
         raise failures[-1]
     known = sorted({file.version for file in listed if file.version})
     if not known:
-        raise MachineError(f"The package index has no vLLM at all. {_CHECK_THE_INDEX}")
+        raise MachineError(f"The package index has no {package} at all. {_CHECK_THE_INDEX}")
     earlier = [release for release in known if release < Version(version)]
     nearest = ", ".join(map(str, known[max(len(earlier) - 2, 0) : len(earlier) + 2]))
     raise InputError(
-        f"The package index has no vLLM {version}. Ask for another; the nearest are {nearest}."
+        f"The package index has no {package} {version}. Ask for another; the nearest are {nearest}."
     )
 
 
@@ -85,9 +87,9 @@ def download(file: ReleaseFile, target: Path, sources: Sources) -> None:
     draft.replace(target)
 
 
-def _list_files(location: str, sources: Sources) -> list[ReleaseFile]:
+def _list_files(package: str, location: str, sources: Sources) -> list[ReleaseFile]:
     if path := local_path(location):
-        return _list_local_files(path.absolute())
+        return _list_local_files(package, path.absolute())
     with _get(location, location, sources) as response:
         if response.status_code == httpx.codes.NOT_FOUND:
             return []
@@ -95,16 +97,16 @@ def _list_files(location: str, sources: Sources) -> list[ReleaseFile]:
         if "json" in response.headers.get("content-type", ""):
             page = ProjectPage.from_json_data(response.json(), str(response.url))
         else:
-            page = ProjectPage.from_html("vllm", response.text, str(response.url))
+            page = ProjectPage.from_html(package, response.text, str(response.url))
     return _files_on(page, location)
 
 
-def _list_local_files(path: Path) -> list[ReleaseFile]:
+def _list_local_files(package: str, path: Path) -> list[ReleaseFile]:
     index = path / "index.html" if path.is_dir() else path
     if index.is_file():
-        page = ProjectPage.from_html("vllm", index.read_bytes(), index.as_uri())
+        page = ProjectPage.from_html(package, index.read_bytes(), index.as_uri())
         return _files_on(page, str(path))
-    return [ReleaseFile(file.name, file.as_uri(), str(path)) for file in path.glob("vllm-*")]
+    return [ReleaseFile(file.name, file.as_uri(), str(path)) for file in path.glob("*")]
 
 
 def _files_on(page: ProjectPage, location: str) -> list[ReleaseFile]:

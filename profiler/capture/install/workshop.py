@@ -5,17 +5,22 @@ import os
 import shlex
 import subprocess
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import datetime, timedelta
+from functools import cached_property
 from pathlib import Path
 from typing import IO
 
-from profiler.capture.install.environment import Environment
+from uv import find_uv_bin
+
+from profiler.capture.install.index_settings import IndexSettings
+from profiler.capture.install.release_files import download, find_release
 from profiler.core.errors import MachineError
+from profiler.engines.base.install import Command, Environment
 
 Progress = Callable[[str], None]
-Command = Sequence[str | Path]
 
 # Leads the children's process group and kills it when its input closes, which happens however
 # kvscope ends. It shares the lock, so the next install cannot begin while a child still writes.
@@ -23,6 +28,8 @@ _WATCHDOG = ("/bin/sh", "-c", "read _; kill -KILL 0")
 # These would point the new environment's Python at the packages of another.
 _FOREIGN_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "PYTHONPYCACHEPREFIX", "VIRTUAL_ENV")
 _QUOTED_LOG_LINES = 8
+# A release's last dependencies are sometimes published hours after it.
+_GRACE = timedelta(days=1)
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,14 @@ class Workshop:
     progress: Progress
     log: IO[str]
     process_group: int
+
+    @cached_property
+    def _settings(self) -> IndexSettings:
+        return IndexSettings.read()
+
+    @property
+    def uses_default_index(self) -> bool:
+        return not (self._settings.merged.index or self._settings.merged.no_index)
 
     def announce(self, message: str) -> None:
         self.record(message)
@@ -67,11 +82,68 @@ class Workshop:
         quoted = "".join(f"\n  {line[:300]}" for line in said[-_QUOTED_LOG_LINES:])
         return MachineError(f"{cause}. {next_step}{quoted}")
 
+    def release_date(self, package: str) -> datetime | None:
+        files = find_release(package, self.environment.version, self._settings.merged)
+        return min((file.uploaded for file in files if file.uploaded), default=None)
+
+    def download_source(self, package: str, target: Path) -> None:
+        sources = self._settings.merged
+        files = find_release(package, self.environment.version, sources)
+        release = next((file for file in files if file.name.endswith(".tar.gz")), None)
+        if release is None:
+            raise MachineError(
+                f"The package index has only wheels of {self.environment.title}, and this "
+                "build needs its source release. Use an index that has it."
+            )
+        self.announce(f"Downloading {release.name}")
+        download(release, target, sources)
+
+    def create_environment(self) -> None:
+        environment = self.environment
+        options = ["--relocatable", "--no-project", "--python", environment.base_python]
+        if not self._uv("venv", *options, environment.venv):
+            raise self.failure(
+                f"Cannot make a Python {environment.python_version} environment "
+                f"for {environment.title}",
+                f"Install Python {environment.python_version} and put it on PATH.",
+            )
+
+    def try_install(self, *arguments: str | Path) -> bool:
+        offline = ["--no-index"] if self._settings.merged.no_index else []
+        python = self.environment.python
+        return self._uv("pip", "install", "--python", python, *offline, *arguments)
+
+    def install(self, *arguments: str | Path) -> None:
+        if not self.try_install(*arguments):
+            raise self.failure(
+                f"uv could not install the packages of {self.environment.title}",
+                "Check the network, the free disk space and pip's or uv's index settings, "
+                "then try again.",
+            )
+
+    def install_as_of(self, released: datetime | None, *arguments: str | Path) -> None:
+        if released is None:
+            self.announce("The index gives no release date; taking the newest packages")
+            self.install(*arguments)
+            return
+        dated = ("--exclude-newer", f"{released + _GRACE:%Y-%m-%dT%H:%M:%SZ}", *arguments)
+        # Only a failure to resolve gives the date up. A failed download must not change what
+        # ends up in the environment.
+        if self.try_install("--dry-run", *dated) or not self.try_install("--dry-run", *arguments):
+            self.install(*dated)
+        else:
+            self.announce("The index lacks the packages of that day; taking the newest")
+            self.install(*arguments)
+
+    def _uv(self, *arguments: str | Path) -> bool:
+        command = [find_uv_bin(), "--color", "never", *arguments]
+        return self.succeeds(command, self._settings.variables_for_uv)
+
 
 @contextmanager
 def open_workshop(environment: Environment, progress: Progress) -> Iterator[Workshop]:
     environment.folder.mkdir(parents=True, exist_ok=True)
-    with environment.lock.open("a") as lock:
+    with (environment.folder / "lock").open("a") as lock:
         _wait_for(lock, f"Waiting for another kvscope to install {environment.title}", progress)
         with (
             environment.log.open("a") as log,

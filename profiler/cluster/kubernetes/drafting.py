@@ -6,18 +6,14 @@ from pathlib import Path
 from profiler.architecture import load_config
 from profiler.capture.container.image import release_in_tag
 from profiler.cluster.kubernetes.jobs import apply, current_place
-from profiler.cluster.kubernetes.manifests import all_manifests, as_yaml, job_manifest
+from profiler.cluster.kubernetes.manifests import all_manifests, as_yaml, image_layout, job_manifest
 from profiler.cluster.order import Order, OrderedRun, make_order, secrets_of
 from profiler.cluster.submission import Submission, new_submission, slug, token_of
 from profiler.core.errors import InputError
 from profiler.core.redaction import secrets_in
 from profiler.core.spec import RunSpec
-from profiler.engines.vllm.releases import NEWEST_RELEASE
 from profiler.scenario import Scenario
 from profiler.scenario.cluster_options import Kubernetes
-
-_VLLM_IMAGE = "vllm/vllm-openai:v{version}"
-_TGI_ENTRY_POINT = ("/tgi-entrypoint.sh",)
 
 
 @dataclass(frozen=True)
@@ -84,13 +80,14 @@ def draft(scenario: Scenario, results: Path, calibration: Path | None) -> Draft:
 
 
 def _inside_its_image(spec: RunSpec, asked: Kubernetes) -> tuple[OrderedRun, str]:
-    engine = spec.engine
-    image = asked.image or engine.image or (_VLLM_IMAGE if engine.name == "vllm" else None)
+    engine, layout = spec.engine, image_layout(spec)
+    image = asked.image or engine.image or layout.default_name
     if image is None or image.startswith("/") or "://" in image:
         raise InputError("Give kubernetes.image, as NAME:TAG: the image that has the engine.")
-    if "{version}" in image and engine.version is None and engine.name != "vllm":
+    tag = engine.version or layout.default_version
+    if "{version}" in image and tag is None:
         raise InputError("The image has {version} in it. Give engine.version.")
-    command = engine.command or (_TGI_ENTRY_POINT if engine.name == "tgi" else None)
+    command = engine.command or (layout.command if layout.entry_point_folder else None)
     version = engine.version or release_in_tag(image)
     inside = engine.model_copy(
         update={"image": None, "runtime": None, "command": command, "version": version}
@@ -100,4 +97,4 @@ def _inside_its_image(spec: RunSpec, asked: Kubernetes) -> tuple[OrderedRun, str
         run = OrderedRun(spec=spec, config=load_config(str(path)))
     else:
         run = OrderedRun(spec=spec, model_path=path)
-    return run, image.replace("{version}", engine.version or NEWEST_RELEASE)
+    return run, image.replace("{version}", tag or "")

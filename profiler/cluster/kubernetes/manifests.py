@@ -13,6 +13,9 @@ from profiler.cluster.kubernetes.payload import bootstrap_files, packed_package
 from profiler.cluster.order import Order
 from profiler.cluster.submission import Submission
 from profiler.core.errors import InputError
+from profiler.core.spec import RunSpec
+from profiler.engines.base.install import ImageLayout
+from profiler.engines.registry import get_engine
 from profiler.scenario.cluster_options import Kubernetes
 
 Manifest = dict[str, Any]
@@ -24,6 +27,11 @@ _MOST_CONFIG_MAP_BYTES = 1_000_000
 _READER_IMAGE = "busybox:1.37"
 _READER_LIFE_S = 3600
 _PLAIN = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)$)[A-Za-z/][\w./-]*", re.ASCII)
+
+
+def image_layout(spec: RunSpec) -> ImageLayout:
+    """An engine without images of its own runs in any image that the user names."""
+    return get_engine(spec.engine.name).installer.image_layout or ImageLayout(command=())
 
 
 def all_manifests(order: Order, submission: Submission, asked: Kubernetes) -> list[Manifest]:
@@ -98,8 +106,8 @@ def job_manifest(order: Order, submission: Submission, asked: Kubernetes, batch:
 
 def _task(order: Order, submission: Submission, asked: Kubernetes, batch: int) -> Manifest:
     gpus = order.batches[batch].gpus
-    is_tgi = order.batches[batch].runs[0].spec.engine.name == "tgi"
-    python = asked.python or ("/usr/src/.venv/bin/python" if is_tgi else "python3")
+    layout = image_layout(order.batches[batch].runs[0].spec)
+    python = asked.python or layout.python
     start = ["-m", "profiler"] if asked.has_kvscope else [f"{_CODE}/bootstrap.py"]
     out = f"{RESULTS}/{submission.address['folder']}"
     env = {
@@ -118,7 +126,7 @@ def _task(order: Order, submission: Submission, asked: Kubernetes, batch: int) -
     return _given(
         name="kvscope",
         image=order.batches[batch].image,
-        workingDir="/usr/src" if is_tgi else _SCRATCH,
+        workingDir=layout.entry_point_folder or _SCRATCH,
         command=[_unexpanded(python), *start, *task, "--index", "$(JOB_COMPLETION_INDEX)"],
         env=[{"name": name, "value": _unexpanded(value)} for name, value in env.items()],
         envFrom=[{"secretRef": {"name": asked.secret or "hf-token", "optional": not asked.secret}}],

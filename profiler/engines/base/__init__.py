@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from profiler.engines.base.install import Installer
     from profiler.engines.base.launch import Launcher
     from profiler.engines.base.reading import Reader
 
@@ -18,6 +19,10 @@ class Engine(ABC):
     """As in a scenario's `engine.name`, and in `--engine`."""
     title: str
     """As its makers spell it."""
+
+    @property
+    @abstractmethod
+    def installer(self) -> "Installer": ...
 
     @property
     @abstractmethod

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from profiler.engines.base import Engine
 
 if TYPE_CHECKING:
+    from profiler.engines.base.install import Installer
     from profiler.engines.base.launch import Launcher
     from profiler.engines.base.reading import Reader
 
@@ -15,8 +16,14 @@ class Tgi(Engine):
     title = "TGI"
 
     @cached_property
+    def installer(self) -> "Installer":
+        from profiler.engines.tgi.install import TgiInstaller
+
+        return TgiInstaller()
+
+    @cached_property
     def launcher(self) -> "Launcher":
-        from profiler.engines.tgi.launcher import TgiLauncher
+        from profiler.engines.tgi.launch import TgiLauncher
 
         return TgiLauncher()
 

@@ -1,8 +1,9 @@
 """How to start TGI so that it can be measured."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from packaging.version import Version
 
@@ -10,10 +11,9 @@ from profiler.core.errors import InputError
 from profiler.core.machine import Machine
 from profiler.core.settings import AUTO_FIT, Settings
 from profiler.core.spec import RunSpec
-from profiler.engines.base.launch import Launch
+from profiler.engines.base.launch import Call, Launch, Launcher
 from profiler.engines.tgi.flags import FLAGS, given_options, launcher_flags
 from profiler.engines.tgi.launch_traits import OLDEST_RELEASE, launch_traits
-from profiler.engines.vllm.launch import without_graph_settings
 
 _OLD_INPUT_TOKENS = 4095
 _OLD_PREFILL_MARGIN = 50
@@ -35,7 +35,6 @@ _OUR_FLAGS = re.compile(
     r"|(disable-)?usage-stats|ngrok.*)"
 )
 _TUNING = r"ATTENTION|(USE_)?PREFIX_CACHING|PREFILL_CHUNKING|TGI_WIGGLE_ROOM|(USE_)?FLASH_\w+"
-_MEMORY_VARIABLES = re.compile(_TUNING + r"|(PYTORCH|NCCL|CUBLAS|CUDA_MODULE)_\w+")
 # Each flag of the launcher has a variable, and a shell may have any of them for other reasons.
 _NOT_INHERITED = re.compile(
     _TUNING
@@ -47,42 +46,92 @@ _NOT_INHERITED = re.compile(
 )
 
 
-def with_graphs_that_tgi_has(spec: RunSpec, machine: Machine) -> tuple[RunSpec, str | None]:
-    spec, note = without_graph_settings(spec, machine)
-    if spec.settings.cudagraph_mode not in ("FULL", "FULL_AND_PIECEWISE"):
-        return spec, note
-    settings = spec.settings.replace(cudagraph_mode="FULL_DECODE_ONLY")
-    return (
-        spec.model_copy(update={"settings": settings}),
-        "TGI captures graphs for decoding only, so each FULL mode runs as FULL_DECODE_ONLY.",
-    )
+class TgiLauncher(Launcher):
+    memory_variable_names = re.compile(_TUNING + r"|(PYTORCH|NCCL|CUBLAS|CUDA_MODULE)_\w+")
 
-
-def plan_launch(spec: RunSpec, version: str | None, machine: Machine) -> Launch:
-    if version and Version(version) < Version(OLDEST_RELEASE):
-        raise InputError(
-            f"kvscope starts TGI {OLDEST_RELEASE} or later, not {version}. "
-            "Start that one yourself, and give its log to `kvscope import`."
+    def without_inert_settings(self, spec: RunSpec, machine: Machine) -> tuple[RunSpec, str | None]:
+        spec, note = super().without_inert_settings(spec, machine)
+        if spec.settings.cudagraph_mode not in ("FULL", "FULL_AND_PIECEWISE"):
+            return spec, note
+        settings = spec.settings.replace(cudagraph_mode="FULL_DECODE_ONLY")
+        return (
+            spec.model_copy(update={"settings": settings}),
+            "TGI captures graphs for decoding only, so each FULL mode runs as FULL_DECODE_ONLY.",
         )
-    options = given_options(spec.extra_args, spec.env)
-    _check_options(options)
-    _check_model(spec)
-    input_tokens, args = _input_limit(spec, options)
-    settings, notes = _with_defaults(spec.settings, input_tokens, version)
-    flags, env = launcher_flags(settings, version)
-    concurrency = spec.workload.concurrency if spec.workload else 0
-    if concurrency > _ADMITTED_REQUESTS and "--max-concurrent-requests" not in options:
-        args += ["--max-concurrent-requests", str(concurrency)]
-    if machine.backend == "cpu":
-        notes.append("Without a GPU, TGI needs a build for CPUs, and may keep no KV pool.")
-    return Launch(
-        settings,
-        (*flags, *args, *spec.extra_args),
-        _PRIVATE_ENV | env | spec.env,
-        tuple(notes),
-        port_variables=("MASTER_PORT", "PROMETHEUS_PORT"),
-        socket_variables=("SHARD_UDS_PATH",),
-    )
+
+    def launch(self, spec: RunSpec, version: str | None, machine: Machine) -> Launch:
+        if version and Version(version) < Version(OLDEST_RELEASE):
+            raise InputError(
+                f"kvscope starts TGI {OLDEST_RELEASE} or later, not {version}. "
+                "Start that one yourself, and give its log to `kvscope import`."
+            )
+        options = given_options(spec.extra_args, spec.env)
+        _check_options(options)
+        _check_model(spec)
+        input_tokens, args = _input_limit(spec, options)
+        settings, notes = _with_defaults(spec.settings, input_tokens, version)
+        flags, env = launcher_flags(settings, version)
+        concurrency = spec.workload.concurrency if spec.workload else 0
+        if concurrency > _ADMITTED_REQUESTS and "--max-concurrent-requests" not in options:
+            args += ["--max-concurrent-requests", str(concurrency)]
+        if machine.backend == "cpu":
+            notes.append("Without a GPU, TGI needs a build for CPUs, and may keep no KV pool.")
+        return Launch(
+            settings,
+            (*flags, *args, *spec.extra_args),
+            _PRIVATE_ENV | env | spec.env,
+            tuple(notes),
+            port_variables=("MASTER_PORT", "PROMETHEUS_PORT"),
+            socket_variables=("SHARD_UDS_PATH",),
+        )
+
+    def environment(self, inherited: Mapping[str, str], launch: Launch) -> dict[str, str]:
+        kept = {
+            name: value for name, value in inherited.items() if not _NOT_INHERITED.fullmatch(name)
+        }
+        return kept | launch.env
+
+    def empty_cache_env(self, folder: Path) -> dict[str, str]:
+        return {
+            "TRITON_CACHE_DIR": str(folder / "triton"),
+            "FLASHINFER_WORKSPACE_BASE": str(folder),
+        }
+
+    def model_args(self, model: str) -> tuple[str, ...]:
+        return "--model-id", model
+
+    def address_args(self, host: str, port: int) -> tuple[str, ...]:
+        return "--hostname", host, "--port", str(port)
+
+    def is_router(self, process_name: str) -> bool:
+        return process_name.startswith("text-generation")
+
+    def api_key(self, args: Sequence[str], env: Mapping[str, str]) -> str | None:
+        return given_options(args, env).get("--api-key")
+
+    def completion(self, model: str, prompt: Sequence[int], output_tokens: int) -> Call:
+        """TGI takes only text. Each number makes a token or more, and `truncate` cuts the rest."""
+        body = {
+            "inputs": " ".join(map(str, prompt)),
+            "parameters": {
+                "truncate": len(prompt),
+                "max_new_tokens": output_tokens,
+                "do_sample": False,
+                "details": True,
+            },
+        }
+        return Call("/generate_stream", body, as_openai_event=_as_openai_event)
+
+
+def _as_openai_event(event: dict[str, Any]) -> dict[str, Any]:
+    if "error" in event:  # TGI reports these inside the stream, after HTTP 200
+        return event
+    details = event.get("details") or {}
+    usage = {
+        "prompt_tokens": details.get("input_length"),  # not in TGI 2.2
+        "completion_tokens": details.get("generated_tokens"),
+    }
+    return {"choices": [event.get("token")], "usage": usage if details else None}
 
 
 def _check_options(options: Mapping[str, str]) -> None:
@@ -155,16 +204,3 @@ def _with_defaults(
             f"since TGI {version} would let it grow with the batch size."
         )
     return settings, notes
-
-
-def server_environment(inherited: Mapping[str, str], launch: Launch) -> dict[str, str]:
-    kept = {name: value for name, value in inherited.items() if not _NOT_INHERITED.fullmatch(name)}
-    return kept | launch.env
-
-
-def memory_variables(env: Mapping[str, str]) -> dict[str, str]:
-    return {name: env[name] for name in sorted(env) if _MEMORY_VARIABLES.fullmatch(name)}
-
-
-def empty_cache_env(folder: Path) -> dict[str, str]:
-    return {"TRITON_CACHE_DIR": str(folder / "triton"), "FLASHINFER_WORKSPACE_BASE": str(folder)}

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from profiler.engines.base import Engine
 
 if TYPE_CHECKING:
+    from profiler.engines.base.install import Installer
     from profiler.engines.base.launch import Launcher
     from profiler.engines.base.reading import Reader
 
@@ -15,8 +16,14 @@ class Transformers(Engine):
     title = "Transformers"
 
     @cached_property
+    def installer(self) -> "Installer":
+        from profiler.engines.transformers.install import TransformersInstaller
+
+        return TransformersInstaller()
+
+    @cached_property
     def launcher(self) -> "Launcher":
-        from profiler.engines.transformers.launcher import TransformersLauncher
+        from profiler.engines.transformers.launch import TransformersLauncher
 
         return TransformersLauncher()
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from profiler.engines.base import Engine
 
 if TYPE_CHECKING:
+    from profiler.engines.base.install import Installer
     from profiler.engines.base.launch import Launcher
     from profiler.engines.base.reading import Reader
 
@@ -15,8 +16,14 @@ class Vllm(Engine):
     title = "vLLM"
 
     @cached_property
+    def installer(self) -> "Installer":
+        from profiler.engines.vllm.install import VllmInstaller
+
+        return VllmInstaller()
+
+    @cached_property
     def launcher(self) -> "Launcher":
-        from profiler.engines.vllm.launcher import VllmLauncher
+        from profiler.engines.vllm.launch import VllmLauncher
 
         return VllmLauncher()
 

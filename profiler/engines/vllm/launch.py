@@ -1,15 +1,16 @@
 """How to start vLLM so that it can be measured."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from profiler.core.errors import InputError
 from profiler.core.machine import Machine
-from profiler.core.settings import GRAPH_SETTINGS, Settings
+from profiler.core.settings import Settings
 from profiler.core.spec import RunSpec
 from profiler.core.units import GIB, format_bytes
-from profiler.engines.base.launch import Launch
+from profiler.engines.base.launch import Launch, Launcher
 from profiler.engines.vllm.flags import serve_flags
 from profiler.engines.vllm.releases import traits_of
 from profiler.engines.vllm.serve_line import flags_with_effect
@@ -38,46 +39,64 @@ _NOT_INHERITED = (
     "TQDM_DISABLE",  # the progress bar marks the start of graph capture
     "PYTHONDONTWRITEBYTECODE",  # triples the CPU time of a start
 )
-_MEMORY_VARIABLE_PREFIXES = ("VLLM_", "PYTORCH_", "NCCL_", "CUBLAS_", "CUDA_MODULE_")
 
 
-def without_graph_settings(spec: RunSpec, machine: Machine) -> tuple[RunSpec, str | None]:
-    if machine.backend == "cuda" or not set(GRAPH_SETTINGS) & set(spec.settings.given()):
-        return spec, None
-    changes = dict.fromkeys(GRAPH_SETTINGS) | {"cudagraph_mode": "NONE"}
-    return (
-        spec.model_copy(update={"settings": spec.settings.replace(**changes)}),
-        "A CPU has no CUDA graphs, so runs that differ only in graph settings are one run.",
-    )
+class VllmLauncher(Launcher):
+    memory_variable_names = re.compile(r"(VLLM|PYTORCH|NCCL|CUBLAS|CUDA_MODULE)_.*")
 
-
-def plan_launch(spec: RunSpec, version: str | None, machine: Machine) -> Launch:
-    for flag, effect in flags_with_effect(spec.extra_args):
-        if effect == "adds_ranks":
+    def launch(self, spec: RunSpec, version: str | None, machine: Machine) -> Launch:
+        for flag, effect in flags_with_effect(spec.extra_args):
+            if effect == "adds_ranks":
+                raise InputError(
+                    f"{flag} starts ranks that kvscope cannot follow. Remove it from extra_args: "
+                    "only tensor and pipeline parallelism are measured."
+                )
+        if spec.settings.quantization in _OTHER_ENGINES_QUANTIZATION:
             raise InputError(
-                f"{flag} starts ranks that kvscope cannot follow. Remove it from extra_args: "
-                "only tensor and pipeline parallelism are measured."
+                f"vLLM has no quantization {spec.settings.quantization}. Its `bitsandbytes` is "
+                "4-bit NF4: use that, or a checkpoint that is already quantized."
             )
-    if spec.settings.quantization in _OTHER_ENGINES_QUANTIZATION:
-        raise InputError(
-            f"vLLM has no quantization {spec.settings.quantization}. Its `bitsandbytes` is 4-bit "
-            "NF4: use that, or a checkpoint that is already quantized."
+        traits = traits_of(version)
+        settings, notes = _with_model_defaults(spec)
+        env = _PRIVATE_ENV | {
+            "PYTHONUNBUFFERED": "1",  # a phase is timed by when its log line arrives
+            "VLLM_LOGGING_LEVEL": traits.breakdown_log_level if version else "DEBUG",
+        }
+        if machine.backend == "cpu":
+            settings, cpu_notes = _with_cpu_defaults(settings, spec.env)
+            notes += cpu_notes
+            env |= _cpu_env(settings, machine)
+        args = serve_flags(settings, spec.extra_args, version)
+        if traits.has_probe_route:
+            args += ("--worker-extension-cls", _PROBE_CLASS)
+            env["VLLM_SERVER_DEV_MODE"] = "1"
+        return Launch(settings, args, env | spec.env, tuple(notes), folders=(PROBE_FOLDER,))
+
+    def environment(self, inherited: Mapping[str, str], launch: Launch) -> dict[str, str]:
+        env = {name: value for name, value in inherited.items() if name not in _NOT_INHERITED}
+        env |= launch.env
+        env["PYTHONPATH"] = os.pathsep.join(
+            filter(None, [env.get("PYTHONPATH"), str(PROBE_FOLDER)])
         )
-    traits = traits_of(version)
-    settings, notes = _with_model_defaults(spec)
-    env = _PRIVATE_ENV | {
-        "PYTHONUNBUFFERED": "1",  # a phase is timed by when its log line arrives
-        "VLLM_LOGGING_LEVEL": traits.breakdown_log_level if version else "DEBUG",
-    }
-    if machine.backend == "cpu":
-        settings, cpu_notes = _with_cpu_defaults(settings, spec.env)
-        notes += cpu_notes
-        env |= _cpu_env(settings, machine)
-    args = serve_flags(settings, spec.extra_args, version)
-    if traits.has_probe_route:
-        args += ("--worker-extension-cls", _PROBE_CLASS)
-        env["VLLM_SERVER_DEV_MODE"] = "1"
-    return Launch(settings, args, env | spec.env, tuple(notes), folders=(PROBE_FOLDER,))
+        return env
+
+    def empty_cache_env(self, folder: Path) -> dict[str, str]:
+        return {
+            "VLLM_CACHE_ROOT": str(folder / "vllm"),
+            "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
+            "TRITON_CACHE_DIR": str(folder / "triton"),
+        }
+
+    def api_key(self, args: Sequence[str], env: Mapping[str, str]) -> str | None:
+        return _api_key_flag(args) or env.get("VLLM_API_KEY")
+
+
+def _api_key_flag(args: Sequence[str]) -> str | None:
+    for arg, following in zip(args, [*args[1:], None], strict=False):
+        name, equals, value = arg.partition("=")
+        if name.replace("_", "-") == "--api-key":
+            return value if equals else following
+    return None
 
 
 def _with_model_defaults(spec: RunSpec) -> tuple[Settings, list[str]]:
@@ -124,22 +143,3 @@ def _cpu_env(settings: Settings, machine: Machine) -> dict[str, str]:
         threads = max(1, (machine.cpu_count or 1) // settings.device_count)
         env |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(threads)}
     return env
-
-
-def server_environment(inherited: Mapping[str, str], launch: Launch) -> dict[str, str]:
-    env = {name: value for name, value in inherited.items() if name not in _NOT_INHERITED}
-    env |= launch.env
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(PROBE_FOLDER)]))
-    return env
-
-
-def memory_variables(env: Mapping[str, str]) -> dict[str, str]:
-    return {name: env[name] for name in sorted(env) if name.startswith(_MEMORY_VARIABLE_PREFIXES)}
-
-
-def empty_cache_env(folder: Path) -> dict[str, str]:
-    return {
-        "VLLM_CACHE_ROOT": str(folder / "vllm"),
-        "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
-        "TRITON_CACHE_DIR": str(folder / "triton"),
-    }

@@ -8,6 +8,8 @@ from packaging.version import Version
 
 OLDEST_RELEASE = "0.6.0"
 NEWEST_RELEASE = "0.35.0"
+CPU_RELEASES = ("0.34.0", "0.35.0")
+"""Those whose source the patches in `install/cpu_source.py` are known to fit."""
 
 GraphModeOptions = tuple[tuple[str, dict[str, Any] | None], ...]
 
@@ -29,6 +31,11 @@ class BudgetRule(StrEnum):
 
 class Traits(NamedTuple):
     """The defaults describe the oldest release; `_CHANGES` leads from there."""
+
+    # Installing
+    newest_python: tuple[int, int] = (3, 12)
+    """The newest that the release and its dependencies have wheels for."""
+    needs_cuda_13: bool = False
 
     # Flags
     graph_mode_options: GraphModeOptions = (("NONE", None), ("FULL_DECODE_ONLY", {}))
@@ -137,6 +144,7 @@ _CHANGES: dict[str, dict[str, Any]] = {
     "0.10.0": {"caps_capture_at_twice_the_batch": True},
     "0.10.1": {"v1_fp8_cache_generations": (9, 10), "has_graph_mode_key": True},
     "0.10.2": {
+        "newest_python": (3, 13),
         "has_fixed_kv_size": True,
         "has_probe_route": True,
         "usage_leaves_out_null_block": True,
@@ -166,6 +174,8 @@ _CHANGES: dict[str, dict[str, Any]] = {
     },
     "0.19.0": {"activation_includes_graph_estimate": False},
     "0.20.0": {
+        "newest_python": (3, 14),
+        "needs_cuda_13": True,
         "utilization": 0.92,
         "subtracts_graph_estimate": True,
         "needs_a_state_block_per_request": True,

@@ -3,10 +3,11 @@ from pathlib import Path
 
 import pytest
 
-from profiler.capture.install import cache_root, choose_engine, ensure_installed
-from profiler.capture.install.environment import RECIPE_REVISION, Environment
+from profiler.capture.install import choose_engine, ensure_installed
 from profiler.core.errors import InputError
 from profiler.core.spec import EngineSpec
+from profiler.engines.base.install import RECIPE_REVISION, cache_root
+from profiler.engines.vllm.install.locate import managed_environment
 from profiler.engines.vllm.releases import NEWEST_RELEASE
 from tests.capture.install.stand_ins import PYTHON
 
@@ -43,7 +44,11 @@ def on_path(tmp_path, monkeypatch, own_bin):
 def test_with_nothing_at_hand_the_newest_release_is_managed_and_nothing_is_written():
     choice = choose_engine(EngineSpec(), "cpu")
 
-    assert (choice.origin, choice.version, choice.ready) == ("managed", NEWEST_RELEASE, False)
+    assert (choice.environment.version, choice.version, choice.ready) == (
+        NEWEST_RELEASE,
+        NEWEST_RELEASE,
+        False,
+    )
     assert choice.command == (str(choice.bin_dir / "vllm"), "serve")
     assert choice.bin_dir.is_relative_to(cache_root())
     assert not cache_root().exists()
@@ -64,7 +69,7 @@ def test_a_vllm_on_path_is_used_and_its_version_read(on_path, header):
 
     choice = choose_engine(EngineSpec(), "cpu")
 
-    assert (choice.origin, choice.version, choice.ready) == ("path", "0.34.0", True)
+    assert (choice.environment, choice.version, choice.ready) == (None, "0.34.0", True)
     assert choice.command == (str(program), "serve")
 
 
@@ -90,7 +95,7 @@ def test_a_vllm_that_does_not_suit_is_passed_over(on_path, installed, asked, bac
 
     choice = choose_engine(EngineSpec(version=asked), backend)
 
-    assert choice.origin == "managed"
+    assert choice.command[0] == str(choice.environment.program)
     assert reason in choice.notes[0]
 
 
@@ -102,7 +107,7 @@ def test_a_wrapper_is_used_as_it_is_and_never_run(tmp_path, asked):
     choice = choose_engine(EngineSpec(command=(str(wrapper), "up"), version=asked), "cpu")
     ensure_installed(choice, pytest.fail)
 
-    assert (choice.origin, choice.version) == ("command", asked)
+    assert (choice.environment, choice.version) == (None, asked)
     assert choice.command == (str(wrapper), "up")
     assert bool(choice.notes) == bool(asked)
     assert not ran.exists()
@@ -127,7 +132,7 @@ def test_a_command_of_another_version_gives_way_to_the_asked_one(on_path):
 
     choice = choose_engine(EngineSpec(command=("vllm", "serve"), version="0.35.0"), "cpu")
 
-    assert (choice.origin, choice.version) == ("managed", "0.35.0")
+    assert (choice.environment.version, choice.version) == ("0.35.0", "0.35.0")
     assert "engine.command" in choice.notes[0]
 
 
@@ -136,7 +141,7 @@ def test_a_command_for_other_hardware_is_kept_and_flagged(on_path):
 
     choice = choose_engine(EngineSpec(command=("vllm", "serve")), "cpu")
 
-    assert choice.origin == "command"
+    assert choice.command == ("vllm", "serve")
     assert "CUDA build" in choice.notes[0]
 
 
@@ -156,13 +161,13 @@ def test_a_command_that_cannot_run_is_an_input_error(command, message):
 
 def test_environments_that_cannot_be_shared_have_their_own_folders(monkeypatch):
     folders = [
-        Environment.for_release(version, backend).folder
+        managed_environment(version, backend).folder
         for version, backend in [("0.35.0", "cpu"), ("0.34.0", "cpu"), ("0.35.0", "cuda")]
     ]
     monkeypatch.setitem(RECIPE_REVISION, "cpu", 999)
-    folders.append(Environment.for_release("0.35.0", "cpu").folder)
+    folders.append(managed_environment("0.35.0", "cpu").folder)
     monkeypatch.setattr(sys, "version_info", (3, 10))
-    folders.append(Environment.for_release("0.35.0", "cpu").folder)
+    folders.append(managed_environment("0.35.0", "cpu").folder)
 
     assert len(set(folders)) == 5
 
@@ -174,7 +179,7 @@ def test_environments_that_cannot_be_shared_have_their_own_folders(monkeypatch):
 def test_a_release_gets_a_python_that_it_supports(monkeypatch, release, own, chosen):
     monkeypatch.setattr(sys, "version_info", own)
 
-    assert Environment.for_release(release, "cuda").python_version == chosen
+    assert managed_environment(release, "cuda").python_version == chosen
 
 
 def test_the_cache_is_the_users_unless_one_is_named(monkeypatch, tmp_path):

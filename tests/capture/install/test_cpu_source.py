@@ -3,8 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from profiler.capture.install.cpu_source import PATCHES, patch, unpack
 from profiler.core.errors import MachineError
+from profiler.engines.vllm.install.cpu_source import PATCHES, patch, unpack
 from tests.capture.install.stand_ins import SOURCE, source_release
 
 

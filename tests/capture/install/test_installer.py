@@ -9,9 +9,8 @@ import psutil
 import pytest
 
 from profiler.capture.install import EngineChoice, ensure_installed
-from profiler.capture.install.environment import Environment
-from profiler.capture.install.existing import Build, identify
 from profiler.core.errors import MachineError
+from profiler.engines.vllm.install.locate import Build, identify, managed_environment
 from tests.capture.install.stand_ins import PYTHON, SOURCE, source_release
 
 pytestmark = pytest.mark.slow
@@ -25,14 +24,14 @@ install(progress=lambda message: print(message, flush=True))
 
 
 def install(backend="cpu", progress=lambda message: None):
-    environment = Environment.for_release("0.35.0", backend)
-    choice = EngineChoice((), "0.35.0", "managed", environment.ready, environment=environment)
+    environment = managed_environment("0.35.0", backend)
+    choice = EngineChoice((), "0.35.0", environment=environment)
     ensure_installed(choice, progress)
     return environment
 
 
 def output_of(environment):
-    return subprocess.check_output([environment.vllm, "serve"], text=True).strip()
+    return subprocess.check_output([environment.program, "serve"], text=True).strip()
 
 
 def wait_until(condition):
@@ -88,7 +87,7 @@ def test_an_install_runs_with_the_packages_of_its_release_day(index, monkeypatch
 
     assert environment.ready
     assert output_of(environment) == "transformers 1.0"
-    assert identify([str(environment.vllm)]) == Build("0.35.0", backend)
+    assert identify([str(environment.program)]) == Build("0.35.0", backend)
     assert list(environment.site_packages.glob("vllm/__pycache__/*.pyc"))
     assert not environment.scratch.exists()
     index.requests.clear()
@@ -139,7 +138,7 @@ def test_a_missing_package_is_quoted_with_the_log(index):
 
     with pytest.raises(MachineError, match=r"(?s)setuptools.*install\.log"):
         install("cuda")
-    assert not Environment.for_release("0.35.0", "cuda").ready
+    assert not managed_environment("0.35.0", "cuda").ready
 
 
 def test_a_failed_compile_ends_the_other_one_and_can_be_tried_again(compiler):
@@ -181,7 +180,7 @@ def test_an_interrupted_install_leaves_no_child_and_resumes(index, compiler, sta
 
     assert process.wait(30) != 0
     wait_until(lambda: not is_alive(compiler_child))
-    assert not Environment.for_release("0.35.0", "cpu").ready
+    assert not managed_environment("0.35.0", "cpu").ready
     (compiler.folder / "hold-layers").unlink()
     assert output_of(install()) == "transformers 1.0"
     assert (compiler.calls.count("attention"), compiler.calls.count("layers")) == (1, 2)

@@ -4,9 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from profiler.capture.install import cache_root, choose_engine, ensure_installed, prerequisites
+from profiler.capture.install import choose_engine, ensure_installed
 from profiler.core.errors import MachineError
 from profiler.core.spec import EngineSpec
+from profiler.engines.base.install import cache_root
+from profiler.engines.vllm.install import prerequisites
 
 pytestmark = pytest.mark.usefixtures("own_bin", "compiler")
 

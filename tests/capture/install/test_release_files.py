@@ -9,7 +9,7 @@ NAME = "vllm-0.35.0.tar.gz"
 
 
 def fetch(sources, target):
-    download(find_release("0.35.0", sources)[0], target, sources)
+    download(find_release("vllm", "0.35.0", sources)[0], target, sources)
     return target.read_bytes()
 
 
@@ -38,7 +38,7 @@ def test_a_wrong_password_is_not_shown(index):
     index.login = "me:secret"
 
     with pytest.raises(MachineError, match="HTTP 401") as caught:
-        find_release("0.35.0", Sources(with_login(index.url, "me:mistyped")))
+        find_release("vllm", "0.35.0", Sources(with_login(index.url, "me:mistyped")))
     assert "mistyped" not in str(caught.value)
 
 
@@ -46,7 +46,7 @@ def test_an_extra_index_that_refuses_does_not_matter(index):
     index.add(NAME)
     with Index() as locked:
         locked.login = "me:secret"
-        files = find_release("0.35.0", Sources(index.url, extra_indexes=(locked.url,)))
+        files = find_release("vllm", "0.35.0", Sources(index.url, extra_indexes=(locked.url,)))
 
     assert [file.name for file in files] == [NAME]
 
@@ -78,9 +78,9 @@ def test_a_release_that_does_not_exist_names_its_neighbours(index):
         index.add(f"vllm-{version}.tar.gz")
 
     with pytest.raises(InputError, match=r"nearest are 0\.10\.0, 0\.10\.2, 0\.11\.0"):
-        find_release("0.10.7", Sources(index.url))
+        find_release("vllm", "0.10.7", Sources(index.url))
 
 
 def test_a_certificate_file_that_is_missing(index, tmp_path):
     with pytest.raises(MachineError, match="Cannot load the certificates"):
-        find_release("0.35.0", Sources(index.url, cert=str(tmp_path / "ca.pem")))
+        find_release("vllm", "0.35.0", Sources(index.url, cert=str(tmp_path / "ca.pem")))

@@ -7,7 +7,7 @@ from profiler.core.machine import Device, Machine
 from profiler.core.settings import Settings
 from profiler.core.spec import RunSpec
 from profiler.engines.vllm.flags import serve_flags
-from profiler.engines.vllm.launch import plan_launch, server_environment
+from profiler.engines.vllm.launch import VllmLauncher
 
 GPU = Machine(devices=(Device(uuid="GPU-1", name="NVIDIA L4", visible_as="0"),))
 
@@ -95,11 +95,11 @@ def test_what_a_release_cannot_express_is_refused(version, extra, settings, mess
 
 def test_only_a_cpu_gets_a_bounded_pool_and_eager_mode():
     spec = RunSpec(model="a/b")
-    assert plan_launch(spec, "0.35.0", Machine()).settings.given() == {
+    assert VllmLauncher().launch(spec, "0.35.0", Machine()).settings.given() == {
         "kv_cache_memory_bytes": 2**30,
         "enforce_eager": True,
     }
-    assert plan_launch(spec, "0.35.0", GPU).settings.given() == {}
+    assert VllmLauncher().launch(spec, "0.35.0", GPU).settings.given() == {}
 
 
 @pytest.mark.parametrize(
@@ -107,18 +107,22 @@ def test_only_a_cpu_gets_a_bounded_pool_and_eager_mode():
     [("0.8.5", "INFO"), ("0.19.0", "DEBUG"), ("0.35.0", "INFO"), (None, "DEBUG")],
 )
 def test_the_log_level_is_the_one_that_prints_the_breakdown(version, level):
-    assert plan_launch(RunSpec(model="a/b"), version, GPU).env["VLLM_LOGGING_LEVEL"] == level
+    assert (
+        VllmLauncher().launch(RunSpec(model="a/b"), version, GPU).env["VLLM_LOGGING_LEVEL"] == level
+    )
 
 
 def test_the_probe_is_asked_for_only_where_it_can_be_reached():
     spec = RunSpec(model="a/b")
-    assert "--worker-extension-cls" in plan_launch(spec, "0.10.2", GPU).args
-    assert plan_launch(spec, "0.10.1", GPU).args == ()
+    assert "--worker-extension-cls" in VllmLauncher().launch(spec, "0.10.2", GPU).args
+    assert VllmLauncher().launch(spec, "0.10.1", GPU).args == ()
 
 
 def test_the_shell_cannot_turn_telemetry_on_or_override_the_pool():
     inherited = {"VLLM_NO_USAGE_STATS": "0", "VLLM_CPU_KVCACHE_SPACE": "40", "PYTHONPATH": "mine"}
-    env = server_environment(inherited, plan_launch(RunSpec(model="a/b"), None, Machine()))
+    env = VllmLauncher().environment(
+        inherited, VllmLauncher().launch(RunSpec(model="a/b"), None, Machine())
+    )
     assert env["VLLM_NO_USAGE_STATS"] == "1"
     assert "VLLM_CPU_KVCACHE_SPACE" not in env
     assert env["PYTHONPATH"].startswith("mine:")
@@ -126,6 +130,6 @@ def test_the_shell_cannot_turn_telemetry_on_or_override_the_pool():
 
 def test_a_config_file_alone_runs_on_dummy_weights_with_no_tokenizer(tmp_path):
     (config := tmp_path / "any-name.json").write_text("{}")
-    launch = plan_launch(RunSpec(model="any-name.json", model_path=config), None, GPU)
+    launch = VllmLauncher().launch(RunSpec(model="any-name.json", model_path=config), None, GPU)
     assert launch.settings.given() == {"load_format": "dummy", "skip_tokenizer_init": True}
     assert "dummy" in launch.notes[0]

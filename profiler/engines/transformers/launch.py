@@ -1,24 +1,25 @@
-"""Starts Transformers and sends it requests."""
+"""How to start Transformers so that it can be measured. It serves no requests."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from profiler.core.machine import Machine
 from profiler.core.settings import GRAPH_SETTINGS
 from profiler.core.spec import RunSpec
-from profiler.engines.base.launch import Call, Launch
+from profiler.engines.base.launch import Launch, Launcher
 from profiler.engines.transformers.job import job_of, with_workload
 
 CHILD = Path(__file__).parent / "child" / "kvscope_generate.py"
 
 _PRIVATE_ENV = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
-_MEMORY_VARIABLE_PREFIXES = ("PYTORCH_", "CUBLAS_", "CUDA_MODULE_")
 _GPU_SETTINGS = (*GRAPH_SETTINGS, "gpu_memory_utilization")
 
 
-class TransformersLauncher:
+class TransformersLauncher(Launcher):
     health_path = "/"
+    memory_variable_names = re.compile(r"(PYTORCH|CUBLAS|CUDA_MODULE)_.*")
 
     def without_inert_settings(self, spec: RunSpec, machine: Machine) -> tuple[RunSpec, str | None]:
         settings, notes = with_workload(spec.settings, spec.workload), []
@@ -60,25 +61,6 @@ class TransformersLauncher:
         args += ["--capture", *map(str, job.capture_sizes)] if job.capture_sizes else []
         return Launch(settings, tuple(args), _PRIVATE_ENV | spec.env, tuple(notes))
 
-    def address_args(self, host: str, port: int) -> tuple[str, ...]:
-        return "--host", host, "--port", str(port)
-
     def environment(self, inherited: Mapping[str, str], launch: Launch) -> dict[str, str]:
         # An install compiles no bytecode; the first start leaves what the later ones need.
         return {k: v for k, v in inherited.items() if k != "PYTHONDONTWRITEBYTECODE"} | launch.env
-
-    def memory_variables(self, env: Mapping[str, str]) -> dict[str, str]:
-        return {key: env[key] for key in sorted(env) if key.startswith(_MEMORY_VARIABLE_PREFIXES)}
-
-    def empty_cache_env(self, folder: Path) -> dict[str, str]:
-        return {}  # nothing is compiled
-
-    def completion(
-        self,
-        model: str,
-        prompt: Sequence[int],
-        output_tokens: int,
-        args: Sequence[str],
-        env: Mapping[str, str],
-    ) -> Call:
-        raise AssertionError("`without_inert_settings` leaves no workload to send")

@@ -91,7 +91,7 @@ def patch(source: Path) -> None:
         before = file.read_text(encoding="utf-8") if file.is_file() else ""
         after, count = re.subn(change.anchor, change.replacement, before)
         if count != 1:
-            raise _misfit(change.purpose, f"its anchor is {count} times in {change.file}")
+            raise _patch_error(change.purpose, f"its anchor is {count} times in {change.file}")
         file.write_text(after, encoding="utf-8")
     _hide_wider_instruction_sets(source)
 
@@ -105,14 +105,16 @@ def _hide_wider_instruction_sets(source: Path) -> None:
             continue
         after, count = _WIDER_THAN_AVX2.subn(b"False", before)
         if _ANY_SUCH_QUERY.search(after):
-            raise _misfit(purpose, f"{file.relative_to(source)} asks for them in an unknown way")
+            raise _patch_error(
+                purpose, f"{file.relative_to(source)} asks for them in an unknown way"
+            )
         file.write_bytes(after)
         total += count
     if total == 0:
-        raise _misfit(purpose, "no file asks for them")
+        raise _patch_error(purpose, "no file asks for them")
 
 
-def _misfit(purpose: str, reason: str) -> MachineError:
+def _patch_error(purpose: str, reason: str) -> MachineError:
     return MachineError(
         f"The patch to {purpose} does not fit this source of vLLM: {reason}. Check that your "
         "package index serves the official release, or set engine.command to a vLLM of your own."
