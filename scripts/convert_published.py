@@ -12,8 +12,9 @@ from typing import Any
 
 from profiler.core.units import GIB
 from profiler.engines.vllm.log import VllmLogParser
+from profiler.engines.vllm.sizing.resolve import resolve
 from profiler.estimate import read_request
-from profiler.estimate.prediction import problem_of
+from profiler.estimate.prediction import architecture_of, gpu_of
 
 TARGET = Path(__file__).resolve().parents[1] / "results" / "published" / "vllm.jsonl"
 
@@ -34,7 +35,8 @@ def with_short_capture_sizes(request: dict[str, Any]) -> dict[str, Any]:
     if not sizes:
         return request
     short = request | {"settings": settings | {"max_cudagraph_capture_size": max(sizes)}}
-    resolved = problem_of(read_request(short)).resolved
+    asked = read_request(short)
+    resolved = resolve(asked, architecture_of(asked), gpu_of(asked))
     return short if list(resolved.cudagraph_capture_sizes) == sorted(sizes) else request
 
 

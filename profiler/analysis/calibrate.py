@@ -9,19 +9,15 @@ from statistics import median
 from profiler.analysis.fit import (
     constant_from,
     fit,
-    observed_room,
     scoped,
     unknown_of,
     with_first_guesses,
 )
-from profiler.analysis.observation import Observation
 from profiler.core.constants import Calibration, Constant, Setup
 from profiler.core.figures import Outcome
 from profiler.core.units import MIB
-from profiler.engines.vllm.sizing.constants import CONSTANTS
-from profiler.engines.vllm.sizing.solution import Solution, solve
-from profiler.estimate.intervals import FEWEST_MODELS, MARGIN_FIGURES
-from profiler.estimate.rules import kv_rule, need_of, parameter_rule
+from profiler.engines.base.calibration import FEWEST_MODELS, MARGIN_FIGURES, Observation, Scored
+from profiler.estimate.rules import kv_rule, parameter_rule
 
 SCORED_FIGURES = (
     "kv_cache_tokens",
@@ -36,7 +32,7 @@ _FEWEST_SETUPS_FOR_A_MARGIN = 3
 _SMALLEST_MARGIN_BYTES = 20 * MIB
 """Logs round each of several figures to 0.01 GiB."""
 
-Solved = list[tuple[Observation, Solution]]
+Scores = list[tuple[Observation, Scored]]
 
 
 @dataclass(frozen=True)
@@ -61,21 +57,21 @@ class Calibrated:
     errors: dict[str, dict[str, Error]]
     """By figure, then `before`, `after` and `held_out`."""
     undetermined: tuple[Undetermined, ...]
-    held_out: Solved
+    held_out: Scores
 
 
 def calibrate(observations: Sequence[Observation], base: Calibration) -> Calibrated:
     fitted = fit(observations, base)
-    after = [(each, solve(each.problem, fitted.over(base))) for each in observations]
+    after = [(each, each.score(fitted.over(base))) for each in observations]
     by_model = _held_out(observations, base, lambda each: each.shape)
     stages = {
-        "before": [(each, solve(each.problem, base)) for each in observations if base.constants],
+        "before": [(each, each.score(base)) for each in observations if base.constants],
         "after": after,
         "held_out": by_model,
     }
     errors = {
         figure: {
-            name: error for name, solved in stages.items() if (error := error_of(solved, figure))
+            name: error for name, scores in stages.items() if (error := error_of(scores, figure))
         }
         for figure in SCORED_FIGURES
     }
@@ -99,10 +95,7 @@ def _tied_to_their_gpus(
     fitted: Calibration, observations: Sequence[Observation], base: Calibration
 ) -> Iterator[Constant]:
     """A few runs on one card must not displace, on other cards, what hundreds have shown."""
-    gpus = {
-        (each.problem.setup.gpu, each.problem.setup.compute_capability): None
-        for each in observations
-    }
+    gpus = {(each.setup.gpu, each.setup.compute_capability): None for each in observations}
     for constant in fitted.constants:
         if constant.setup.gpu or not base.constants:
             yield constant
@@ -114,26 +107,24 @@ def _tied_to_their_gpus(
 
 
 def _setup_of(observation: Observation) -> Setup:
-    return scoped(observation.problem.setup, _SETUP_SCOPE)
+    return scoped(observation.setup, _SETUP_SCOPE)
 
 
 def _held_out(
     observations: Sequence[Observation], base: Calibration, key: Callable[[Observation], Hashable]
-) -> Solved:
-    """Each observation, solved with constants that no observation of its `key` had a part in."""
+) -> Scores:
+    """Each observation, scores with constants that no observation of its `key` had a part in."""
     keys = dict.fromkeys(map(key, observations))
     if len(keys) < 2:
         return []
-    solved: Solved = []
+    scores: Scores = []
     for left_out in keys:
         others = [each for each in observations if key(each) != left_out]
-        calibration = fit(others, base).over(with_first_guesses(base))
-        solved += [
-            (each, solve(each.problem, calibration))
-            for each in observations
-            if key(each) == left_out
+        calibration = fit(others, base).over(with_first_guesses(base, observations[0].constants))
+        scores += [
+            (each, each.score(calibration)) for each in observations if key(each) == left_out
         ]
-    return solved
+    return scores
 
 
 def _p90(values: Iterable[float]) -> float:
@@ -141,30 +132,21 @@ def _p90(values: Iterable[float]) -> float:
     return ordered[ceil(0.9 * len(ordered)) - 1]
 
 
-def _pairs(solved: Solved, figure: str) -> Iterator[tuple[Observation, float, float]]:
+def _pairs(scores: Scores, figure: str) -> Iterator[tuple[Observation, float, float]]:
     """Observed and predicted, wherever the figure was observed."""
-    for observation, solution in solved:
-        stage = solution.limiting_stage
-        if figure == "kv_cache_bytes":
-            seen = observed_room(observation, stage.problem.block_bytes)
-            if seen is not None and stage.budget_bytes is not None:
-                yield observation, seen, stage.available_bytes
-        elif (seen := getattr(observation.figures, figure)) and seen > 0:
-            if observation.stage is not None:
-                index = observation.problem.stages.index(observation.stage)
-                yield observation, seen, getattr(solution.stage_figures(index), figure) or 0
-            elif figure == "kv_cache_tokens":
-                yield observation, seen, solution.pool.logged_tokens if solution.pool else 0
+    for observation, scored in scores:
+        if figure in scored.figures:
+            yield observation, *scored.figures[figure]
 
 
-def error_of(solved: Solved, figure: str) -> Error | None:
-    errors = [abs(predicted / seen - 1) for _, seen, predicted in _pairs(solved, figure)]
+def error_of(scores: Scores, figure: str) -> Error | None:
+    errors = [abs(predicted / seen - 1) for _, seen, predicted in _pairs(scores, figure)]
     return Error(len(errors), round(median(errors), 5), round(_p90(errors), 5)) if errors else None
 
 
-def _residuals(solved: Solved, figure: str) -> dict[Setup, list[tuple[Observation, float]]]:
+def _residuals(scores: Scores, figure: str) -> dict[Setup, list[tuple[Observation, float]]]:
     by_setup = defaultdict(list)
-    for observation, seen, predicted in _pairs(solved, figure):
+    for observation, seen, predicted in _pairs(scores, figure):
         by_setup[_setup_of(observation)].append((observation, abs(predicted - seen)))
     return by_setup
 
@@ -174,19 +156,19 @@ def _margin(name: str, setup: Setup, residuals: Sequence[tuple[Observation, floa
     return constant_from(name, size, setup, [observation for observation, _ in residuals])
 
 
-def _margins(by_model: Solved) -> Iterator[Constant]:
+def _margins(by_model: Scores) -> Iterator[Constant]:
     for figure in MARGIN_FIGURES:
         for setup, residuals in _residuals(by_model, figure).items():
             if len({each.shape for each, _ in residuals}) >= FEWEST_MODELS:
                 yield _margin(f"margin.{figure}", setup, residuals)
 
 
-def _transfer_margins(by_setup: Solved, by_model: Solved) -> Iterator[Constant]:
+def _transfer_margins(by_setup: Scores, by_model: Scores) -> Iterator[Constant]:
     rules = Counter(setup.budget_rule for setup in {_setup_of(each) for each, _ in by_setup})
     # Every budget rule with data has a set-up to borrow from, so one that is alone says nothing.
-    by_setup = [pair for pair in by_setup if rules[pair[0].problem.setup.budget_rule] > 1]
+    by_setup = [pair for pair in by_setup if rules[pair[0].setup.budget_rule] > 1]
     for prefix, is_parallel in (("transfer_margin", False), ("parallel_transfer_margin", True)):
-        alike = [pair for pair in by_setup if bool(pair[0].problem.setup.layout) is is_parallel]
+        alike = [pair for pair in by_setup if bool(pair[0].setup.layout) is is_parallel]
         for figure in MARGIN_FIGURES:
             # Every set-up has one vote, however many of its starts were published.
             votes = [
@@ -200,12 +182,12 @@ def _transfer_margins(by_setup: Solved, by_model: Solved) -> Iterator[Constant]:
         yield constant_from("relative_margin.activation_bytes", error.p90, _ANYWHERE, support)
 
 
-def _rule_factors(solved: Solved) -> Iterator[Constant]:
+def _rule_factors(scores: Scores) -> Iterator[Constant]:
     """The overhead factors with which each rule would be right half the time."""
-    started = [pair for pair in solved if pair[0].outcome is Outcome.OK]
+    started = [pair for pair in scores if pair[0].outcome is Outcome.OK]
     ratios: dict[str, dict[Hashable, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for observation, solution in started:
-        need = need_of(solution)
+    for observation, scored in started:
+        need = scored.need
         bare = {
             "parameter_rule_factor": parameter_rule(need.parameters, need.bits, 1),
             "kv_rule_factor": kv_rule(need.parameters, need.bits, need.linear_kv_bytes, 1),
@@ -220,24 +202,19 @@ def _rule_factors(solved: Solved) -> Iterator[Constant]:
 def _undetermined(
     observations: Sequence[Observation], fitted: Calibration
 ) -> tuple[Undetermined, ...]:
+    specs = observations[0].constants
     determined = {
-        unknown_of(each.name, each.setup) for each in fitted.constants if not each.is_scaled
+        unknown_of(each.name, each.setup, specs) for each in fitted.constants if not each.is_scaled
     }
     missing: dict[str, dict[str, None]] = defaultdict(dict)
     for observation in observations:
-        setup = observation.problem.setup
-        formulas = (
-            formula
-            for stage in observation.problem.stages
-            for figure in stage.overheads.values()
-            for formula in figure
-        )
-        for name in {name for formula in formulas for name in formula.fitted}:
-            if unknown_of(name, setup) not in determined:
-                layout = f" with {setup.layout}" if "layout" in CONSTANTS[name].scope else ""
+        setup = observation.setup
+        for name in observation.constants_used:
+            if unknown_of(name, setup, specs) not in determined:
+                layout = f" with {setup.layout}" if "layout" in specs[name].scope else ""
                 missing[name][f"{setup.version} on {setup.gpu}{layout}"] = None
     return tuple(
         Undetermined(name, tuple(missing[name]), spec.needs)
-        for name, spec in CONSTANTS.items()
+        for name, spec in specs.items()
         if name in missing
     )

@@ -1,37 +1,24 @@
 """Fits the constants of the formulas to observations."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from math import prod
 from statistics import median
 
 import numpy as np
+from packaging.version import Version
 
-from profiler.analysis.observation import Observation
 from profiler.analysis.regression import independent_columns, robust_fit
-from profiler.core.constants import Calibration, Constant, Linear, Setup
+from profiler.core.constants import Calibration, Constant, ConstantSpec, Linear, Setup
 from profiler.core.units import GIB
-from profiler.engines.vllm.releases import release_of
-from profiler.engines.vllm.sizing import budget
-from profiler.engines.vllm.sizing.constants import CONSTANTS
-from profiler.engines.vllm.sizing.problem import rests_on_assumed_cold_cache
-from profiler.engines.vllm.sizing.solution import solve
+from profiler.engines.base.calibration import Observation
 
-# A figure that is inferred from the pool's size comes after those that are taken from the pool.
-# Further passes settle which formula is the largest, and the values of undetermined constants.
-_PASSES = {
-    "context_bytes": 2,
-    "activation_bytes": 3,
-    "cuda_graph_bytes": 1,
-    "cuda_graph_estimate_bytes": 1,
-    "non_torch_bytes": 2,
-    "warmup_bytes": 1,
-}
 _SMALLEST_SCALE_BYTES = GIB / 4
 _SIGNIFICANT_DIGITS = 5
 
+Specs = Mapping[str, ConstantSpec]
 Unknown = tuple[str, Setup]
 """A constant's name, and the set-up that it is for."""
 
@@ -45,31 +32,34 @@ class _Equation:
 
 def fit(observations: Sequence[Observation], base: Calibration) -> Calibration:
     """The constants that the observations determine. The others are taken from `base`."""
-    fallback = with_first_guesses(base)
+    specs = observations[0].constants
+    fallback = with_first_guesses(base, specs)
     fitted: dict[str, list[Constant]] = {}
     current = fallback
-    for figure, passes in _PASSES.items():
+    for figure, passes in observations[0].passes.items():
         fit_figure = _fit_graphs if figure.startswith("cuda_graph") else _fit_figure
         for _ in range(passes):
-            fitted[figure] = fit_figure(list(_equations(observations, figure, current)), current)
+            fitted[figure] = fit_figure(
+                list(_equations(observations, figure, current)), current, specs
+            )
             current = Calibration(each for some in fitted.values() for each in some).over(fallback)
     return Calibration(each for some in fitted.values() for each in some)
 
 
-def with_first_guesses(base: Calibration) -> Calibration:
+def with_first_guesses(base: Calibration, specs: Specs) -> Calibration:
     known = {each.name for each in base.constants}
     # A guess has no set-up, and must lose to a fitted constant at any distance.
     return base.over(
         Calibration(
             Constant(name, spec.first_guess, Setup("9"), "9", 0, 0)
-            for name, spec in CONSTANTS.items()
+            for name, spec in specs.items()
             if name not in known
         )
     )
 
 
-def unknown_of(name: str, setup: Setup) -> Unknown:
-    return name, scoped(setup, CONSTANTS[name].scope)
+def unknown_of(name: str, setup: Setup, specs: Specs) -> Unknown:
+    return name, scoped(setup, specs[name].scope)
 
 
 @cache
@@ -80,7 +70,10 @@ def scoped(setup: Setup, scope: tuple[str, ...]) -> Setup:
 def constant_from(
     name: str, value: float, setup: Setup, support: Sequence[Observation]
 ) -> Constant:
-    versions = sorted({each.problem.setup.version for each in support}, key=release_of)
+    versions = sorted(
+        {each.setup.version for each in support},
+        key=lambda each: Version(Version(each).base_version),
+    )
     return Constant(
         name=name,
         value=float(f"{value:.{_SIGNIFICANT_DIGITS}g}"),
@@ -95,69 +88,23 @@ def _equations(
     observations: Sequence[Observation], figure: str, current: Calibration
 ) -> Iterator[_Equation]:
     for each in observations:
-        size = getattr(each.figures, figure, None)
-        stage = each.stage
-        if figure == "context_bytes":
-            stage = each.problem.stages[0]  # it is the same on every stage
-        if size is not None and size > 0 and stage is not None and figure in stage.overheads:
-            largest = stage.largest(figure, current, each.problem.setup)
-            if not rests_on_assumed_cold_cache(each.problem, largest):
-                yield _Equation(each, largest, size)
-        elif figure == _remainder_figure(each) and (implied := _implied(each, figure, current)):
-            yield implied
+        if equation := each.equation(figure, current):
+            yield _Equation(each, *equation)
 
 
-def _remainder_figure(observation: Observation) -> str:
-    return "warmup_bytes" if observation.problem.resolved.is_extensible else "non_torch_bytes"
-
-
-def _implied(observation: Observation, figure: str, current: Calibration) -> _Equation | None:
-    """What the budget leaves over, once the pool and all else that is charged are taken from it."""
-    problem, seen = observation.problem, observation.figures
-    stage = solve(problem, current).limiting_stage
-    pool = observed_room(observation, stage.problem.block_bytes)
-    if (
-        pool is None
-        or stage.budget_bytes is None
-        or problem.request.settings.num_gpu_blocks_override
-    ):
-        return None
-    known = seen.known() if observation.stage is stage.problem else {}
-    peak = stage.problem.largest("activation_bytes", current, problem.setup)
-    if "activation_bytes" not in known and rests_on_assumed_cold_cache(problem, peak):
-        return None
-    sizes = {name: int(known.get(name, size)) for name, size in stage.sizes.items()} | {figure: 0}
-    room = budget.apply_budget(problem, stage.problem, sizes).available_bytes
-    room += stage.problem.weights_bytes - int(
-        known.get("weights_bytes", stage.problem.weights_bytes)
-    )
-    return _Equation(observation, stage.problem.overheads[figure][0], room - pool)
-
-
-def observed_room(observation: Observation, block_bytes: int) -> float | None:
-    """The bytes that the limiting stage had for its pool."""
-    problem, seen = observation.problem, observation.figures
-    if seen.kv_cache_bytes is not None and observation.stage is not None:
-        return seen.kv_cache_bytes
-    if seen.kv_cache_blocks is not None:
-        return seen.kv_cache_blocks * block_bytes
-    if seen.kv_cache_tokens is None:
-        return None
-    many = 2**20
-    return seen.kv_cache_tokens / budget.fill_pool(problem, many).logged_tokens * many * block_bytes
-
-
-def _fit_graphs(equations: Sequence[_Equation], current: Calibration) -> list[Constant]:
+def _fit_graphs(
+    equations: Sequence[_Equation], current: Calibration, specs: Specs
+) -> list[Constant]:
     """Where a set-up has too few runs for its constants, those of the nearest one are scaled."""
     by_setup = defaultdict(list)
     for equation in equations:
         _, setup = unknown_of(
-            next(iter(equation.formula.fitted)), equation.observation.problem.setup
+            next(iter(equation.formula.fitted)), equation.observation.setup, specs
         )
         by_setup[setup].append(equation)
     constants, sparse = [], {}
     for setup, own in by_setup.items():
-        fitted = _fit_figure(own, current)
+        fitted = _fit_figure(own, current, specs)
         if len(fitted) == len(own[0].formula.fitted):
             constants += fitted
         else:
@@ -177,14 +124,16 @@ def _fit_graphs(equations: Sequence[_Equation], current: Calibration) -> list[Co
     return constants
 
 
-def _fit_figure(equations: Sequence[_Equation], current: Calibration) -> list[Constant]:
+def _fit_figure(
+    equations: Sequence[_Equation], current: Calibration, specs: Specs
+) -> list[Constant]:
     support: dict[Unknown, list[int]] = defaultdict(list)
     for row, equation in enumerate(equations):
         for name in equation.formula.fitted:
-            support[unknown_of(name, equation.observation.problem.setup)].append(row)
+            support[unknown_of(name, equation.observation.setup, specs)].append(row)
     if not support:
         return []
-    preference = list(CONSTANTS)
+    preference = list(specs)
     unknowns = sorted(support, key=lambda each: (preference.index(each[0]), repr(each[1])))
 
     matrix = np.zeros((len(equations), len(unknowns)))
@@ -192,9 +141,7 @@ def _fit_figure(equations: Sequence[_Equation], current: Calibration) -> list[Co
     for column, unknown in enumerate(unknowns):
         for row in support[unknown]:
             matrix[row, column] = prod(equations[row].formula.fitted[unknown[0]])
-            fallbacks[row, column] = current.value(
-                unknown[0], equations[row].observation.problem.setup
-            )
+            fallbacks[row, column] = current.value(unknown[0], equations[row].observation.setup)
     sizes = np.array([each.size_bytes for each in equations], dtype=float)
     target = sizes - [each.formula.exact_bytes for each in equations]
     # Between absolute and relative error: large batches count for more, but one cannot decide.
@@ -214,7 +161,7 @@ def _fit_figure(equations: Sequence[_Equation], current: Calibration) -> list[Co
         absurd = [
             column
             for column, value in zip(chosen, values, strict=True)
-            if value < 0 and not CONSTANTS[unknowns[column][0]].may_be_negative
+            if value < 0 and not specs[unknowns[column][0]].may_be_negative
         ]
         if not absurd:
             break

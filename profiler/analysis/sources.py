@@ -6,25 +6,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from profiler.analysis.fit import observed_room
 from profiler.analysis.measurements import read_measurements
-from profiler.analysis.observation import Observation
 from profiler.architecture import Config, load_config
 from profiler.core.errors import InputError, KvscopeError
 from profiler.core.figures import Outcome, RankFigures
 from profiler.core.record import Record
 from profiler.core.request import Request
-from profiler.core.units import GIB
-from profiler.engines.vllm.serve_line import flags_with_effect
-from profiler.engines.vllm.sizing.problem import RefusedSettingsError
-from profiler.engines.vllm.sizing.solution import solve
+from profiler.engines.base.calibration import Observation
+from profiler.engines.registry import all_engines, get_engine
 from profiler.estimate import load_calibration
-from profiler.estimate.prediction import problem_of
+from profiler.estimate.prediction import architecture_of, gpu_of
 from profiler.estimate.run_request import request_of_run
 from profiler.store import RunFolder, read_evidence, read_record, read_stored_request, record_files
-
-_LARGEST_GAP_BYTES = 5 * GIB
-_LARGEST_GAP_SHARE = 0.12
 
 
 @dataclass
@@ -55,50 +48,31 @@ def read_sources(paths: Iterable[Path]) -> Sources:
     return sources
 
 
-def _why_unfit(request: Request) -> str | None:
-    if request.engine != "vllm":
-        return "only vLLM has fitted constants."
-    if request.on_cpu:
-        return "a CPU has no fitted constants."
-    if request.engine_version is None:
-        return "the engine's version is not given."
-    effects = flags_with_effect(request.extra_args)
-    return next((f"{flag} is not modelled." for flag, effect in effects if effect != "none"), None)
-
-
 def _observe(
-    name: str, request: Request, config: Config | None, outcome: Outcome, figures: dict[str, Any]
+    request: Request, config: Config | None, outcome: Outcome, figures: dict[str, Any]
 ) -> Observation | str:
-    if reason := _why_unfit(request):
+    """The observation, or the reason that this start cannot be used."""
+    engine = get_engine(request.engine)
+    if engine.calibrator is None:
+        fitted = " and ".join(each.title for each in all_engines() if each.calibrator)
+        return f"only {fitted} has fitted constants."
+    if reason := engine.calibrator.why_unusable(request):
         return reason
     if not figures.keys() - {"rank"}:
         return "no figure was measured."
+    ranked = RankFigures.of({"rank": 0} | figures)
     try:
-        problem = problem_of(request, config)
-    except RefusedSettingsError:
-        return "the model takes the settings for invalid."
+        request = engine.memory_model.prepare(request)
+        gpu, model = gpu_of(request), architecture_of(request, config)
+        if not model.is_exact:
+            return f"the structure of {model.name} is only guessed."
+        if not 0 <= ranked.rank < request.settings.device_count:
+            return "the figures are of a rank that the settings do not have."
+        return engine.calibrator.observe(
+            request, model, gpu, outcome, ranked, "rank" in figures, load_calibration()
+        )
     except KvscopeError as error:
         return str(error)
-    if not problem.model.is_exact:
-        return f"the structure of {problem.model.name} is only guessed."
-    ranked = RankFigures.of({"rank": 0} | figures)
-    if ranked.rank >= request.settings.device_count or ranked.rank < 0:
-        return "the figures are of a rank that the settings do not have."
-    observation = Observation(name, problem, outcome, ranked, "rank" in figures)
-    if _is_implausible(observation):
-        return "the pool is far from what the settings allow; check them, and the figures' units."
-    return observation
-
-
-def _is_implausible(observation: Observation) -> bool:
-    """No constant explains such a gap, and fitting one to it would spoil other predictions."""
-    stage = solve(observation.problem, load_calibration()).limiting_stage
-    room = observed_room(observation, stage.problem.block_bytes)
-    if room is None or stage.budget_bytes is None:
-        return False
-    limit = max(_LARGEST_GAP_BYTES, _LARGEST_GAP_SHARE * stage.budget_bytes)
-    is_overridden = observation.problem.request.settings.num_gpu_blocks_override is not None
-    return not is_overridden and abs(room - stage.available_bytes) > limit
 
 
 def _from_record(folder: RunFolder) -> Observation | str:
@@ -109,7 +83,7 @@ def _from_record(folder: RunFolder) -> Observation | str:
     if isinstance(request, str):
         return request
     config = load_config(str(folder.model_config)) if folder.model_config.exists() else None
-    return _observe(record.id, request, config, record.outcome, _limiting_figures(record))
+    return _observe(request, config, record.outcome, _limiting_figures(record))
 
 
 def _request_of(record: Record, folder: RunFolder) -> Request | str:
@@ -144,4 +118,4 @@ def _from_measurements(path: Path) -> Iterator[Observation | str]:
     for row in read_measurements(path):
         if isinstance(row, InputError):
             raise row
-        yield _observe(row.id, row.request, None, row.outcome, row.figures)
+        yield _observe(row.request, None, row.outcome, row.figures)

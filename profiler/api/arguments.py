@@ -19,11 +19,6 @@ def engines_with_logs() -> tuple[str, ...]:
     return ("vllm", "tgi")
 
 
-def emit_targets() -> dict[str, str | None]:
-    """What `plan --emit` can write, and the engine that each target needs."""
-    return {"vllm": "vllm", "tgi": "tgi", "sagemaker": "tgi", "scenario": None}
-
-
 def optional_path(path: str | Path | None) -> Path | None:
     return Path(path).expanduser() if path else None
 

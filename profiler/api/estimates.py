@@ -11,18 +11,23 @@ from profiler.architecture import checkpoint_bytes
 from profiler.core.constants import Calibration
 from profiler.core.errors import InputError, KvscopeError
 from profiler.core.json_lines import read_json_lines
-from profiler.core.prediction import Need, Prediction
+from profiler.core.prediction import Prediction
 from profiler.core.request import Request
 from profiler.core.units import GB
-from profiler.engines.vllm.serve_line import ServeLine, parse_serve_line
-from profiler.engines.vllm.sizing.problem import RefusedSettingsError
-from profiler.engines.vllm.sizing.solution import solve
+from profiler.core.value_types import DEFAULT_ENGINE
+from profiler.engines.base import CommandLine
+from profiler.engines.base.model import Need
+from profiler.engines.registry import ENGINES, all_engines, get_engine
 from profiler.estimate import load_calibration, read_request
-from profiler.estimate.prediction import problem_of, sizing_of
-from profiler.estimate.rules import kv_rule, need_of, parameter_rule, quoted_bytes_per_token
-from profiler.report.explanation import explanation_sections, steps_section
+from profiler.estimate.prediction import estimate_of
+from profiler.estimate.rules import kv_rule, parameter_rule, quoted_bytes_per_token
 from profiler.report.layout import Section
-from profiler.report.prediction import checkpoint_section, prediction_sections, rules_section
+from profiler.report.prediction import (
+    checkpoint_section,
+    explanation_sections,
+    prediction_sections,
+    rules_section,
+)
 
 _PARAMETER_COUNT = re.compile(
     r"(\d{1,15}(?:\.\d{1,9})?(?:e\d{1,2})?) ?(b|billion|m|million|t|)", re.I
@@ -117,29 +122,13 @@ def request_fields(
 
 
 def _engine_named_in(words: Sequence[str]) -> str | None:
-    return "tgi" if any("text-generation-launcher" in word for word in words) else None
+    return next((each.name for each in all_engines() if each.is_own_command(words)), None)
 
 
-def parse_command(words: Sequence[str], engine: str | None) -> ServeLine:
-    if engine is not None and engine.strip().lower() == "tgi":
-        from profiler.engines.tgi.sizing.line import respelled
-
-        words = respelled(words)
-    return parse_serve_line(words)
-
-
-def _need_and_explanation(
-    request: Request, calibration: Calibration
-) -> tuple[Need | None, list[Section]]:
-    """Settings that the engine refuses have neither."""
-    if request.engine != "vllm":
-        sizing = sizing_of(request, calibration=calibration)
-        return sizing.need, [steps_section("The sums", sizing.steps)] if sizing.steps else []
-    try:
-        solution = solve(problem_of(request), calibration)
-    except RefusedSettingsError:
-        return None, []
-    return need_of(solution), explanation_sections(solution, calibration)
+def parse_command(words: Sequence[str], engine: str | None) -> CommandLine:
+    """A wrong engine name is reported later, with the request's other faults."""
+    name = (engine or "").strip().lower()
+    return get_engine(name if name in ENGINES else DEFAULT_ENGINE).parse_command(words)
 
 
 def estimate(fields: dict[str, Any], options: EstimateOptions) -> Estimate:
@@ -156,10 +145,10 @@ def estimate(fields: dict[str, Any], options: EstimateOptions) -> Estimate:
     if not options.wants_rules:
         raise InputError("Name the GPU, as in --gpu h100, --gpu 24GiB or --gpu cpu.")
     request = read_request(fields | {"gpu": _ANY_GPU})
-    need, _ = _need_and_explanation(request, calibration)
-    if need is None:
-        raise InputError(str(estimator.predict(request, calibration=calibration).reason))
-    return _rules_for_model(need, None, options, calibration)
+    found = estimate_of(request, calibration=calibration)
+    if found.need is None:
+        raise InputError(str(found.prediction.reason))
+    return _rules_for_model(found.need, None, options, calibration)
 
 
 def estimate_file(
@@ -194,7 +183,8 @@ def _with_defaults(data: object, defaults: dict[str, Any]) -> object:
 
 
 def _estimate(request: Request, options: EstimateOptions, calibration: Calibration) -> Estimate:
-    prediction = estimator.predict(request, calibration=calibration)
+    found = estimate_of(request, calibration=calibration)
+    prediction, need = found.prediction, found.need
     data = {"model": request.model} | prediction.to_dict()
     sections = prediction_sections(request.model, prediction) if options.with_tables else []
     if prediction.ranks:
@@ -206,15 +196,13 @@ def _estimate(request: Request, options: EstimateOptions, calibration: Calibrati
             sections.append(checkpoint_section(checkpoint, prediction))
         elif options.fetch_headers:
             options.on_message(f"The safetensors headers of {request.model} could not be read.")
-    if options.explain or options.wants_rules:
-        need, explanation = _need_and_explanation(request, calibration)
-        if options.explain and explanation:
-            data["explanation"] = {section.title: section.rows for section in explanation}
-            sections += explanation
-        if options.wants_rules and need:
-            rules = _rules_for_model(need, need.device_bytes, options, calibration)
-            data |= rules.data
-            sections += rules.sections
+    if options.explain and (explanation := explanation_sections(found.explain())):
+        data["explanation"] = {section.title: section.rows for section in explanation}
+        sections += explanation
+    if options.wants_rules and need:
+        rules = _rules_for_model(need, need.device_bytes, options, calibration)
+        data |= rules.data
+        sections += rules.sections
     return Estimate(data, sections)
 
 

@@ -5,14 +5,13 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from profiler.analysis.plan import Plan, ask, make_plan
-from profiler.analysis.plan.asking import offers_for
-from profiler.api.arguments import OnMessage, emit_targets, ignore
+from profiler.analysis.plan.asking import engine_of_target, offers_for
+from profiler.api.arguments import OnMessage, ignore
 from profiler.api.estimates import parse_command
 from profiler.core.errors import InputError
 from profiler.core.request import Request
 from profiler.estimate import load_calibration, read_request
 from profiler.estimate.rules import quoted_bytes_per_token
-from profiler.hardware.offers import Offer
 
 
 def plan_request(
@@ -40,19 +39,11 @@ def plan_request(
 
 
 def _engine_for_target(engine: str | None, target: str | None) -> str | None:
-    needed = emit_targets().get(target or "")
+    needed = engine_of_target(target) if target else None
     engine = engine.strip().lower() if engine else needed
     if needed not in (None, engine):
         raise InputError(f"--emit {target} is for {needed}. Leave out --engine.")
     return engine
-
-
-def _offers_for_target(offers: Sequence[Offer], target: str | None) -> Sequence[Offer]:
-    if target == "sagemaker":
-        from profiler.report.emit.sagemaker import on_sagemaker
-
-        return on_sagemaker(offers)
-    return offers
 
 
 def plan(
@@ -81,12 +72,13 @@ def plan(
     for note in notes:
         on_message(note)
     quoted = quoted_bytes_per_token(kv_quote) if kv_quote else None
-    return make_plan(question, _offers_for_target(offers, target), quoted)
+    deployment = question.planner.targets.get(target or "")
+    return make_plan(question, deployment.select_offers(offers) if deployment else offers, quoted)
 
 
 def emit(result: Plan, target: str, on_message: OnMessage = ignore) -> str:
     """Return the first option as a deployment, or as a scenario that verifies it."""
-    from profiler.report.emit import emit as write_option  # it loads the YAML library
+    from profiler.report.deployment import emit as write_option  # it loads the YAML library
 
     if not result.options:
         raise InputError("No option fits, so there is nothing to emit. Try a change listed above.")

@@ -93,6 +93,13 @@ class Context(NamedTuple):
     """Before the model's context was extended."""
 
 
+class ContextLimits(NamedTuple):
+    default: int
+    """What an unset max_model_len becomes."""
+    longest: int | None
+    """The most that the engine accepts; None if there is no limit."""
+
+
 Mixer = Attention | LatentAttention | StateSpace
 Mlp = DenseMlp | Moe
 
@@ -170,3 +177,13 @@ class Architecture:
     @cached_property
     def distinct_layers(self) -> tuple[Layer, ...]:
         return tuple({id(layer): layer for layer in self.layers}.values())
+
+    def context_limits(
+        self, scales_yarn: bool = False, prefers_short: bool = True
+    ) -> ContextLimits:
+        """Engines have differed on YaRN's factor, and on which of LongRoPE's lengths is usual."""
+        context = self.context
+        is_unscaled = context.rope_type == "yarn" and not scales_yarn
+        longest = context.stated if is_unscaled else context.scaled
+        default = context.original if context.rope_type == "longrope" and prefers_short else None
+        return ContextLimits(default or longest or self.max_model_len, longest)

@@ -1,11 +1,10 @@
 """`kvscope plan`."""
 
 from pathlib import Path
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated
 
 from typer import BadParameter, Context, Option
 
-from profiler.api.arguments import emit_targets
 from profiler.cli.options import (
     CalibrationFile,
     CompileCache,
@@ -20,8 +19,6 @@ from profiler.cli.options import (
 from profiler.cli.output import print_json, print_sections, say, terminal_width
 from profiler.core.errors import InputError
 from profiler.report.layout import to_text
-
-_Target: TypeAlias = Literal[tuple(emit_targets())]  # type: ignore[valid-type]
 
 
 def _positive(value: float | None) -> float | None:
@@ -82,10 +79,11 @@ def plan(
     env: Env = None,
     kv_quote: KvQuote = None,
     target: Annotated[
-        _Target | None,
+        str | None,
         Option(
             "--emit",
-            case_sensitive=False,
+            metavar="vllm|tgi|sagemaker|scenario",
+            parser=str.lower,
             help="Print a deployment for the first option, or a scenario that verifies it.",
         ),
     ] = None,

@@ -75,6 +75,23 @@ class Figures:
 
 FIGURE_NAMES = tuple(each.name for each in fields(Figures))
 
+LABELS = {
+    "weights_bytes": "weights",
+    "activation_bytes": "activation",
+    "non_torch_bytes": "non-torch",
+    "cuda_graph_bytes": "graphs",
+    "cuda_graph_estimate_bytes": "graph estimate",
+    "kv_cache_bytes": "KV pool",
+    "kv_cache_blocks": "KV blocks",
+    "kv_cache_tokens": "KV tokens",
+    "max_concurrency": "concurrency",
+    "kv_cache_used_peak_bytes": "KV used",
+    "device_peak_bytes": "peak",
+    "budget_bytes": "budget",
+    "kv_bytes_per_token": "KV per token",
+    "limit": "limit",
+}
+"""What a report calls each figure."""
 RESIDENT = ("weights_bytes", "non_torch_bytes", "cuda_graph_bytes", "kv_cache_bytes")
 """What stays on a device. The activation is headroom, which need not be in use at any moment."""
 

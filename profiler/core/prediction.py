@@ -1,11 +1,28 @@
 """The analytical model's answer."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple
+from enum import StrEnum
+from typing import Any
 
 from profiler.core.figures import Figures, Outcome, RankFigures
+from profiler.core.value_types import DEFAULT_ENGINE
 
-MAY_NOT_START = "At the low end of the interval, it does not start."
+
+class RiskKind(StrEnum):
+    MAY_NOT_START = "may_not_start"
+    """It is predicted to start, but does not at the low end of the interval."""
+    TIGHT_WARMUP = "tight_warmup"
+    """So little stays free that fragmentation can fail the warm-up."""
+    UNMODELLED_MEMORY = "unmodelled_memory"
+    """An argument takes memory that the figures leave out."""
+
+
+@dataclass(frozen=True)
+class Risk:
+    """A warning that a program may need to act on."""
+
+    kind: RiskKind
+    message: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +47,7 @@ class Prediction:
     """The largest max_model_len that the predicted pool and the model allow."""
     is_calibrated: bool = False
     """Whether the constants were fitted on this very release, GPU and layout."""
-    engine: str = "vllm"
+    engine: str = DEFAULT_ENGINE
     engine_version: str | None = None
     gpu: str | None = None
     gpu_total_bytes: int | None = None
@@ -39,54 +56,12 @@ class Prediction:
     ranks: tuple[RankFigures, ...] = ()
     baselines: Baselines | None = None
     warnings: tuple[str, ...] = ()
+    risks: tuple[Risk, ...] = ()
+    """Each has its message among the warnings too."""
+
+    def risk(self, *kinds: RiskKind) -> Risk | None:
+        return next((each for each in self.risks if each.kind in kinds), None)
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for `json.dumps`."""
         return asdict(self)
-
-
-class Need(NamedTuple):
-    """What serving one request of full length takes, on all ranks together."""
-
-    parameters: int
-    bits: int
-    context: int
-    kv_bytes_per_token: int
-    """Of the whole model, as the rule's users would look it up."""
-    device_bytes: int
-    """By our model."""
-
-    @property
-    def linear_kv_bytes(self) -> int:
-        return self.kv_bytes_per_token * self.context
-
-
-class Step(NamedTuple):
-    """One line of `--explain`."""
-
-    term: str
-    formula: str
-    result: str
-
-
-class Room(NamedTuple):
-    """How near a start comes to each way of failing, in bytes on the fullest device."""
-
-    loaded: int
-    """Free once the weights are in; negative if they do not fit."""
-    activation: int
-    spare: int
-    """Free at the peak, with the pool and the graphs in place."""
-    pool: int = 0
-    request: int = 0
-    """What one request of full length takes of the pool."""
-
-
-class Sizing(NamedTuple):
-    """A prediction, with what the rules of thumb, `--explain` and a diagnosis need."""
-
-    prediction: Prediction
-    need: Need | None = None
-    """None where the engine refuses the settings."""
-    steps: tuple[Step, ...] = ()
-    room: Room | None = None

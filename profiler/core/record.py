@@ -1,8 +1,10 @@
 """The result of one run: what the evidence means."""
 
 from datetime import datetime
+from functools import cache
 from typing import Literal
 
+from packaging.version import InvalidVersion, Version
 from pydantic import Field, JsonValue
 
 from profiler.core.diagnosis import Diagnosis, FailureDetails
@@ -14,6 +16,14 @@ from profiler.core.search import SearchStep
 from profiler.core.spec import Workload
 from profiler.core.value_types import Data
 from profiler.core.watch import Watch
+
+
+@cache
+def _release(version: str | None) -> Version | None:
+    try:
+        return Version(Version(version or "").base_version)
+    except InvalidVersion:
+        return None
 
 
 class PhaseMemory(Data):
@@ -112,6 +122,15 @@ class Record(Data):
     thresholds: dict[str, str] = Field(default_factory=dict)
     """By figure, what the scenario lets `compare` pass."""
     search: SearchStep | None = None
+
+    def setting(self, name: str) -> JsonValue:
+        """As the engine resolved it, or else as it was asked for."""
+        return self.effective_settings.get(name, self.settings.get(name))
+
+    @property
+    def release(self) -> Version | None:
+        """A development build counts as the release that it leads to."""
+        return _release(self.engine_version)
 
     @property
     def on_cpu(self) -> bool:

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 from profiler.core.errors import InputError, did_you_mean
 
 if TYPE_CHECKING:
+    from profiler.core.record import Record
     from profiler.engines.base import Engine
+    from profiler.engines.base.model import Accounting
 
 ENGINES = {
     "vllm": "profiler.engines.vllm.engine:Vllm",
@@ -27,3 +29,7 @@ def get_engine(name: str) -> "Engine":
 
 def all_engines() -> "list[Engine]":
     return [get_engine(name) for name in ENGINES]
+
+
+def accounting_of(record: "Record") -> "Accounting":
+    return get_engine(record.engine).memory_model.accounting(record)

@@ -1,4 +1,4 @@
-"""From a request to a prediction, with intervals; and the rules of thumb."""
+"""From a request to a prediction; the calibration file; and the rules of thumb."""
 
 from profiler.estimate.calibration_file import load_calibration
 from profiler.estimate.prediction import predict

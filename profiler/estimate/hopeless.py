@@ -5,7 +5,7 @@ from profiler.core.constants import Calibration
 from profiler.core.figures import Outcome
 from profiler.core.prediction import Prediction
 from profiler.core.request import Request
-from profiler.engines.vllm.releases import NEWEST_RELEASE, release_of
+from profiler.engines.registry import get_engine
 from profiler.estimate.prediction import architecture_of
 from profiler.estimate.run_request import predict_run
 
@@ -24,15 +24,15 @@ _CHOSEN_BY_THE_CARD = ("max_num_seqs", "max_num_batched_tokens")
 def why_hopeless(
     request: Request, config: Config | None, calibration: Calibration | None = None
 ) -> str | None:
-    """None if it may start, or if the model cannot be sure. Only vLLM's intervals are measured."""
+    """None if it may start, or if the model cannot be sure."""
     version = request.engine_version
-    if request.engine != "vllm" or not version or release_of(version) > release_of(NEWEST_RELEASE):
+    if not (version and get_engine(request.engine).memory_model.has_measured_intervals(version)):
         return None
     prediction, _ = predict_run(request, config, calibration)
     if prediction is None or prediction.outcome not in _CERTAIN:
         return None
     if request.extra_args or not architecture_of(request, config).is_exact:
-        return None  # a flag such as --cpu-offload-gb can make room that the model knows nothing of
+        return None  # a flag can make room that the model knows nothing of
     kinder, _ = predict_run(_with_more_room(request, prediction), config, calibration)
     if kinder is None or kinder.outcome not in _CERTAIN:
         return None

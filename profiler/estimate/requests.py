@@ -4,17 +4,18 @@ import json
 
 from profiler.core.request import Request, parse_request
 from profiler.core.settings import SETTING_NAMES, canonical_name
-from profiler.engines.vllm.serve_line import effect_of
+from profiler.core.value_types import DEFAULT_ENGINE
+from profiler.engines.registry import get_engine
 
 
 def read_request(data: object) -> Request:
-    """A vLLM argument among the settings that we know of but do not model is taken as its flag."""
+    """An argument of the default engine that is not one of our settings is taken as its flag."""
     if not isinstance(data, dict) or not isinstance(data.get("settings"), dict):
         return parse_request(data)
     settings, flags = {}, []
     for key, value in data["settings"].items():
         name = canonical_name(str(key))
-        if name in SETTING_NAMES or effect_of(name) == "unknown":
+        if name in SETTING_NAMES or not get_engine(DEFAULT_ENGINE).has_argument(name):
             settings[key] = value
         elif value is not None and value is not False:
             flags.append(f"--{name.replace('_', '-')}")

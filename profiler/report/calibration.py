@@ -1,8 +1,9 @@
 """What `kvscope calibrate` prints."""
 
 from profiler.analysis.calibrate import Calibrated, Error
+from profiler.core.figures import LABELS
 from profiler.report.layout import Section
-from profiler.report.text import LABELS, UNKNOWN
+from profiler.report.text import UNKNOWN
 
 _STAGES = {"before": "before", "after": "after", "held_out": "held out"}
 _MOST_SETUPS_NAMED = 3

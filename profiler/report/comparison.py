@@ -13,12 +13,12 @@ from profiler.analysis.compare.causes import LOG_STEP_BYTES, ROUNDING_BYTES
 from profiler.analysis.compare.differences import Difference
 from profiler.analysis.compare.repeats import Repeats
 from profiler.analysis.compare.verdict import Movement
-from profiler.core.figures import FIGURE_NAMES, Outcome
+from profiler.core.figures import FIGURE_NAMES, LABELS, Outcome
 from profiler.core.thresholds import CAPACITY
 from profiler.core.units import format_bytes
 from profiler.report.export import GateFormat
 from profiler.report.layout import Section, runs_section, to_markdown, to_text, with_content
-from profiler.report.text import LABELS, numbered_remarks, printable, show_figure, show_value
+from profiler.report.text import numbered_remarks, printable, show_figure, show_value
 
 CAUSE_LABELS = {
     "budget": "budget",

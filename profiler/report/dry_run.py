@@ -3,9 +3,9 @@
 import shlex
 from typing import Any
 
-from profiler.core.figures import Figures
+from profiler.core.figures import LABELS, Figures
 from profiler.report.layout import Section, runs_section
-from profiler.report.text import LABELS, UNKNOWN, numbered_remarks, show_figure
+from profiler.report.text import UNKNOWN, numbered_remarks, show_figure
 from profiler.runner.plan import Plan
 from profiler.runner.planned_run import PlannedRun
 

@@ -10,6 +10,7 @@ from profiler.core.figures import FIGURE_NAMES, Figures, RankFigures
 from profiler.core.prediction import Baselines
 from profiler.core.record import Record, WorkloadResult
 from profiler.core.settings import SETTING_NAMES
+from profiler.engines.registry import accounting_of
 from profiler.report.graph_overhead import graph_overheads
 from profiler.report.text import show_value
 
@@ -40,7 +41,7 @@ def _every_rank(record: Record) -> list[RankFigures]:
 
 def observed_need_bytes(record: Record) -> int | None:
     """On all ranks together, with a pool cut down to one request of full length."""
-    if record.engine == "transformers" and record.observed.max_concurrency != 1:
+    if not accounting_of(record).reserves_pool and record.observed.max_concurrency != 1:
         return None  # its activation grows with the batch, and was not measured for one request
     total = 0.0
     for rank in _every_rank(record):

@@ -9,6 +9,7 @@ from statistics import median
 from profiler.core.figures import Outcome, Phase
 from profiler.core.record import Record
 from profiler.core.settings import GRAPH_SETTINGS
+from profiler.engines.registry import accounting_of
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,8 @@ def graph_overheads(records: Sequence[Record]) -> list[GraphOverhead]:
 
     def overhead(record: Record) -> GraphOverhead:
         failed_capture = (
-            record.engine == "transformers" and record.observed.cuda_graph_bytes is None
+            accounting_of(record).always_states_graph_bytes
+            and record.observed.cuda_graph_bytes is None
         )
         if record.on_cpu or _has_graphs_off(record) or failed_capture:
             return GraphOverhead()
@@ -57,7 +59,7 @@ def _idle_bytes_outside_pool(record: Record) -> int | None:
     """Whether graphs come on top of the pool or out of it depends on the release."""
     idle = next((phase.end_bytes for phase in record.phases if phase.phase is Phase.IDLE), None)
     pool = record.observed.kv_cache_bytes
-    if record.engine == "tgi":  # its graphs come on top, and only runs with equal pools are matched
+    if accounting_of(record).states_only_tokens:  # then only runs with equal pools are matched
         pool = 0 if record.observed.kv_cache_tokens else None
     if record.outcome is not Outcome.OK or idle is None or pool is None:
         return None
@@ -72,7 +74,7 @@ def _all_but_graphs(record: Record) -> str:
     if not settings.get("enforce_eager"):
         settings.pop("enforce_eager", None)
     context = [record.model, record.engine, record.engine_version, record.gpu, record.extra_args]
-    tokens = record.observed.kv_cache_tokens if record.engine == "tgi" else None
+    tokens = record.observed.kv_cache_tokens if accounting_of(record).states_only_tokens else None
     return json.dumps(
         [*context, settings, record.env, record.compile_cache, tokens], sort_keys=True
     )

@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from profiler.analysis.compare.history import FIGURES, History, Point, histories
+from profiler.core.figures import LABELS
 from profiler.core.thresholds import CAPACITY
 from profiler.report.comparison import capacity_change, name_of, show_difference, signed
 from profiler.report.layout import Section
-from profiler.report.text import LABELS, show_figure
+from profiler.report.text import show_figure
 from profiler.store import Found
 
 _MARK = "*"

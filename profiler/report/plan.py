@@ -7,7 +7,7 @@ from profiler.analysis.plan import Plan, Trial
 from profiler.analysis.plan.question import RulePick
 from profiler.analysis.plan.trial import UNKNOWN_CAPABILITY
 from profiler.core.units import GB, GIB
-from profiler.core.value_types import ENGINE_TITLES
+from profiler.engines.registry import get_engine
 from profiler.report.layout import Section, with_content
 from profiler.report.text import UNKNOWN, numbered_remarks, show_value
 
@@ -15,7 +15,7 @@ from profiler.report.text import UNKNOWN, numbered_remarks, show_value
 def plan_sections(plan: Plan) -> list[Section]:
     question, request = plan.question, plan.question.request
     title = (
-        f"{request.model} on {ENGINE_TITLES[request.engine]} {request.engine_version}: "
+        f"{request.model} on {get_engine(request.engine).title} {request.engine_version}: "
         f"{question.concurrency:,} × {question.context:,} tokens"
     )
     cheapest = {(each.offer.gpu, each.offer.gpu_count): each for each in reversed(plan.options)}

@@ -1,14 +1,17 @@
 """A prediction, as `kvscope estimate` prints it."""
 
+from collections.abc import Iterable
+
 from profiler.architecture import Checkpoint
 from profiler.core.constants import Calibration, Setup
-from profiler.core.figures import Outcome
+from profiler.core.figures import LABELS, Outcome
 from profiler.core.prediction import Prediction
 from profiler.core.units import GB, format_bytes
-from profiler.core.value_types import ENGINE_TITLES
+from profiler.engines.base.model import Explanation
+from profiler.engines.registry import get_engine
 from profiler.estimate.rules import KV_RULE_FACTOR, PARAMETER_RULE_FACTOR, kv_rule, parameter_rule
 from profiler.report.layout import Section
-from profiler.report.text import LABELS, show_figure, show_value
+from profiler.report.text import show_figure, show_value
 
 _ROWS = (
     "budget_bytes",
@@ -47,7 +50,7 @@ def prediction_sections(model: str, prediction: Prediction) -> list[Section]:
         device = f"{count}{device} ({format_bytes(prediction.gpu_total_bytes)})"
     settings = prediction.settings
     shown = (f"{name}={show_value(settings[name])}" for name in _SHOWN_SETTINGS if name in settings)
-    engine = f"{ENGINE_TITLES[prediction.engine]} {prediction.engine_version or ''}".strip()
+    engine = f"{get_engine(prediction.engine).title} {prediction.engine_version or ''}".strip()
     sections = [
         Section(f"{model} on {device}, {engine}", lines=[" ".join(shown), _verdict(prediction)]),
         _figures(prediction),
@@ -90,6 +93,13 @@ def _stages(prediction: Prediction) -> Section:
             for index, stage in enumerate(stages if len(stages) > 1 else ())
         ],
     )
+
+
+def explanation_sections(tables: Iterable[Explanation]) -> list[Section]:
+    return [
+        Section(each.title, each.header, each.rows, text_columns=frozenset({0, 1}))
+        for each in tables
+    ]
 
 
 def checkpoint_section(checkpoint: Checkpoint, prediction: Prediction) -> Section:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import pandas as pd
 
-from profiler.core.figures import FIGURE_NAMES, RESIDENT, Outcome
+from profiler.core.figures import FIGURE_NAMES, LABELS, RESIDENT, Outcome
 from profiler.core.record import Record
 from profiler.core.units import GIB, MIB, format_bytes
 from profiler.core.watch import Watch
@@ -13,7 +13,6 @@ from profiler.report.frame import baseline_errors, figure_frame, observed_need_b
 from profiler.report.graph_overhead import graph_overheads
 from profiler.report.layout import Section, facts_of, runs_section, with_content
 from profiler.report.text import (
-    LABELS,
     UNKNOWN,
     numbered_remarks,
     show_error,

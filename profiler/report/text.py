@@ -11,22 +11,6 @@ from typing import Any, TextIO
 from profiler.core.units import format_bytes
 
 UNKNOWN = "-"
-LABELS = {
-    "weights_bytes": "weights",
-    "activation_bytes": "activation",
-    "non_torch_bytes": "non-torch",
-    "cuda_graph_bytes": "graphs",
-    "cuda_graph_estimate_bytes": "graph estimate",
-    "kv_cache_bytes": "KV pool",
-    "kv_cache_blocks": "KV blocks",
-    "kv_cache_tokens": "KV tokens",
-    "max_concurrency": "concurrency",
-    "kv_cache_used_peak_bytes": "KV used",
-    "device_peak_bytes": "peak",
-    "budget_bytes": "budget",
-    "kv_bytes_per_token": "KV per token",
-    "limit": "limit",
-}
 
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")

@@ -13,11 +13,8 @@ from profiler.core.figures import Outcome
 from profiler.core.record import Record
 from profiler.core.search import Search, SearchStep
 from profiler.core.units import counted
-from profiler.engines.vllm.releases import NEWEST_RELEASE
-from profiler.engines.vllm.sizing.budget import longest_context
-from profiler.engines.vllm.sizing.problem import RefusedSettingsError
-from profiler.engines.vllm.weights import context_limits
-from profiler.estimate.prediction import architecture_of, problem_of
+from profiler.engines.registry import accounting_of
+from profiler.estimate.prediction import architecture_of, gpu_of
 from profiler.runner.planned_run import PlannedRun
 
 _CONTEXT = "max_model_len"
@@ -55,12 +52,12 @@ def _range(run: PlannedRun, search: Search) -> tuple[int, int]:
 
 
 def _models_length(run: PlannedRun) -> int | None:
-    if run.config is None or run.spec.env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") == "1":
+    if run.config is None:
         return None
-    version = run.choice.version if run.spec.engine.name == "vllm" else None
     with suppress(InputError):
-        model = architecture_of(run.request(), run.config)
-        return context_limits(model, version or NEWEST_RELEASE).longest
+        request = run.request()
+        model = architecture_of(request, run.config)
+        return run.engine.memory_model.context_limits(request, model).longest
     return None
 
 
@@ -134,15 +131,24 @@ def _hint(run: PlannedRun, record: Record, setting: str) -> int | None:
         if setting == _CONTEXT:
             return facts.longest or facts.details.model_limit_tokens
         return facts.details.state_blocks
-    if setting != _CONTEXT or record.engine == "transformers":
+    if setting != _CONTEXT or not accounting_of(record).reserves_pool:
         return None
-    if record.engine == "vllm" and run.config and (blocks := record.observed.kv_cache_blocks):
-        with suppress(InputError, RefusedSettingsError):
-            request = run.request()
-            if size := record.effective_settings.get("block_size"):
-                request = request.replace(settings=request.settings.replace(block_size=size))
-            return longest_context(problem_of(request, run.config), blocks)
+    if longest := _longest_in_pool(run, record):
+        return longest
     return capacity.tokens if (capacity := capacity_of(record)) else None
+
+
+def _longest_in_pool(run: PlannedRun, record: Record) -> int | None:
+    blocks, memory_model = record.observed.kv_cache_blocks, run.engine.memory_model
+    if not (blocks and run.config):
+        return None
+    with suppress(InputError):
+        request = memory_model.prepare(run.request())
+        if size := record.effective_settings.get("block_size"):
+            request = request.replace(settings=request.settings.replace(block_size=size))
+        model = architecture_of(request, run.config)
+        return memory_model.longest_context(request, model, gpu_of(request), blocks)
+    return None
 
 
 def _conclusion(bracket: _Bracket, search: Search, last: int) -> str:

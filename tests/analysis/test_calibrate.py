@@ -12,9 +12,9 @@ from profiler.core.errors import InputError
 from profiler.engines.vllm.sizing.constants import CONSTANTS
 from profiler.estimate import load_calibration, predict, read_request
 from profiler.estimate.calibration_file import calibration_text
-from profiler.estimate.prediction import problem_of
 from profiler.scenario import load_scenario
 from tests.support.cli import ROOT
+from tests.support.vllm_model import problem_of
 
 MIB = 2**20
 TYPICAL = {

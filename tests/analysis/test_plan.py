@@ -11,7 +11,7 @@ from profiler.analysis.plan.asking import offers_for
 from profiler.analysis.plan.roofline import bounds_of
 from profiler.analysis.plan.trial import try_settings
 from profiler.core.errors import InputError
-from profiler.core.prediction import MAY_NOT_START
+from profiler.core.prediction import RiskKind
 from profiler.core.settings import Settings
 from profiler.estimate import load_calibration, predict, read_request
 from profiler.hardware import find_gpu
@@ -121,7 +121,7 @@ def test_the_short_cuts_lose_no_fit(asked, offer):
         try_settings(asked, offer, common.replace(**layout, **batch))
         for common in fitting._precisions(asked, offer)
         for layout in fitting._layouts(asked, offer.gpu_count)
-        for batch in fitting._batches(asked, only_leanest=False)
+        for batch in asked.planner.batch_limits(asked.demand, only_smallest=False)
     )
     assert fitting.fit(asked, offer).fits == any(each.fits for each in every)
 
@@ -135,9 +135,9 @@ def test_what_fits_only_as_predicted_is_no_option():
 
 def test_a_start_of_tgi_that_may_fail_is_no_option():
     asked = question("Qwen/Qwen3-8B", 8000, request={"engine": "tgi"})
-    assert on("l4", 1, asked).objection == MAY_NOT_START
+    assert on("l4", 1, asked).risk is RiskKind.MAY_NOT_START
     for option in make_plan(asked, INSTANCES).options:
-        assert MAY_NOT_START not in option.prediction.warnings
+        assert option.prediction.risk(RiskKind.MAY_NOT_START) is None
 
 
 def test_a_tight_warm_up_gets_room_unless_the_utilization_is_given():

@@ -7,8 +7,8 @@ import sys
 import botocore.session
 import pytest
 
+from profiler.engines.tgi.deployment import on_sagemaker
 from profiler.hardware.offers import shipped_hardware
-from profiler.report.emit.sagemaker import on_sagemaker
 from tests.support.cli import ROOT
 from tests.support.models import LLAMA
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from profiler.engines.vllm.sizing.solution import solve
 from profiler.estimate import load_calibration, predict, read_request
-from profiler.estimate.prediction import problem_of
+from tests.support.vllm_model import problem_of
 
 GIB = 2**30
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=80)

@@ -11,7 +11,7 @@ from profiler import api
 from profiler.capture.install import choose_engine, ensure_installed
 from profiler.core.spec import EngineSpec
 from profiler.engines.transformers.launch import CHILD
-from profiler.engines.transformers.sizing import CHECKED_FAMILIES
+from profiler.engines.transformers.memory_model import CHECKED_FAMILIES
 from tests.support.models import tiny_config
 
 pytestmark = pytest.mark.slow

@@ -2,10 +2,9 @@
 
 from typing import NamedTuple
 
-from profiler.analysis.compare.asked import release_order
 from profiler.core.figures import Figures
 from profiler.core.record import Record
-from profiler.engines.vllm.releases import Traits, traits_of
+from profiler.engines.registry import accounting_of
 
 _LOGGED_STEP = 0.01
 """A log prints the concurrency to two decimals."""
@@ -16,11 +15,6 @@ class Capacity(NamedTuple):
     tokens: int
     resolution: float = 0
     """The smallest change that the evidence can show."""
-
-
-def traits_at(record: Record) -> Traits:
-    """Those of the oldest release where the version is unknown, or the engine is another."""
-    return traits_of(str(release_order(record.engine_version if record.engine == "vllm" else None)))
 
 
 def full_length(record: Record) -> int | None:
@@ -43,8 +37,7 @@ def capacity_of(record: Record) -> Capacity | None:
 
 def counts_only_blocks(record: Record) -> bool:
     """The oldest releases log nothing else, and give every layer the same blocks."""
-    is_old = record.engine_version is not None and not traits_at(record).groups_layers
-    return record.engine == "vllm" and is_old and not record.observed.kv_cache_tokens
+    return accounting_of(record).states_only_blocks and not record.observed.kv_cache_tokens
 
 
 def like_capacities(base: Record, new: Record) -> tuple[Capacity | None, Capacity | None]:
@@ -92,7 +85,7 @@ def _block_size(record: Record) -> int:
 
 def _count_alike(base: Record, new: Record) -> bool:
     """From vLLM 0.21 the count of a uniform model leaves the padding out."""
-    rules = {traits_at(each).logs_tokens_from_concurrency for each in (base, new)}
+    rules = {accounting_of(each).leaves_padding_out_of_tokens for each in (base, new)}
     is_same_rule = len(rules) == 1 or not (_padding(base) or _padding(new))
     return is_same_rule and count_is_capacity(base) and count_is_capacity(new)
 

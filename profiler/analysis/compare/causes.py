@@ -11,10 +11,10 @@ from profiler.analysis.compare.capacity import (
     Capacity,
     count_is_capacity,
     counts_only_blocks,
-    traits_at,
 )
 from profiler.core.record import Record
 from profiler.core.units import GIB
+from profiler.engines.registry import accounting_of
 
 CAUSES = (
     "budget",
@@ -84,26 +84,15 @@ def split_change(base: Record, new: Record, old: Capacity, now: Capacity, shifts
     return Split(tokens, rates if rates and rates[0] != rates[1] else None)
 
 
-def _setting(record: Record, name: str) -> object:
-    return record.effective_settings.get(name, record.settings.get(name))
-
-
 def _fixed_pool(record: Record) -> dict[str, object]:
-    return {name: value for name in _FIXED_POOL if (value := _setting(record, name))}
-
-
-def _is_extensible(record: Record) -> bool:
-    is_off = _setting(record, "enable_extensible_kv_cache") is False
-    return traits_at(record).has_extensible_kv_cache and not (is_off or record.on_cpu)
+    return {name: value for name in _FIXED_POOL if (value := record.setting(name))}
 
 
 def _share(record: Record) -> float | None:
     """Of the device's total, as asked for or by that release's default."""
-    if isinstance(asked := _setting(record, "gpu_memory_utilization"), int | float):
+    if isinstance(asked := record.setting("gpu_memory_utilization"), int | float):
         return asked
-    if record.engine != "vllm" or record.engine_version is None:
-        return None
-    return 1.0 if _is_extensible(record) else traits_at(record).utilization
+    return accounting_of(record).default_utilization
 
 
 def _budgets(base: Record, new: Record) -> tuple[int | None, int | None]:
@@ -127,11 +116,11 @@ def _total(record: Record) -> float | None:
 
 def _graph_charge(record: Record, budget: int | None) -> int | None:
     """Graphs cost capacity only in releases that take them, or a guess at them, from the budget."""
-    observed, traits = record.observed, traits_at(record)
-    are_off = _setting(record, "enforce_eager") or _setting(record, "cudagraph_mode") == "NONE"
+    observed, accounting = record.observed, accounting_of(record)
+    are_off = record.setting("enforce_eager") or record.setting("cudagraph_mode") == "NONE"
     if are_off or record.on_cpu:
         return 0
-    if _is_extensible(record):
+    if accounting.subtracts_graphs:
         return observed.cuda_graph_bytes
     estimate = observed.cuda_graph_estimate_bytes
     parts = [
@@ -142,9 +131,7 @@ def _graph_charge(record: Record, budget: int | None) -> int | None:
     ]
     if estimate and budget and None not in parts:  # a variable can switch it, so the sum decides
         return estimate if budget - sum(filter(None, parts)) > estimate / 2 else 0
-    switch = record.env.get("VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS")
-    is_charged = traits.subtracts_graph_estimate if switch is None else switch != "0"
-    return (estimate or 0) if is_charged else 0
+    return (estimate or 0) if accounting.subtracts_graph_estimate else 0
 
 
 def _rates(base: Record, new: Record, old: Capacity, now: Capacity) -> tuple[float, float] | None:

@@ -1,81 +1,52 @@
 """Judges changes with the analytical model, corrected for what the failed start showed."""
 
-from collections.abc import Mapping
-from types import MappingProxyType
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from profiler.analysis.diagnose.by_figures import SLACK_BYTES, is_within_free_memory
-from profiler.analysis.diagnose.facts import LATE_FAILURES, POOL_FAILURES, Facts
-from profiler.analysis.diagnose.levers import FIXED_POOL, LENGTH, SHARE
 from profiler.architecture import Architecture, Config
 from profiler.core.constants import Calibration
 from profiler.core.errors import KvscopeError
 from profiler.core.figures import Outcome
-from profiler.core.prediction import Room
 from profiler.core.request import Request
-from profiler.engines.vllm.sizing.problem import RefusedSettingsError
-from profiler.engines.vllm.sizing.solution import solve
-from profiler.estimate.intervals import TIGHT_SHARE_OF_PEAK
-from profiler.estimate.prediction import architecture_of, problem_of, sizing_of
+from profiler.engines.base.fixes import (
+    LATE_FAILURES,
+    POOL_FAILURES,
+    Facts,
+    Fixes,
+)
+from profiler.engines.base.model import FRAGMENTED_SHARE_OF_PEAK, Estimate, Headroom
+from profiler.estimate.prediction import architecture_of, estimate_of, gpu_of
 
 _MODEL_ERROR_SHARE = 0.02
 """Of the device. It is kept free after a change whose effect only the model can tell."""
 _UNSEEN_SHORTFALL_SHARE = 0.25
 """Of a request, where a pool was too small and nothing says by how much."""
-_MOVE_ONLY_THE_POOL = {LENGTH, SHARE, FIXED_POOL, "kv_cache_dtype"}
+_MOVE_ONLY_THE_POOL = {
+    "max_model_len",
+    "gpu_memory_utilization",
+    "kv_cache_memory_bytes",
+    "kv_cache_dtype",
+}
 _ORDER = (Outcome.OOM_LOAD, Outcome.OOM_PROFILE, *POOL_FAILURES, *LATE_FAILURES)
-
-
-class Forecast(NamedTuple):
-    outcome: Outcome | None
-    room: Room | None = None
-    """None where the engine refuses the settings."""
-    settings: Mapping[str, Any] = MappingProxyType({})
-    total: int = 0
-    capability: float | None = None
 
 
 class Model(NamedTuple):
     request: Request
     config: Config
-    calibration: Calibration
+    calibration: Calibration | None
+    fixes: Fixes
 
     @property
     def architecture(self) -> Architecture:
         return architecture_of(self.request, self.config)
 
-    def forecast(self, changes: dict[str, Any]) -> Forecast:
-        try:
-            request = changed(self.request, changes)
-            return self._of_vllm(request) if request.engine == "vllm" else self._of_other(request)
-        except RefusedSettingsError:
-            return Forecast(Outcome.INVALID_SETTINGS)
-        except (KvscopeError, ValueError):
-            return Forecast(None)
-
-    def _of_vllm(self, request: Request) -> Forecast:
-        solution = solve(problem_of(request, self.config), self.calibration)
-        resolved, gpu = solution.problem.resolved, solution.problem.resolved.gpu
-        device = (gpu.total_bytes, gpu.compute_capability) if gpu else ()
-        return Forecast(solution.outcome, solution.room(), resolved.settings(), *device)
-
-    def _of_other(self, request: Request) -> Forecast:
-        sizing = sizing_of(request, self.config, self.calibration)
-        prediction, room = sizing.prediction, sizing.room
-        total, figures = prediction.gpu_total_bytes or 0, prediction.predicted
-        if room is None and total and figures.weights_bytes:
-            loaded = total - figures.weights_bytes - (figures.non_torch_bytes or 0)
-            spare = total - figures.device_peak_bytes if figures.device_peak_bytes else loaded
-            room = Room(loaded, loaded - spare, spare)
-        return Forecast(prediction.outcome, room, prediction.settings, total)
-
-
-def changed(request: Request, changes: dict[str, Any]) -> Request:
-    request = request.replace(settings=request.settings.replace(**changes))
-    if request.engine == "tgi" and LENGTH in changes:  # the last one counts
-        longest_prompt = "--max-input-tokens", str(changes[LENGTH] - 1)
-        return request.replace(extra_args=(*request.extra_args, *longest_prompt))
-    return request
+    def estimate(self, changes: dict[str, Any]) -> Estimate | None:
+        """None where the model cannot tell."""
+        with suppress(KvscopeError, ValueError):
+            request = self.fixes.apply(self.request, changes)
+            return estimate_of(request, self.config, self.calibration)
+        return None
 
 
 class Trial(NamedTuple):
@@ -83,7 +54,7 @@ class Trial(NamedTuple):
 
     model: Model
     facts: Facts
-    failed: Room
+    failed: Headroom
     """What the model makes of the start that failed."""
 
     @property
@@ -98,21 +69,23 @@ class Trial(NamedTuple):
 
     @property
     def observed_pool(self) -> int | None:
-        facts, length = self.facts, self.facts.settings.get(LENGTH)
+        facts, length = self.facts, self.facts.settings.get("max_model_len")
         if facts.pool is None and facts.longest is not None and length:
             return int(self.failed.request * facts.longest // length)
         return facts.pool
 
     def would_start(self, changes: dict[str, Any]) -> bool:
-        forecast, facts = self.model.forecast(changes), self.facts
-        room = forecast.room
-        if room is None or forecast.outcome is not Outcome.OK:
+        estimate, facts = self.model.estimate(changes), self.facts
+        if not (estimate and estimate.headroom and estimate.prediction.outcome is Outcome.OK):
             return False
+        room, total = estimate.headroom, estimate.prediction.gpu_total_bytes or 0
         if facts.outcome is Outcome.INSUFFICIENT_FREE_MEMORY:
-            fits = SHARE in changes and is_within_free_memory(facts, changes[SHARE])
+            fits = "gpu_memory_utilization" in changes and is_within_free_memory(
+                facts, changes["gpu_memory_utilization"]
+            )
             return bool(fits and room.spare >= facts.taken_by_others)
         is_exact = self.observed_pool is not None and changes.keys() <= _MOVE_ONLY_THE_POOL
-        margin = SLACK_BYTES if is_exact else _MODEL_ERROR_SHARE * forecast.total
+        margin = SLACK_BYTES if is_exact else _MODEL_ERROR_SHARE * total
         unseen = self._unseen_bytes(room) + margin * (not facts.on_cpu)
         if facts.outcome in LATE_FAILURES:
             return self._holds_a_request(room, unseen) and self._gains_enough(room)
@@ -120,20 +93,20 @@ class Trial(NamedTuple):
         fits = fits or room.loaded - room.activation >= unseen
         return fits and self._holds_a_request(room, unseen)
 
-    def _holds_a_request(self, room: Room, unseen: float) -> bool:
+    def _holds_a_request(self, room: Headroom, unseen: float) -> bool:
         if not room.request:
             return True
         # A draft model's layers, for one, make a request larger than the model knows.
         growth = max((self.facts.request or 0) / (self.failed.request or room.request), 1)
         return room.pool - unseen >= growth * room.request
 
-    def _gains_enough(self, room: Room) -> bool:
+    def _gains_enough(self, room: Headroom) -> bool:
         """A smaller peak also leaves less of torch's memory in unusable pieces."""
         gain = room.spare - self.failed.spare
-        gain += round(TIGHT_SHARE_OF_PEAK * (self.failed.activation - room.activation))
+        gain += round(FRAGMENTED_SHARE_OF_PEAK * (self.failed.activation - room.activation))
         return gain >= self.facts.cushion + max(-self.failed.spare, 0)
 
-    def _unseen_bytes(self, room: Room) -> float:
+    def _unseen_bytes(self, room: Headroom) -> float:
         """What the failed start took beyond the model, as it would be after the change."""
         facts, failed, left = self.facts, self.failed, self.room_at_failure
         if facts.outcome is Outcome.INVALID_SETTINGS:
@@ -153,20 +126,23 @@ class Trial(NamedTuple):
 
 def trial_of(model: Model, facts: Facts) -> Trial | None:
     """None where the model does not apply, or has the start end sooner than it did."""
-    forecast = model.forecast({})
-    is_refused = forecast.outcome is Outcome.INVALID_SETTINGS
-    if forecast.outcome is None or is_refused != (facts.outcome is Outcome.INVALID_SETTINGS):
+    estimate = model.estimate({})
+    if estimate is None or (outcome := estimate.prediction.outcome) is None:
         return None
-    if forecast.room is None and not is_refused:
+    is_refused = outcome is Outcome.INVALID_SETTINGS
+    if is_refused != (facts.outcome is Outcome.INVALID_SETTINGS):
         return None
-    if forecast.outcome in _ORDER[:2] and facts.outcome in _ORDER[2:]:
+    if estimate.headroom is None and not is_refused:
         return None
-    stated = {**model.request.settings.given(), **forecast.settings}
+    if outcome in _ORDER[:2] and facts.outcome in _ORDER[2:]:
+        return None
+    stated = model.request.settings.given() | estimate.prediction.settings
+    gpu = gpu_of(model.request)
     facts = facts._replace(
         settings={name: value for name, value in stated.items() if value is not None}
         | facts.settings,
-        total=facts.total or forecast.total or None,
-        capability=forecast.capability or facts.capability,
+        total=facts.total or estimate.prediction.gpu_total_bytes,
+        capability=(gpu.compute_capability if gpu else None) or facts.capability,
         is_quantized=facts.is_quantized or model.architecture.quantization is not None,
     )
-    return Trial(model, facts, forecast.room or Room(0, 0, 0))
+    return Trial(model, facts, estimate.headroom or Headroom(0, 0, 0))

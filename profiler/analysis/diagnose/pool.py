@@ -1,8 +1,11 @@
 """What the pool of a healthy start amounts to."""
 
-from profiler.analysis.diagnose.facts import Facts, credible
+from profiler.analysis.diagnose.facts import credible
 from profiler.core.record import Record
 from profiler.core.units import format_bytes
+from profiler.engines.base.fixes import (
+    Facts,
+)
 
 _AGREEMENT = 0.02
 
@@ -10,7 +13,7 @@ _AGREEMENT = 0.02
 def describe_pool(record: Record, facts: Facts) -> str | None:
     """None if the evidence says nothing of it."""
     pool, used = credible(facts.pool), credible(record.observed.kv_cache_used_peak_bytes)
-    if facts.engine == "transformers":
+    if not facts.accounting.reserves_pool:
         return pool and f"No pool is reserved. The KV cache took {format_bytes(pool)}."
     sentences = []
     if pool:
@@ -40,8 +43,8 @@ def _capacity(record: Record, facts: Facts) -> str | None:
             return f"{tokens:,} tokens: {full}"
         aside = f". The logged {tokens:,} tokens are not this model's capacity" if tokens else ""
         return f"about {float(f'{requests * length:.3g}'):,.0f} tokens: {full}{aside}"
-    if tokens and facts.engine == "vllm" and not facts.is_at_least("0.21"):
-        return f"{tokens:,} tokens as logged, which before vLLM 0.21 is not a hybrid's capacity"
+    if tokens and (caveat := facts.accounting.token_count_caveat):
+        return f"{tokens:,} tokens as logged, {caveat}"
     if tokens:
         full = f": {tokens / length:,.2f} requests of {length:,}" if length else ""
         return f"{tokens:,} tokens{full}"

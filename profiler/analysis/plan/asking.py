@@ -1,23 +1,20 @@
 """Checks what a plan is asked, and gathers the machines to choose from."""
 
-import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from profiler.analysis.plan.question import Question
 from profiler.core.constants import Calibration
-from profiler.core.errors import InputError, sentence
+from profiler.core.errors import InputError, did_you_mean
 from profiler.core.request import Request
 from profiler.core.settings import AUTO_FIT
-from profiler.core.value_types import Count, parse_as
-from profiler.engines.tgi.flags import given_options
-from profiler.engines.vllm.releases import NEWEST_RELEASE
-from profiler.engines.vllm.weights import context_limits
+from profiler.engines.base.planning import count_of
+from profiler.engines.registry import all_engines, get_engine
 from profiler.estimate.prediction import architecture_of
 from profiler.hardware.offers import Offer, shipped_hardware
 
-TGI_RELEASE = "3.3.6"
-"""The newest that SageMaker has an image of."""
+SCENARIO = "scenario"
+"""The target of `--emit` that every engine has."""
 _MOST_REQUESTS = 10_000
 
 
@@ -25,19 +22,21 @@ def ask(
     request: Request, context: object, concurrency: object, calibration: Calibration
 ) -> Question:
     """`context` may be None, for the request's max_model_len or else the model's own."""
-    if request.engine == "transformers":
-        raise InputError("A plan is for a server. Give --engine vllm or tgi.")
-    version = request.engine_version or (TGI_RELEASE if request.engine == "tgi" else NEWEST_RELEASE)
-    request = request.replace(engine_version=version)
+    engine = get_engine(request.engine)
+    if engine.planner is None:
+        servers = " or ".join(each.name for each in all_engines() if each.planner)
+        raise InputError(f"A plan is for a server. Give --engine {servers}.")
+    request = request.replace(
+        engine_version=request.engine_version or engine.planner.default_version
+    )
     model, fixed = architecture_of(request), request.settings
-    limits = context_limits(model, version if request.engine == "vllm" else NEWEST_RELEASE)
+    limits = engine.memory_model.context_limits(request, model)
     stated = None if fixed.max_model_len == AUTO_FIT else fixed.max_model_len
-    length = (stated or limits.default) if context is None else _count("--context", context)
-    requests = _count("--concurrency", concurrency)
+    length = (stated or limits.default) if context is None else count_of("--context", context)
+    requests = count_of("--concurrency", concurrency)
     if stated not in (None, length):
         raise InputError("--context and --max-model-len differ. Give one of them.")
-    may_exceed = request.env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") == "1"
-    if length > (limits.longest or length) and not may_exceed:
+    if length > (limits.longest or length):
         raise InputError(
             f"{request.model} takes at most {limits.longest:,} tokens, and {length:,} were asked "
             "for. Lower --context, or extend the model with --hf-overrides."
@@ -46,49 +45,19 @@ def ask(
         raise InputError(
             f"A plan is for one server. Give --concurrency at most {_MOST_REQUESTS:,}."
         )
-    _refuse_lower_limits(request, length, requests)
-    _refuse_speculation(request)
-    return Question(request, model, length, requests, calibration)
+    question = Question(request, engine.planner, model, length, requests, calibration)
+    engine.planner.check(question.demand)
+    return question
 
 
-def _refuse_lower_limits(request: Request, context: int, concurrency: int) -> None:
-    """The engine would queue the requests that the pool has room for."""
-    fixed = request.settings
-    limits: dict[str, tuple[object, int]] = {
-        "--max-num-seqs": (fixed.max_num_seqs, concurrency),
-        "--max-num-batched-tokens": (fixed.max_num_batched_tokens, concurrency),
+def engine_of_target(target: str) -> str | None:
+    """The engine that `--emit TARGET` deploys; None if any will do."""
+    engines = {
+        name: each.name for each in all_engines() if each.planner for name in each.planner.targets
     }
-    if request.engine == "tgi":
-        given = given_options(request.extra_args, request.env)
-        needs = {
-            "--max-batch-size": concurrency,
-            "--max-concurrent-requests": concurrency,
-            "--max-batch-total-tokens": concurrency * context,
-        }
-        given |= {"--max-batch-size": str(fixed.max_num_seqs)} if fixed.max_num_seqs else {}
-        limits = {flag: (given.get(flag), need) for flag, need in needs.items()}
-    for flag, (limit, need) in limits.items():
-        if limit is not None and _count(flag, limit) < need:
-            raise InputError(
-                f"{flag} is too low for --concurrency. Raise it to {need:,}, or leave it out."
-            )
-
-
-def _refuse_speculation(request: Request) -> None:
-    for flag in given_options(request.extra_args, request.env):
-        if re.match("--(num[-_])?speculat", flag):
-            raise InputError(
-                f"{flag}: a plan counts no draft model, and its speed bounds would not hold. "
-                "Plan without it, then add it to the scenario from --emit and run that."
-            )
-
-
-def _count(option: str, value: object) -> int:
-    try:
-        count: int = parse_as(Count, value)
-    except ValueError as error:
-        raise InputError(sentence(f"{option}: {error}")) from error
-    return count
+    if target not in (*engines, SCENARIO):
+        raise InputError(f"--emit has no '{target}'. {did_you_mean(target, [*engines, SCENARIO])}")
+    return engines.get(target)
 
 
 def offers_for(

@@ -5,20 +5,15 @@ from itertools import product
 from typing import Any
 
 from profiler.analysis.plan.question import Question, Trial
-from profiler.analysis.plan.roofline import FIRST_WITH_FP8, least_kv_bytes
+from profiler.analysis.plan.roofline import least_kv_bytes
 from profiler.analysis.plan.trial import try_settings, why_unsupported
 from profiler.core.errors import InputError
+from profiler.core.prediction import RiskKind
 from profiler.core.settings import Settings
-from profiler.engines.vllm.releases import NEWEST_RELEASE, release_of
-from profiler.estimate.intervals import TIGHT_WARMUP
+from profiler.engines.base.planning import FIRST_WITH_FP8
 from profiler.hardware.offers import Offer
 
-UTILIZATION = 0.9
-"""vLLM's long-standing default. More is tighter against whatever the model leaves out."""
 _LEAST_UTILIZATION, _UTILIZATION_STEP = 0.7, 0.05
-_SMALLEST_DEFAULT_BATCH, _SMALLEST_DEFAULT_STEP = 256, 2048
-_TGI_PREFILL_TOKENS = 4096
-_KNOWN_TO_QUANTIZE_BY_LAYER = "0.34.0"
 _OVERHEADS = (
     "activation_bytes",
     "non_torch_bytes",
@@ -62,7 +57,7 @@ def refuse_impossible_layout(question: Question, offers: Sequence[Offer]) -> Non
 def _fit_at(question: Question, offer: Offer, common: Settings, is_hopeless: bool = False) -> Trial:
     misses = []
     for layout in _layouts(question, offer.gpu_count):
-        for batch in _batches(question, only_leanest=is_hopeless):
+        for batch in question.planner.batch_limits(question.demand, is_hopeless):
             trial = try_settings(question, offer, common.replace(**layout, **batch))
             if trial.fits or (trial.prediction and is_hopeless):
                 return trial
@@ -70,7 +65,7 @@ def _fit_at(question: Question, offer: Offer, common: Settings, is_hopeless: boo
                 return _fit_at(question, offer, common, is_hopeless=True)
             misses.append(trial)
     share = common.gpu_memory_utilization or 0
-    is_tight = any((each.objection or "").endswith(TIGHT_WARMUP) for each in misses)
+    is_tight = any(each.risk is RiskKind.TIGHT_WARMUP for each in misses)
     if is_tight and question.leaves_utilization_open and share > _LEAST_UTILIZATION:
         roomier = common.replace(gpu_memory_utilization=round(share - _UTILIZATION_STEP, 2))
         if (trial := _fit_at(question, offer, roomier)).has_room:
@@ -109,28 +104,21 @@ def _nearness(trial: Trial) -> tuple[bool, float, float]:
 def _precisions(question: Question, offer: Offer) -> Iterator[Settings]:
     """From the most faithful to the least."""
     fixed, stored = question.request.settings, question.model.quantization
-    share = UTILIZATION if question.leaves_utilization_open else fixed.gpu_memory_utilization
+    share = (
+        question.planner.utilization
+        if question.leaves_utilization_open
+        else fixed.gpu_memory_utilization
+    )
     common = fixed.replace(max_model_len=question.context, gpu_memory_utilization=share)
     has_fp8 = (offer.gpu.compute_capability or 0) >= FIRST_WITH_FP8
     caches, methods = [fixed.kv_cache_dtype], [fixed.quantization]
     if question.allows_fp8_kv and has_fp8 and fixed.kv_cache_dtype is None:
         caches.append("fp8")
-    if question.allows_quantized and not (stored or fixed.quantization):
-        if question.request.engine == "tgi":
-            methods.append("fp8" if has_fp8 else "eetq")
-        elif _can_quantize_on_loading(question, offer):
-            methods.append("fp8")
+    may_quantize = question.allows_quantized and not (stored or fixed.quantization)
+    if may_quantize and (eight_bit := question.planner.quantization(question.demand, offer)):
+        methods.append(eight_bit)
     for method, cache in product(methods, caches):
         yield common.replace(quantization=method, kv_cache_dtype=cache)
-
-
-def _can_quantize_on_loading(question: Question, offer: Offer) -> bool:
-    """Earlier releases may load the whole model before they quantize any of it."""
-    version = release_of(question.request.engine_version or NEWEST_RELEASE)
-    fits_whole = (
-        2 * question.model.parameter_count < offer.gpu_count * offer.gpu.total_bytes * UTILIZATION
-    )
-    return fits_whole or version >= release_of(_KNOWN_TO_QUANTIZE_BY_LAYER)
 
 
 def _layouts(question: Question, count: int) -> Iterator[_Changes]:
@@ -142,20 +130,5 @@ def _layouts(question: Question, count: int) -> Iterator[_Changes]:
             None,
             pp,
         )
-        if not rest and is_asked and (pp == 1 or question.request.engine == "vllm"):
+        if not rest and is_asked and (pp == 1 or question.planner.has_pipeline_stages):
             yield {"tensor_parallel_size": tp, "pipeline_parallel_size": pp if pp > 1 else None}
-
-
-def _batches(question: Question, only_leanest: bool) -> list[_Changes]:
-    """The engine's own limits if they fit, since they serve short requests better."""
-    fixed, wanted = question.request.settings, question.concurrency
-    if question.request.engine == "tgi":
-        chunks = dict.fromkeys([min(_TGI_PREFILL_TOKENS, question.context), question.context])
-        sizes = [fixed.max_num_batched_tokens] if fixed.max_num_batched_tokens else chunks
-        return [{"max_num_batched_tokens": size} for size in sizes]
-    if fixed.max_num_seqs:
-        return [{}]
-    least: _Changes = {"max_num_seqs": wanted}
-    if wanted > _SMALLEST_DEFAULT_STEP and not fixed.max_num_batched_tokens:
-        least["max_num_batched_tokens"] = wanted
-    return [least] if only_leanest or wanted > _SMALLEST_DEFAULT_BATCH else [{}, least]

@@ -5,15 +5,17 @@ from typing import Any, NamedTuple
 from profiler.analysis.plan.roofline import Bounds
 from profiler.architecture import Architecture
 from profiler.core.constants import Calibration
-from profiler.core.prediction import Prediction
+from profiler.core.prediction import Prediction, RiskKind
 from profiler.core.request import Request
 from profiler.core.settings import Settings
+from profiler.engines.base.planning import Demand, Planner
 from profiler.hardware.offers import Offer
 
 
 class Question(NamedTuple):
     request: Request
     """The model, the engine and the settings that the user has fixed. It names no GPU."""
+    planner: Planner
     model: Architecture
     context: int
     concurrency: int
@@ -23,11 +25,14 @@ class Question(NamedTuple):
     min_tokens_per_s: float | None = None
 
     @property
+    def demand(self) -> Demand:
+        return Demand(self.request, self.model, self.context, self.concurrency)
+
+    @property
     def leaves_utilization_open(self) -> bool:
-        """TGI keeps a margin of its own."""
         fixed = self.request.settings
         is_sized = fixed.gpu_memory_utilization or fixed.kv_cache_memory_bytes
-        return self.request.engine == "vllm" and not is_sized
+        return self.planner.utilization is not None and not is_sized
 
     def with_settings(self, **changes: object) -> "Question":
         settings = self.request.settings.replace(**changes)
@@ -55,6 +60,8 @@ class Trial(NamedTuple):
     """Whether it fits as far as memory goes."""
     fits_with: str | None = None
     """A flag that would make it fit."""
+    risk: RiskKind | None = None
+    """The one that rules it out, if one does."""
 
     @property
     def fits(self) -> bool:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from profiler.architecture.model import Architecture, Attention, LatentAttention, Layer, Mixer, Moe
 from profiler.architecture.tensors import ONE, Tensor
 from profiler.core.settings import Settings
+from profiler.engines.base.planning import FIRST_WITH_FP8
 from profiler.hardware import Gpu
 
-FIRST_WITH_FP8 = 8.9
 _BITS_ON_LOADING = {"fp8": 8, "eetq": 8, "bitsandbytes-8bit": 8, "bitsandbytes": 4}
 
 

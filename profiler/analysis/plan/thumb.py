@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from profiler.analysis.plan.question import Question, RulePick, Trial
 from profiler.core.errors import InputError
-from profiler.engines.vllm.sizing.problem import RefusedSettingsError
-from profiler.engines.vllm.sizing.solution import solve
-from profiler.estimate.prediction import problem_of
-from profiler.estimate.rules import kv_rule, need_of, parameter_rule
+from profiler.core.value_types import DEFAULT_ENGINE
+from profiler.estimate.prediction import estimate_of
+from profiler.estimate.rules import kv_rule, parameter_rule
 from profiler.hardware import find_gpu
 from profiler.hardware.offers import Offer
 
@@ -27,11 +26,17 @@ def rule_picks(
         max_model_len=question.context, tensor_parallel_size=None, pipeline_parallel_size=None
     )
     request = question.request.replace(
-        gpu=_USUAL_CARD, engine="vllm", engine_version=None, settings=settings, extra_args=()
+        gpu=_USUAL_CARD,
+        engine=DEFAULT_ENGINE,
+        engine_version=None,
+        settings=settings,
+        extra_args=(),
     )
     try:
-        need = need_of(solve(problem_of(request), question.calibration))
-    except (RefusedSettingsError, InputError):
+        need = estimate_of(request, calibration=question.calibration).need
+    except InputError:
+        return
+    if need is None:
         return
     tokens = question.context * question.concurrency
     kv_bytes = (kv_bytes_per_token or need.kv_bytes_per_token) * tokens

@@ -4,12 +4,31 @@ Code outside `engines/` knows an engine only through this package and the regist
 """
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from profiler.core.value_types import DEFAULT_ENGINE
+from profiler.engines.registry import get_engine
 
 if TYPE_CHECKING:
+    from profiler.engines.base.calibration import Calibrator
+    from profiler.engines.base.fixes import Fixes
     from profiler.engines.base.install import Installer
     from profiler.engines.base.launch import Launcher
+    from profiler.engines.base.model import MemoryModel
+    from profiler.engines.base.planning import Planner
     from profiler.engines.base.reading import Reader
+
+
+@dataclass
+class CommandLine:
+    """What a server's command line asks for. The settings are not validated yet."""
+
+    model: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    env: dict[str, str] = field(default_factory=dict)
+    extra_args: list[str] = field(default_factory=list)
 
 
 class Engine(ABC):
@@ -31,3 +50,35 @@ class Engine(ABC):
     @property
     @abstractmethod
     def reader(self) -> "Reader": ...
+
+    @property
+    @abstractmethod
+    def memory_model(self) -> "MemoryModel": ...
+
+    @property
+    def fixes(self) -> "Fixes":
+        from profiler.engines.base.fixes import Fixes
+
+        return Fixes()
+
+    @property
+    def planner(self) -> "Planner | None":
+        """None for an engine that is not a server."""
+        return None
+
+    @property
+    def calibrator(self) -> "Calibrator | None":
+        """None if its memory model has no fitted constants."""
+        return None
+
+    def is_own_command(self, words: Sequence[str]) -> bool:
+        """Whether a pasted command line names this engine's program."""
+        return False
+
+    def parse_command(self, words: Sequence[str]) -> CommandLine:
+        """Settings have the default engine's names, so any engine takes that one's flags."""
+        return get_engine(DEFAULT_ENGINE).parse_command(words)
+
+    def has_argument(self, name: str) -> bool:
+        """Whether it is known to take this argument, which need not be one of our settings."""
+        return False

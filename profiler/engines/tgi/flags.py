@@ -21,7 +21,7 @@ FLAGS = {
     "trust_remote_code": "--trust-remote-code",
 }
 _AS_WRITTEN = ("awq", "compressed-tensors", "eetq", "exl2", "fp8", "gptq", "marlin")
-_VALUES = {
+VALUES = {
     "dtype": {"float16": "float16", "bfloat16": "bfloat16"},
     "kv_cache_dtype": {"fp8": "fp8_e4m3fn", "fp8_e4m3": "fp8_e4m3fn", "fp8_e5m2": "fp8_e5m2"},
     "quantization": {
@@ -31,7 +31,7 @@ _VALUES = {
         "bitsandbytes-fp4": "bitsandbytes-fp4",
     },
 }
-QUANTIZATIONS = frozenset(_VALUES["quantization"])
+QUANTIZATIONS = frozenset(VALUES["quantization"])
 _NEED_NO_FLAG = (
     ("max_model_len", AUTO_FIT),
     ("dtype", "auto"),
@@ -94,9 +94,9 @@ def given_options(args: Sequence[str], env: Mapping[str, str]) -> dict[str, str]
 def _written(name: str, value: object) -> str:
     if isinstance(value, list):
         return ",".join(map(str, value))
-    if name in _VALUES and value not in _VALUES[name]:
-        _refuse(f"TGI has no {name} {value}; it has {', '.join(_VALUES[name])}.")
-    return _VALUES.get(name, {}).get(str(value), str(value))
+    if name in VALUES and value not in VALUES[name]:
+        _refuse(f"TGI has no {name} {value}; it has {', '.join(VALUES[name])}.")
+    return VALUES.get(name, {}).get(str(value), str(value))
 
 
 def _check_release(settings: Settings, version: str | None) -> None:

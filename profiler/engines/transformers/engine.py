@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING
 from profiler.engines.base import Engine
 
 if TYPE_CHECKING:
+    from profiler.engines.base.fixes import Fixes
     from profiler.engines.base.install import Installer
     from profiler.engines.base.launch import Launcher
+    from profiler.engines.base.model import MemoryModel
     from profiler.engines.base.reading import Reader
 
 
@@ -32,3 +34,15 @@ class Transformers(Engine):
         from profiler.engines.transformers.readings import TransformersReader
 
         return TransformersReader()
+
+    @cached_property
+    def memory_model(self) -> "MemoryModel":
+        from profiler.engines.transformers.memory_model import TransformersModel
+
+        return TransformersModel()
+
+    @cached_property
+    def fixes(self) -> "Fixes":
+        from profiler.engines.transformers.fixes import TransformersFixes
+
+        return TransformersFixes()

@@ -15,11 +15,13 @@ PINNED_RELEASE = "5.27.1"
 _DEFAULT_LENGTH = 1024
 _DEFAULT_DECODE_TOKENS = 16
 _QUANTIZATIONS = {"bitsandbytes": "nf4", "bitsandbytes-fp4": "fp4", "bitsandbytes-8bit": "int8"}
-# The settings that Transformers lacks, each with the values that ask for nothing.
-_LACKING: dict[str, tuple[object, ...]] = {
-    "kv_cache_memory_bytes": (),
-    "num_gpu_blocks_override": (),
-    "block_size": (),
+_SUPPORTED = (
+    *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization"),
+    *("dtype", "quantization", "cudagraph_capture_sizes", "max_cudagraph_capture_size"),
+    *("enforce_eager", "revision", "hf_overrides", "trust_remote_code", "skip_tokenizer_init"),
+)
+# Any other setting is refused, unless it has one of these values.
+_SUPPORTED_VALUES: dict[str, tuple[object, ...]] = {
     "kv_cache_dtype": ("auto",),
     "tensor_parallel_size": (1,),
     "pipeline_parallel_size": (1,),
@@ -75,7 +77,7 @@ def _refuse_what_is_lacking(settings: Settings, extra_args: Sequence[str]) -> No
     lacking = [
         f"{name}={value}"
         for name, value in settings.given().items()
-        if name in _LACKING and value not in _LACKING[name]
+        if name not in _SUPPORTED and value not in _SUPPORTED_VALUES.get(name, ())
     ]
     if lacking := [*lacking, *extra_args[:1]]:
         raise InputError(

@@ -1,13 +1,18 @@
 """vLLM, behind the interface in `engines.base`."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from profiler.engines.base import Engine
+from profiler.engines.base import CommandLine, Engine
 
 if TYPE_CHECKING:
+    from profiler.engines.base.calibration import Calibrator
+    from profiler.engines.base.fixes import Fixes
     from profiler.engines.base.install import Installer
     from profiler.engines.base.launch import Launcher
+    from profiler.engines.base.model import MemoryModel
+    from profiler.engines.base.planning import Planner
     from profiler.engines.base.reading import Reader
 
 
@@ -32,3 +37,37 @@ class Vllm(Engine):
         from profiler.engines.vllm.readings import VllmReader
 
         return VllmReader()
+
+    @cached_property
+    def memory_model(self) -> "MemoryModel":
+        from profiler.engines.vllm.memory_model import VllmModel
+
+        return VllmModel()
+
+    @cached_property
+    def fixes(self) -> "Fixes":
+        from profiler.engines.vllm.fixes import VllmFixes
+
+        return VllmFixes()
+
+    @cached_property
+    def planner(self) -> "Planner":
+        from profiler.engines.vllm.planning import VllmPlanner
+
+        return VllmPlanner()
+
+    @cached_property
+    def calibrator(self) -> "Calibrator":
+        from profiler.engines.vllm.calibration import VllmCalibrator
+
+        return VllmCalibrator()
+
+    def parse_command(self, words: Sequence[str]) -> CommandLine:
+        from profiler.engines.vllm.serve_line import parse_serve_line
+
+        return parse_serve_line(words)
+
+    def has_argument(self, name: str) -> bool:
+        from profiler.engines.vllm.arguments import argument_named
+
+        return argument_named(name) is not None

@@ -1,24 +1,15 @@
 """Settings as the flags of a given release of `vllm serve`."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from profiler.core.errors import InputError
 from profiler.core.settings import AUTO_FIT, GRAPH_SETTINGS, Settings
+from profiler.engines.vllm.arguments import SETTING_ROWS
 from profiler.engines.vllm.releases import Traits, first_release_with, traits_of
 
 _COMPILATION_FLAGS = ("--compilation-config", "--compilation_config", "-cc")
-_OFF_BY_DEFAULT = frozenset({"enforce_eager", "trust_remote_code", "skip_tokenizer_init"})
-_NEEDED_TRAITS = {
-    "kv_cache_memory_bytes": "has_fixed_kv_size",
-    "enable_extensible_kv_cache": "has_extensible_kv_cache",
-    "max_model_len auto": "has_auto_fit",
-}
-_NEEDED_KEYS = {
-    "cudagraph_capture_sizes": "has_capture_sizes_key",
-    "max_cudagraph_capture_size": "has_capture_sizes_key",
-}
 
 
 def serve_flags(
@@ -26,7 +17,7 @@ def serve_flags(
 ) -> tuple[str, ...]:
     traits = traits_of(version)
     given = settings.given()
-    if lack := missing_from_release(settings, version, _NEEDED_TRAITS | _NEEDED_KEYS):
+    if lack := missing_from_release(settings.given(), version):
         raise InputError(f"{lack} Remove the setting, or leave that version out with `exclude`.")
 
     compilation, other_args = split_compilation_config(extra_args)
@@ -48,15 +39,19 @@ def serve_flags(
     return (*flags, *other_args)
 
 
-def missing_from_release(
-    settings: Settings, version: str | None, needed: dict[str, str] = _NEEDED_TRAITS
-) -> str | None:
+def missing_from_release(settings: Mapping[str, object], version: str | None) -> str | None:
     """A sentence on the first setting that came after this release."""
-    given = {*settings.given(), "max_model_len auto" if settings.max_model_len == AUTO_FIT else ""}
-    for name, trait in needed.items():
-        if name in given and not getattr(traits_of(version), trait):
+    needs = {name: SETTING_ROWS[name].needs for name in settings}
+    if settings.get("max_model_len") == AUTO_FIT:
+        needs["max_model_len auto"] = "has_auto_fit"
+    for name, trait in needs.items():
+        if trait and not getattr(traits_of(version), trait):
             return f"vLLM {version} has no {name}: it needs {first_release_with(trait)} or later."
     return None
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def _compact(value: object) -> str:
@@ -70,7 +65,7 @@ def _flag(name: str, value: object, traits: Traits) -> list[str]:
     if value is False:
         if name == "enable_chunked_prefill" and not traits.negates_chunked_prefill:
             return [f"--{flag}=False"]
-        return [] if name in _OFF_BY_DEFAULT else [f"--no-{flag}"]
+        return [] if SETTING_ROWS[name].neutral is False else [f"--no-{flag}"]
     return [f"--{flag}", _compact(value) if isinstance(value, dict) else str(value)]
 
 

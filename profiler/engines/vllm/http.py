@@ -12,8 +12,9 @@ from profiler.architecture.model import Architecture, Attention
 from profiler.core.errors import InputError
 from profiler.core.evidence import LoadReading
 from profiler.core.readings import Deployment, Readings, valid_settings
+from profiler.engines.base import CommandLine
 from profiler.engines.base.prometheus import samples_in
-from profiler.engines.vllm.serve_line import ServeLine, bearing_on_memory, parse_serve_line
+from profiler.engines.vllm.serve_line import bearing_on_memory, parse_serve_line
 
 NAME = "vllm"
 METRICS_FILE = "metrics.txt"
@@ -146,7 +147,7 @@ def _base_model(pages: Mapping[str, str]) -> dict[str, Any]:
     return {}
 
 
-def _serve_line(command: Sequence[str]) -> ServeLine | None:
+def _serve_line(command: Sequence[str]) -> CommandLine | None:
     is_vllm = any(word.startswith("vllm.entrypoints.") for word in command) or (
         "serve" in command and command[command.index("serve") - 1].endswith("vllm")
     )

@@ -13,7 +13,7 @@ from profiler.core.units import GIB, format_bytes
 from profiler.engines.base.launch import Launch, Launcher
 from profiler.engines.vllm.flags import serve_flags
 from profiler.engines.vllm.releases import traits_of
-from profiler.engines.vllm.serve_line import flags_with_effect
+from profiler.engines.vllm.serve_line import unmodelled
 
 CPU_POOL_BYTES = GIB
 """Left alone, vLLM would take 92% of the host's memory and touch all of it at once."""
@@ -45,8 +45,8 @@ class VllmLauncher(Launcher):
     memory_variable_names = re.compile(r"(VLLM|PYTORCH|NCCL|CUBLAS|CUDA_MODULE)_.*")
 
     def launch(self, spec: RunSpec, version: str | None, machine: Machine) -> Launch:
-        for flag, effect in flags_with_effect(spec.extra_args):
-            if effect == "adds_ranks":
+        for flag, row in unmodelled(spec.settings, spec.extra_args, {}).items():
+            if row and row.adds_ranks:
                 raise InputError(
                     f"{flag} starts ranks that kvscope cannot follow. Remove it from extra_args: "
                     "only tensor and pipeline parallelism are measured."

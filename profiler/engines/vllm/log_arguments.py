@@ -8,7 +8,8 @@ from typing import Any
 
 from profiler.core.readings import valid_settings
 from profiler.core.settings import GRAPH_MODES, SETTING_NAMES, canonical_name
-from profiler.engines.vllm.serve_line import effect_of
+from profiler.engines.vllm.arguments import IGNORED, SETTING_ROWS, argument_named
+from profiler.engines.vllm.flags import flag_of
 
 _TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[(\[{}\]),]""")
 _FIELD = re.compile(r"""\s*['"]?(\w+)['"]?\s*[=:]\s*(.*)""", re.S)
@@ -19,29 +20,8 @@ _GRAPH_MODE = re.compile(
 _CAPTURE_SIZES = re.compile(r"""(?:['"]|cudagraph_)capture_sizes['"]: ?\[([\d, ]{1,9999})\]""")
 _RENAMED = {"max_seq_len": "max_model_len", "chunked_prefill_enabled": "enable_chunked_prefill"}
 _NOT_SET: tuple[Any, ...] = (None, "auto", "", [], {})
-_NAMESPACE_DEFAULTS = {
-    "tensor_parallel_size": 1,
-    "pipeline_parallel_size": 1,
-    "gpu_memory_utilization": 0.9,
-    "max_num_seqs": 256,
-    "block_size": 16,
-    "enforce_eager": False,
-    "trust_remote_code": False,
-    "skip_tokenizer_init": False,
-}
-# A dump of all arguments has many that matter only when one of these is on.
-_DECISIVE = (
-    "speculative_config",
-    "speculative_model",
-    "enable_lora",
-    "cpu_offload_gb",
-    "data_parallel_size",
-    "decode_context_parallel_size",
-    "enable_expert_parallel",
-    "disable_sliding_window",
-    "rope_scaling",
-    "task",
-)
+_DEFAULTS_IN_FULL_DUMPS = {"gpu_memory_utilization": 0.9, "max_num_seqs": 256, "block_size": 16}
+"""Those of the old releases, which print every argument."""
 _NO_FLAGS = ("model", "model_tag", "compilation_config", "subparser", "dispatch_function")
 
 
@@ -85,7 +65,11 @@ def settings_in(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def without_defaults(settings: dict[str, Any]) -> dict[str, Any]:
-    return {k: value for k, value in settings.items() if value != _NAMESPACE_DEFAULTS.get(k)}
+    return {
+        name: value
+        for name, value in settings.items()
+        if value != _DEFAULTS_IN_FULL_DUMPS.get(name, SETTING_ROWS[name].neutral)
+    }
 
 
 def unmodelled_flags(fields: dict[str, Any], lists_defaults: bool) -> list[str]:
@@ -94,9 +78,11 @@ def unmodelled_flags(fields: dict[str, Any], lists_defaults: bool) -> list[str]:
     for name, value in fields.items():
         is_off = value in _NOT_SET or not value or (name.endswith("parallel_size") and value == 1)
         is_known = name in _NO_FLAGS or canonical_name(name) in SETTING_NAMES
-        is_harmless = effect_of(name) == "none" and name != "performance_mode"
-        if not (is_off or is_known or is_harmless or (lists_defaults and name not in _DECISIVE)):
-            flags.append(f"--{name.replace('_', '-')}")
+        row = argument_named(name)
+        is_harmless = (row and row.support is IGNORED) or name == "async_scheduling"  # the default
+        may_be_default = lists_defaults and not (row and row.enables_feature)
+        if not (is_off or is_known or is_harmless or may_be_default):
+            flags.append(flag_of(name))
             flags += (
                 [] if value is True else [value if isinstance(value, str) else json.dumps(value)]
             )

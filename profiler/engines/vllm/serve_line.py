@@ -1,84 +1,70 @@
-"""Reads the flags of `vllm serve` back into settings, and knows which others bear on memory."""
+"""Reads the flags of `vllm serve` back into settings, and finds those that are not modelled."""
 
 import json
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import Any, Literal
 
 from profiler.core.errors import InputError, did_you_mean
-from profiler.core.request import Request
-from profiler.core.settings import GRAPH_SETTINGS, SETTING_NAMES, SWITCHES, canonical_name
-from profiler.engines.vllm.flags import split_compilation_config
+from profiler.core.settings import GRAPH_SETTINGS, SETTING_NAMES, SWITCHES, Settings, canonical_name
+from profiler.engines.base import CommandLine
+from profiler.engines.vllm.arguments import (
+    IGNORED,
+    MODELLED,
+    REFUSED,
+    SETTING_ROWS,
+    Argument,
+    argument_named,
+    long_name,
+    variable_named,
+)
+from profiler.engines.vllm.flags import flag_of, split_compilation_config
 
-Effect = Literal["none", "unknown", "takes_memory", "changes_layout", "adds_ranks"]
-
-_SHORT_FLAGS = {"q": "quantization", "dp": "data_parallel_size", "ep": "enable_expert_parallel"}
 _OPTIMIZATION_LEVELS: dict[str, dict[str, object]] = {
     "0": {"enforce_eager": True},
     "1": {"cudagraph_mode": "PIECEWISE"},
     "2": {},
     "3": {},
 }
-_EFFECTS: dict[Effect, str] = {
-    "adds_ranks": r"data_parallel_size|prefill_context_parallel_size|pcp|nnodes",
-    "changes_layout": (
-        r"enable_expert_parallel|decode_context_parallel_size|dcp"
-        r"|cpu_offload_gb|offload_\w+|disable_hybrid_kv_cache_manager|disable_sliding_window"
-        r"|kv_cache_dtype_skip_layers|mamba_\w+|runner|task|convert|rope_scaling|config"
-    ),
-    "takes_memory": (r"speculative_\w+|num_speculative_tokens|\w*loras?(_\w+)?"),
-    "none": (
-        r"host|port|uds|api_key|hf_token|seed|served_model_name|download_dir|swap_space|ssl_\w+"
-        r"|tokenizer\w*|chat_template\w*|\w*_parser\w*|enable_auto_tool_choice|response_role"
-        r"|\w*_log(_\w+)?|log_\w+|allow\w+|root_path|generation_config|override_generation_config"
-        r"|config_format|code_revision|scheduling_policy|api_server_count|otlp_traces_endpoint"
-        r"|enable_prompt_tokens_details|distributed_executor_backend|worker_extension_cls"
-        r"|async_scheduling|performance_mode"  # these two are modelled
-    ),
-}
-_MODELLED_FLAGS = ("async_scheduling", "performance_mode")
-_NEUTRAL_VALUES = {
-    **dict.fromkeys(("data_parallel_size", "nnodes", "dcp", "pcp"), "1"),
-    **dict.fromkeys(("decode_context_parallel_size", "prefill_context_parallel_size"), "1"),
-    "cpu_offload_gb": "0",
-    "task": "generate",
-    "runner": "generate",
-}
-_HARMLESS_VARIABLE = (
-    r"VLLM_(\w*(USAGE|LOGGING|TIMEOUT|MULTIPROC|_ROOT|_DIR|_PATH)\w*|HOST_IP|PORT|API_KEY|CPU_\w+"
-    r"|SERVER_DEV_MODE|DO_NOT_TRACK|USE_MODELSCOPE"
-    # These are modelled.
-    r"|USE_V1|USE_V2_MODEL_RUNNER|USE_FLASHINFER_SAMPLER|ALLOW_LONG_MAX_MODEL_LEN"
-    r"|MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS)"
-)
-_LAYOUT_VARIABLES = ("VLLM_MLA_DISABLE", "VLLM_PP_LAYER_PARTITION")
 _SHELL_OPERATOR = re.compile(r"\d?[|&;>]")
 _ASSIGNMENT = re.compile(r"[A-Z_][A-Z0-9_]*=")
 
 
-@dataclass
-class ServeLine:
-    model: str | None = None
-    settings: dict[str, Any] = field(default_factory=dict)
-    env: dict[str, str] = field(default_factory=dict)
-    extra_args: list[str] = field(default_factory=list)
+def unmodelled(
+    settings: Settings, args: Sequence[str], env: Mapping[str, str]
+) -> dict[str, Argument | None]:
+    """The flags and variables that change memory in a way that the model does not know.
+
+    Each has its row, or None if the table lacks it and it may or may not change memory.
+    """
+    found = [*_rows_of_settings(settings), *_rows_of_flags(args), *_rows_of_variables(env)]
+    return {name: row for name, row in found if not row or row.support not in (MODELLED, IGNORED)}
 
 
-def effect_of(name: str) -> Effect:
-    return next(
-        (effect for effect, names in _EFFECTS.items() if re.fullmatch(names, name)), "unknown"
-    )
+def _rows_of_settings(settings: Settings) -> Iterator[tuple[str, Argument]]:
+    for name, row in SETTING_ROWS.items():
+        if row.support is not MODELLED and getattr(settings, name) not in (None, row.neutral):
+            yield flag_of(name), row
 
 
-def flags_with_effect(args: Sequence[str]) -> Iterator[tuple[str, Effect]]:
-    for flag, values in _flags(args):
-        name = _name(flag.partition(".")[0])
-        is_off = name.startswith("no_") and effect_of(name[3:]) != "unknown"
-        if flag and not is_off and values != [_NEUTRAL_VALUES.get(name)]:
-            yield flag.partition(".")[0], effect_of(name)
+def _rows_of_flags(args: Sequence[str]) -> Iterator[tuple[str, Argument | None]]:
+    for dotted, values in _flags(args)[1:]:
+        flag = dotted.partition(".")[0]
+        name = _name(flag)
+        row = argument_named(name)
+        is_off = name.startswith("no_") and argument_named(name[3:])
+        is_neutral = row and row.neutral is not None and values == [str(row.neutral)]
+        if not (is_off or is_neutral):
+            yield flag, row
+
+
+def _rows_of_variables(env: Mapping[str, str]) -> Iterator[tuple[str, Argument | None]]:
+    for name, value in env.items():
+        if name.startswith("VLLM_"):
+            row = variable_named(name)
+            if not (row and row.support is REFUSED and value in ("", "0")):
+                yield name, row
 
 
 def bearing_on_memory(args: Sequence[str]) -> tuple[str, ...]:
@@ -86,23 +72,10 @@ def bearing_on_memory(args: Sequence[str]) -> tuple[str, ...]:
     return tuple(
         word
         for flag, values in _flags(args)
-        if effect_of(name := _name(flag.partition(".")[0])) != "none" or name in _MODELLED_FLAGS
+        if not (row := argument_named(_name(flag.partition(".")[0]))) or row.support is not IGNORED
         for word in (flag, *values)
         if word
     )
-
-
-def effects_in(request: Request) -> dict[str, Effect]:
-    """By flag and variable, what it does to memory beyond what is modelled."""
-    return dict([*flags_with_effect(request.extra_args), *_variables_with_effect(request.env)])
-
-
-def _variables_with_effect(env: Mapping[str, str]) -> Iterator[tuple[str, Effect]]:
-    for name, value in env.items():
-        if name in _LAYOUT_VARIABLES:
-            yield name, "none" if value in ("", "0") else "changes_layout"
-        elif name.startswith("VLLM_") and not re.fullmatch(_HARMLESS_VARIABLE, name):
-            yield name, "unknown"
 
 
 def values_of(args: Sequence[str], name: str) -> list[str] | None:
@@ -110,9 +83,9 @@ def values_of(args: Sequence[str], name: str) -> list[str] | None:
     return next((values for flag, values in _flags(args) if flag and _name(flag) == name), None)
 
 
-def parse_serve_line(words: Sequence[str]) -> ServeLine:
+def parse_serve_line(words: Sequence[str]) -> CommandLine:
     """Take a model and flags, with or without `NAME=value vllm serve` before them."""
-    line = ServeLine()
+    line = CommandLine()
     words = _without_the_program(_as_words(words), line)
     compilation, words = split_compilation_config(words)
     line.settings |= {name: compilation.pop(name) for name in GRAPH_SETTINGS if name in compilation}
@@ -142,7 +115,7 @@ def _as_words(words: Sequence[str]) -> list[str]:
     return [word for word in command if word.strip()]
 
 
-def _without_the_program(words: list[str], line: ServeLine) -> list[str]:
+def _without_the_program(words: list[str], line: CommandLine) -> list[str]:
     for position, word in enumerate(words):
         is_serve = word == "serve" and position and words[position - 1].endswith("vllm")
         if is_serve or word.startswith("vllm.entrypoints."):
@@ -169,14 +142,14 @@ def _flags(words: Sequence[str]) -> list[tuple[str, list[str]]]:
 
 def _name(flag: str) -> str:
     name = canonical_name(flag)
-    if flag.startswith("--") and name not in SETTING_NAMES and effect_of(name) == "unknown":
+    if flag.startswith("--") and not argument_named(name):
         # vLLM takes any unambiguous start of a flag, such as --tensor-parallel.
         longer = [known for known in SETTING_NAMES if known.startswith(name)]
         name = longer[0] if len(longer) == 1 else name
-    return _SHORT_FLAGS.get(name, name)
+    return long_name(name)
 
 
-def _take_flag(flag: str, values: list[str], line: ServeLine) -> list[str]:
+def _take_flag(flag: str, values: list[str], line: CommandLine) -> list[str]:
     """Return the words that were not the flag's own."""
     name = _name(flag)
     if name.removeprefix("no_") in SWITCHES:
@@ -210,8 +183,8 @@ def _refuse_a_typo(flag: str, name: str) -> None:
     """A misspelt setting must not pass for a flag that we merely do not model."""
     from difflib import get_close_matches
 
-    if effect_of(name) == "unknown" and get_close_matches(name, SETTING_NAMES, 1, 0.88):
-        spelled = (f"--{each.replace('_', '-')}" for each in SETTING_NAMES)
+    if not argument_named(name) and get_close_matches(name, SETTING_NAMES, 1, 0.88):
+        spelled = map(flag_of, SETTING_NAMES)
         raise InputError(f"Unknown flag {flag}. {did_you_mean(flag, spelled)}")
 
 

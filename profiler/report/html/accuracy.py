@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from statistics import median
 
-from profiler.core.figures import FIGURE_NAMES, Outcome
+from profiler.core.figures import FIGURE_NAMES, LABELS, Outcome
 from profiler.core.units import format_bytes
 from profiler.report.frame import baseline_errors, observed_need_bytes, relative_error
 from profiler.report.html.parts import PALETTE, Chart, Panel, Run, Unit, axis, cloud, scale_for
 from profiler.report.layout import Section
-from profiler.report.text import LABELS, show_error
+from profiler.report.text import show_error
 
 ESTIMATORS = {
     "parameter_rule_bytes": ("parameters × 1.2", PALETTE[1]),

@@ -6,12 +6,12 @@ from math import ceil
 from typing import Any
 
 from profiler.core.errors import InputError
-from profiler.core.figures import RESIDENT, Outcome
+from profiler.core.figures import LABELS, RESIDENT, Outcome
 from profiler.core.record import Record
 from profiler.core.samples import read_samples
 from profiler.report.html.parts import GREY, PALETTE, Chart, Panel, Run, Trace, Unit, View, axis
 from profiler.report.layout import Section
-from profiler.report.text import LABELS, printable, show_figure
+from profiler.report.text import printable, show_figure
 from profiler.store import read_evidence
 
 COLOURS = {

@@ -13,7 +13,7 @@ from plotly.offline import get_plotlyjs
 from profiler.analysis.compare.capacity import capacity_of
 from profiler.analysis.compare.history import History, histories
 from profiler.analysis.compare.repeats import figure_of
-from profiler.core.figures import Outcome
+from profiler.core.figures import LABELS, Outcome
 from profiler.core.record import Record
 from profiler.core.thresholds import CAPACITY
 from profiler.core.units import format_bytes
@@ -32,7 +32,7 @@ from profiler.report.sections import (
     watch_section,
     workload_section,
 )
-from profiler.report.text import LABELS, UNKNOWN, printable, show_error, show_figure, show_ranges
+from profiler.report.text import UNKNOWN, printable, show_error, show_figure, show_ranges
 from profiler.store import Found
 
 _ASSETS = Path(__file__).parent / "assets"

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from profiler.analysis.compare.asked import asked_of, identity, release_order
 from profiler.analysis.compare.capacity import capacity_of
 from profiler.analysis.compare.history import History
-from profiler.core.figures import Outcome
+from profiler.core.figures import LABELS, Outcome
 from profiler.core.record import Record
 from profiler.core.thresholds import CAPACITY
 from profiler.core.units import MIB, format_bytes
@@ -35,7 +35,7 @@ from profiler.report.html.parts import (
 )
 from profiler.report.layout import split_facts, with_content
 from profiler.report.sections import graphs_section
-from profiler.report.text import LABELS, show_figure, show_value
+from profiler.report.text import show_figure, show_value
 
 _MOST_POINTS = 600
 _LONGEST_LEGEND = 90

@@ -2,8 +2,9 @@ import pytest
 
 from profiler.core.errors import InputError
 from profiler.core.settings import SWITCHES, Settings
+from profiler.engines.vllm.arguments import LEFT_OUT, REFUSED
 from profiler.engines.vllm.flags import serve_flags
-from profiler.engines.vllm.serve_line import flags_with_effect, parse_serve_line
+from profiler.engines.vllm.serve_line import parse_serve_line, unmodelled
 
 
 def test_a_pasted_line():
@@ -65,13 +66,13 @@ def test_other_flags_are_sorted_by_what_they_do_to_memory():
     args = (
         "--api-key k --enable-lora -dp 2 --data-parallel-size 1 --speculative-config.method x --new"
     )
-    assert list(flags_with_effect(args.split())) == [
-        ("--api-key", "none"),
-        ("--enable-lora", "takes_memory"),
-        ("-dp", "adds_ranks"),
-        ("--speculative-config", "takes_memory"),
-        ("--new", "unknown"),
-    ]
+    found = unmodelled(Settings(), args.split(), {})
+    assert {flag: row and (row.support, row.adds_ranks) for flag, row in found.items()} == {
+        "--enable-lora": (LEFT_OUT, False),
+        "-dp": (REFUSED, True),
+        "--speculative-config": (LEFT_OUT, False),
+        "--new": None,
+    }
 
 
 def test_a_switch_does_not_swallow_the_model_and_the_shell_s_part_is_dropped():

@@ -5,9 +5,11 @@ Nothing here is fitted. Every margin is judgement.
 
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from profiler.architecture.model import Architecture, Attention, LatentAttention
 from profiler.core.errors import InputError
+from profiler.core.prediction import RiskKind
 from profiler.core.request import Request
 from profiler.core.units import GIB
 from profiler.engines.tgi.flags import given_options
@@ -42,6 +44,14 @@ _HARMLESS_FLAG = (
 )
 
 
+class Omission(NamedTuple):
+    """Something that the model leaves out, and the memory that it may take."""
+
+    extra_bytes: float
+    message: str
+    risk: RiskKind | None = None
+
+
 def refuse_what_is_not_modelled(request: Request, model: Architecture) -> None:
     version, asked = request.engine_version or NEWEST_RELEASE, request.settings.quantization
     stored = model.quantization.method if model.quantization else None
@@ -70,37 +80,37 @@ def _has_own_code(model: Architecture, version: str) -> bool:
     return any(model.model_type in types for types in known)
 
 
-def doubts_about(request: Request, shard: Shard) -> Iterator[tuple[float, str]]:
-    """The memory that each may take beyond the prediction, with its warning."""
+def doubts_about(request: Request, shard: Shard) -> Iterator[Omission]:
     model, start, budget = shard.model, shard.start, shard.budget_bytes
-    yield (
+    yield Omission(
         _UNSEEN_BYTES,
         "TGI's figures are uncalibrated: they follow from its source alone. Published starts had "
         "a smaller pool than predicted, so plan on the low end of the interval.",
     )
     if start.prefill_is_guessed:
-        yield (
+        yield Omission(
             shard.activation_bytes / 2,
             f"--max-batch-prefill-tokens is taken to be {start.prefill_tokens:,}. TGI derives it "
             "from the card and the model, and it sets the peak. Give it to be sure.",
         )
     if model.vision:
-        yield _VISION_BYTES, "The vision encoder's part in the warm-up is not modelled."
+        yield Omission(_VISION_BYTES, "The vision encoder's part in the warm-up is not modelled.")
     if not (model.is_exact and _has_own_code(model, start.version)):
-        yield (
+        yield Omission(
             _FOREIGN_CODE_SHARE * budget,
             f"kvscope knows of no code in TGI for {model.name}. It is taken to run through "
             "Transformers with a KV pool, and may not run at all.",
         )
     if not start.is_at_least("2.2") or start.is_at_least("3.4"):
-        yield (
+        yield Omission(
             _UNKNOWN_FLAG_SHARE * budget,
             f"TGI {start.version} is given the rules of the nearest release from 2.2 to 3.3.",
         )
     variables = (flag for flag in given_options((), request.env) if flag in _HUNGRY_FLAGS)
     for flag in dict.fromkeys([*given_options(request.extra_args, {}), *variables]):
         if flag in _HUNGRY_FLAGS:
-            yield _HUNGRY_FLAG_SHARE * budget, f"{flag} takes memory that is not modelled."
+            warning = f"{flag} takes memory that is not modelled."
+            yield Omission(_HUNGRY_FLAG_SHARE * budget, warning, RiskKind.UNMODELLED_MEMORY)
         elif not re.fullmatch(_HARMLESS_FLAG, flag):
             warning = f"{flag} is not modelled, and is taken to change nothing."
-            yield _UNKNOWN_FLAG_SHARE * budget, warning
+            yield Omission(_UNKNOWN_FLAG_SHARE * budget, warning)

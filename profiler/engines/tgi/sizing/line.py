@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from profiler.core.errors import InputError
 from profiler.core.request import Request, parse_request
+from profiler.engines.registry import get_engine
 from profiler.engines.tgi.flags import FLAGS, given_options
-from profiler.engines.vllm.serve_line import parse_serve_line
 
 _LAUNCHER = "text-generation-launcher"
 _OUR_FLAGS = {flag: f"--{name}" for name, flag in FLAGS.items()} | {"--model-id": "--model"}
@@ -43,7 +43,8 @@ def with_every_setting(request: Request) -> Request:
     variables = [
         pair for pair in given_options((), request.env).items() if pair[0] in FLAGS.values()
     ]
-    from_env = parse_serve_line(respelled([word for pair in variables for word in pair]))
-    line = parse_serve_line([request.model, *respelled(request.extra_args)])
+    engine = get_engine(request.engine)
+    from_env = engine.parse_command([word for pair in variables for word in pair])
+    line = engine.parse_command([request.model, *request.extra_args])
     settings = from_env.settings | request.settings.given() | line.settings
     return parse_request(dict(request) | {"settings": settings, "extra_args": line.extra_args})

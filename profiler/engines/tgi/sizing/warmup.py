@@ -8,8 +8,8 @@ from profiler.architecture.model import Architecture
 from profiler.architecture.tensors import Scheme, Tensor
 from profiler.core.constants import Factors
 from profiler.core.figures import Outcome
-from profiler.core.prediction import Room
 from profiler.core.units import MIB, format_bytes
+from profiler.engines.base.model import Headroom
 from profiler.engines.tgi.sizing.start import Start, cached_heads, mlp_width
 
 ELEMENT_BYTES = 2
@@ -145,13 +145,13 @@ class Shard(NamedTuple):
         return self.start.total_tokens or (chosen if self.start.is_chunked else self.prompt_tokens)
 
     @property
-    def room(self) -> Room:
+    def room(self) -> Headroom:
         """The fraction is also a cap on what torch may allocate."""
         start, pool = self.start, self.blocks * self.block_bytes
         usable = min(
             self.total_bytes - self.non_torch_bytes, round(start.fraction * self.total_bytes)
         )
-        return Room(
+        return Headroom(
             loaded=usable - self.weights_bytes,
             activation=self.activation_bytes + self.warmup_blocks * self.block_bytes,
             spare=usable - self.weights_bytes - self.activation_bytes - pool - self.graph_bytes,

@@ -6,6 +6,7 @@ from profiler.architecture.model import Architecture
 from profiler.core.constants import Calibration, Linear, Setup
 from profiler.core.errors import InputError
 from profiler.core.request import Request
+from profiler.core.settings import GRAPH_SETTINGS
 from profiler.core.units import MIB
 from profiler.engines.vllm.flags import missing_from_release
 from profiler.engines.vllm.sizing.constants import CONSTANTS
@@ -51,7 +52,7 @@ class Problem(NamedTuple):
     setup: Setup
 
 
-def pose(request: Request, model: Architecture, gpu: Gpu | None, is_cold: bool) -> Problem:
+def pose(request: Request, model: Architecture, gpu: Gpu | None) -> Problem:
     """Raises RefusedSettingsError, or InputError for what is not modelled."""
     resolved = resolve(request, model, gpu)
     if predates(resolved.version, model):
@@ -70,7 +71,7 @@ def pose(request: Request, model: Architecture, gpu: Gpu | None, is_cold: bool) 
     )
     if refusal := _refusal(request, model, resolved) or layout_problem(model, loading):
         raise RefusedSettingsError(refusal)
-    layout = lay_out(model, resolved)
+    layout, is_cold = lay_out(model, resolved), request.compile_cache != "warm"
     stages = tuple(
         StageProblem(
             weights,
@@ -116,7 +117,9 @@ def _setup(resolved: Resolved) -> Setup:
 
 
 def _refusal(request: Request, model: Architecture, resolved: Resolved) -> str | None:
-    if lack := missing_from_release(request.settings, resolved.version):
+    # The oldest releases have no flag for the capture sizes, but their logs state them.
+    asked = {k: v for k, v in request.settings.given().items() if k not in GRAPH_SETTINGS}
+    if lack := missing_from_release(asked, resolved.version):
         return lack
     length, tokens = resolved.max_model_len, resolved.max_num_batched_tokens
     limit = context_limits(model, resolved.version).longest or length

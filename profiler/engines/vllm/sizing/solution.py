@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from profiler.core.constants import Calibration, Linear
 from profiler.core.figures import Outcome, RankFigures
-from profiler.core.prediction import Room
 from profiler.core.units import format_bytes
+from profiler.engines.base.model import Headroom, Need
 from profiler.engines.vllm.sizing import budget
 from profiler.engines.vllm.sizing.budget import Pool, StageSizing
 from profiler.engines.vllm.sizing.problem import Problem
@@ -62,18 +62,40 @@ class Solution(NamedTuple):
             return None
         return gpu.total_bytes - max(self.device_bytes(stage) or 0 for stage in self.stages)
 
-    def room(self) -> Room:
+    def headroom(self) -> Headroom:
         problem, stage, gpu = self.problem, self.limiting_stage, self.problem.resolved.gpu
         length = self.pool.max_model_len if self.pool else problem.resolved.max_model_len
         blocks = problem.layout.blocks_per_request(length)
         blocks += problem.resolved.traits.fit_leaves_out_null_block
         override = problem.request.settings.num_gpu_blocks_override
-        return Room(
+        return Headroom(
             loaded=gpu.total_bytes - stage.resident_bytes if gpu else 0,
             activation=stage.sizes.get("activation_bytes", 0),
             spare=self.spare_bytes() or 0,
             pool=override * stage.problem.block_bytes if override else stage.available_bytes,
             request=blocks * stage.problem.block_bytes,
+        )
+
+    def need(self) -> Need:
+        problem = self.problem
+        model, resolved, layout = problem.model, problem.resolved, problem.layout
+        tp = resolved.tensor_parallel_size
+        context = self.pool.max_model_len if self.pool else resolved.max_model_len
+        blocks = layout.blocks_per_request(context)
+        per_rank = [
+            stage.problem.weights_bytes
+            + sum(size for name, size in stage.sizes.items() if name != "cuda_graph_estimate_bytes")
+            + blocks * stage.problem.block_bytes
+            for stage in self.stages
+        ]
+        on_line = {"fp8": 8, "bitsandbytes": 4}.get(problem.request.settings.quantization or "")
+        stored_bits = model.quantization.weight_bits if model.quantization else on_line
+        return Need(
+            parameters=model.parameter_count,
+            bits=stored_bits or 8 * resolved.element_bytes,
+            context=context,
+            kv_bytes_per_token=layout.unsplit_bytes_per_token,
+            device_bytes=tp * sum(per_rank),
         )
 
     def stage_figures(self, index: int) -> RankFigures:

@@ -1,4 +1,4 @@
-"""A scenario that checks a plan's option on the real machine."""
+"""A plan's chosen option as something to run: a deployment, or a scenario that checks it."""
 
 import io
 from math import ceil
@@ -6,19 +6,40 @@ from pathlib import Path
 
 from ruamel.yaml import YAML
 
-from profiler.analysis.plan import Question, Trial
-from profiler.report.emit.commands import TGI_IMAGE
+from profiler.analysis.plan import SCENARIO, Question, Trial
+from profiler.core.errors import InputError
+from profiler.core.redaction import Redactor
+from profiler.core.request import Request
 from profiler.report.text import printable
 
 _STEPS_TOGETHER = 16
 
 
-def verifying_scenario(question: Question, option: Trial) -> str:
+def emit(target: str, question: Question, option: Trial) -> str:
+    _refuse_secrets(question.request)
+    if target == SCENARIO:
+        return _verifying_scenario(question, option)
+    assert option.prediction is not None
+    demand = question.demand._replace(request=question.request.replace(settings=option.settings))
+    return question.planner.targets[target].write(demand, option.offer, option.prediction)
+
+
+def _refuse_secrets(request: Request) -> None:
+    words = (*(f"{name}={value}" for name, value in request.env.items()), *request.extra_args)
+    shown = Redactor(request.env, words, hides_home=False).args(words)
+    if hidden := [safe for word, safe in zip(words, shown, strict=True) if safe != word]:
+        raise InputError(
+            f"--emit would write a secret out ({hidden[0]}). Leave it out, and set it in the "
+            "environment that you deploy from."
+        )
+
+
+def _verifying_scenario(question: Question, option: Trial) -> str:
     request, context, prediction = question.request, question.context, option.prediction
     assert prediction is not None
     engine = {"name": request.engine, "version": request.engine_version}
-    if request.engine == "tgi":
-        engine["image"] = f"{TGI_IMAGE}:{request.engine_version}"
+    if image := question.planner.image(question.demand.version):
+        engine["image"] = image
     # The first request must still be decoding when the last one's prompt has been read.
     steps = ceil(question.concurrency * context / prediction.settings["max_num_batched_tokens"])
     output_tokens = max(min(steps + _STEPS_TOGETHER, context // 2), 1)

@@ -1,13 +1,13 @@
 """`estimate --explain`: each term's formula, with the numbers filled in."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from profiler.core.constants import Calibration, Factors, Linear, Setup
+from profiler.core.figures import LABELS
 from profiler.core.units import counted, format_bytes
+from profiler.engines.base.model import Explanation
 from profiler.engines.vllm.sizing.solution import Solution
-from profiler.report.layout import Section
-from profiler.report.text import LABELS
 
 _LABELS = LABELS | {
     "context_bytes": "context",
@@ -17,7 +17,7 @@ _LABELS = LABELS | {
 _Row = list[str]
 
 
-def explanation_sections(solution: Solution, calibration: Calibration) -> list[Section]:
+def explain(solution: Solution, calibration: Calibration) -> list[Explanation]:
     stage, setup = solution.limiting_stage, solution.problem.setup
     weights = [
         [term.label, term.formula, format_bytes(term.bytes)] for term in stage.problem.weights.terms
@@ -33,23 +33,14 @@ def explanation_sections(solution: Solution, calibration: Calibration) -> list[S
             size = format_bytes(formula.evaluate(calibration, setup))
             overheads.append([label, _spelled_out(formula, calibration, setup), size])
             used |= dict.fromkeys(formula.fitted)
-    tables = {
-        "Weights": weights,
-        "Overheads": overheads,
-        "The KV pool": list(_pool_rows(solution)),
-    }
-    sections = [steps_section(title, rows) for title, rows in tables.items()]
     origins = [_origin(name, calibration, setup) for name in used]
-    sections.append(
-        Section(
-            "Fitted constants", ["constant", "fitted on"], origins, text_columns=frozenset({0, 1})
-        )
-    )
-    return [section for section in sections if section.rows]
-
-
-def steps_section(title: str, steps: Sequence[Sequence[str]]) -> Section:
-    return Section(title, ["term", "formula", "result"], steps, text_columns=frozenset({0, 1}))
+    tables = [
+        Explanation("Weights", weights),
+        Explanation("Overheads", overheads),
+        Explanation("The KV pool", list(_pool_rows(solution))),
+        Explanation("Fitted constants", origins, ("constant", "fitted on")),
+    ]
+    return [table for table in tables if table.rows]
 
 
 def _spelled_out(formula: Linear, calibration: Calibration, setup: Setup) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from packaging.version import Version
 
@@ -10,13 +10,24 @@ from profiler.architecture import Architecture
 from profiler.architecture.model import Moe
 from profiler.core.constants import Calibration
 from profiler.core.figures import Figures, Outcome, RankFigures
-from profiler.core.prediction import Need, Prediction, Sizing, Step
+from profiler.core.prediction import Prediction
 from profiler.core.request import CPU, Request
 from profiler.core.units import GIB, MIB, format_bytes
+from profiler.engines.base.model import (
+    Accounting,
+    Estimate,
+    Explanation,
+    Headroom,
+    MemoryModel,
+    Need,
+)
 from profiler.engines.transformers import storage
 from profiler.engines.transformers.activation import Activation, activation_of
 from profiler.engines.transformers.job import PINNED_RELEASE, Job, job_of, with_workload
 from profiler.hardware import Gpu
+
+if TYPE_CHECKING:
+    from profiler.core.record import Record
 
 _CHECKED = """
     arcee bloom cohere cohere2 ernie4_5 exaone4 falcon gemma gemma2 gemma3_text glm glm4 gpt2
@@ -38,63 +49,71 @@ class _Range(NamedTuple):
     high: int
 
 
-def size(
-    request: Request, model: Architecture, gpu: Gpu | None, calibration: Calibration
-) -> Sizing:
-    """Nothing here is fitted, so `calibration` goes unused."""
-    settings = with_workload(request.settings, request.workload)
-    job = job_of(settings, request.extra_args, gpu is not None)
-    version = request.engine_version or PINNED_RELEASE
-    dtype = model.dtype if settings.dtype in (None, "auto") else settings.dtype
-    resolved = {"max_num_seqs": job.batch, "max_model_len": job.length, "dtype": dtype}
-    head = Prediction(
-        outcome=Outcome.INVALID_SETTINGS,
-        predicted=Figures(),
-        engine_version=version,
-        gpu=gpu.name if gpu else CPU,
-        gpu_total_bytes=gpu.total_bytes if gpu else None,
-        settings=settings.given() | resolved,
-    )
-    if (longest := model.context.stated) and job.length > longest:
-        reason = f"The model has {longest} positions. Lower max_model_len to that."
-        return Sizing(replace(head, reason=reason))
-    _refuse_what_is_not_modelled(model, job, version)
+class TransformersModel(MemoryModel):
+    def accounting(self, record: "Record") -> Accounting:
+        return Accounting(reserves_pool=False, always_states_graph_bytes=True)
 
-    layers, element_bytes = storage.attention_layers(model), 4 if dtype == "float32" else 2
-    parameters = storage.parameter_bytes(model, element_bytes, job.quantization)
-    weights = parameters + storage.rope_bytes(model)
-    sequence = storage.cache_elements(layers, job.length) * element_bytes
-    activation = activation_of(model, layers, job, element_bytes, gpu)
-    figures = Figures(
-        weights_bytes=weights,
-        activation_bytes=activation and activation.size,
-        kv_cache_bytes=job.batch * sequence,
-        kv_cache_tokens=job.batch * job.length,
-        max_concurrency=float(job.batch),
-        kv_bytes_per_token=sum(map(storage.token_elements, layers)) * element_bytes,
-    )
-    ranges = {
-        "weights_bytes": _weights_range(model, parameters, weights, version),
-        "kv_cache_bytes": _Range(job.batch * sequence, job.batch * sequence),
-    } | ({"activation_bytes": _Range(activation.low, activation.high)} if activation else {})
-    outcome, cause = _verdict(ranges, job, gpu, settings.gpu_memory_utilization)
-    prediction = replace(
-        head,
-        outcome=outcome,
-        reason=cause,
-        predicted=figures,
-        interval={name: (value, value) for name, value in figures.known().items()}
-        | {name: (low, high) for name, (low, high) in ranges.items()},
-        ranks=(RankFigures(rank=0, parameter_bytes=parameters, **vars(figures)),),
-        warnings=tuple(_warnings(job, version, activation)),
-    )
-    need = None
-    if alone := activation_of(model, layers, job._replace(batch=1), element_bytes, gpu):
-        bits = {None: 8 * element_bytes, "int8": 8}.get(job.quantization, 4)
-        total = weights + sequence + alone.size + (_OUTSIDE_TORCH_BYTES[1] if gpu else 0)
-        need = Need(model.parameter_count, bits, job.length, figures.kv_bytes_per_token or 0, total)
-    steps = tuple(_steps(model, job, f"{dtype}", figures, gpu))
-    return Sizing(prediction, need, steps)
+    def predict(
+        self, request: Request, model: Architecture, gpu: Gpu | None, calibration: Calibration
+    ) -> Estimate:
+        """Nothing here is fitted, so `calibration` goes unused."""
+        settings = with_workload(request.settings, request.workload)
+        job = job_of(settings, request.extra_args, gpu is not None)
+        version = request.engine_version or PINNED_RELEASE
+        dtype = model.dtype if settings.dtype in (None, "auto") else settings.dtype
+        resolved = {"max_num_seqs": job.batch, "max_model_len": job.length, "dtype": dtype}
+        head = Prediction(
+            outcome=Outcome.INVALID_SETTINGS,
+            predicted=Figures(),
+            engine_version=version,
+            gpu=gpu.name if gpu else CPU,
+            gpu_total_bytes=gpu.total_bytes if gpu else None,
+            settings=settings.given() | resolved,
+        )
+        if (longest := model.context.stated) and job.length > longest:
+            reason = f"The model has {longest} positions. Lower max_model_len to that."
+            return Estimate(replace(head, reason=reason))
+        _refuse_what_is_not_modelled(model, job, version)
+
+        layers, element_bytes = storage.attention_layers(model), 4 if dtype == "float32" else 2
+        parameters = storage.parameter_bytes(model, element_bytes, job.quantization)
+        weights = parameters + storage.rope_bytes(model)
+        sequence = storage.cache_elements(layers, job.length) * element_bytes
+        activation = activation_of(model, layers, job, element_bytes, gpu)
+        figures = Figures(
+            weights_bytes=weights,
+            activation_bytes=activation and activation.size,
+            kv_cache_bytes=job.batch * sequence,
+            kv_cache_tokens=job.batch * job.length,
+            max_concurrency=float(job.batch),
+            kv_bytes_per_token=sum(map(storage.token_elements, layers)) * element_bytes,
+        )
+        ranges = {
+            "weights_bytes": _weights_range(model, parameters, weights, version),
+            "kv_cache_bytes": _Range(job.batch * sequence, job.batch * sequence),
+        } | ({"activation_bytes": _Range(activation.low, activation.high)} if activation else {})
+        outcome, cause = _verdict(ranges, job, gpu, settings.gpu_memory_utilization)
+        prediction = replace(
+            head,
+            outcome=outcome,
+            reason=cause,
+            predicted=figures,
+            interval={name: (value, value) for name, value in figures.known().items()}
+            | {name: (low, high) for name, (low, high) in ranges.items()},
+            ranks=(RankFigures(rank=0, parameter_bytes=parameters, **vars(figures)),),
+            warnings=tuple(_warnings(job, version, activation)),
+        )
+        need = None
+        if alone := activation_of(model, layers, job._replace(batch=1), element_bytes, gpu):
+            bits = {None: 8 * element_bytes, "int8": 8}.get(job.quantization, 4)
+            total = weights + sequence + alone.size + (_OUTSIDE_TORCH_BYTES[1] if gpu else 0)
+            need = Need(
+                model.parameter_count, bits, job.length, figures.kv_bytes_per_token or 0, total
+            )
+        sums = Explanation("The sums", list(_steps(model, job, f"{dtype}", figures, gpu)))
+        free = gpu and gpu.total_bytes - weights
+        headroom = None if free is None else Headroom(loaded=free, activation=0, spare=free)
+        return Estimate(prediction, need, headroom, explain=lambda: [sums])
 
 
 def _refuse_what_is_not_modelled(model: Architecture, job: Job, version: str) -> None:
@@ -156,7 +175,7 @@ def _warnings(job: Job, version: str, activation: Activation | None) -> Iterator
 
 def _steps(
     model: Architecture, job: Job, dtype: str, figures: Figures, gpu: Gpu | None
-) -> Iterator[Step]:
+) -> Iterator[tuple[str, str, str]]:
     packed = f"; the layers' matrices in {job.quantization} with scales" if job.quantization else ""
     formulas = {
         "weights": (
@@ -179,4 +198,4 @@ def _steps(
     }
     for term, (formula, result) in formulas.items():
         if result is not None:
-            yield Step(term, formula, format_bytes(result))
+            yield term, formula, format_bytes(result)

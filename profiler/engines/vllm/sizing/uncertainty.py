@@ -8,21 +8,15 @@ from dataclasses import dataclass, field
 
 from profiler.core.constants import SAME_SETUP, Calibration
 from profiler.core.figures import Figures, Outcome
+from profiler.core.prediction import Risk, RiskKind
 from profiler.core.units import GIB, counted, format_bytes
+from profiler.engines.base.calibration import FEWEST_MODELS, MARGIN_FIGURES
+from profiler.engines.base.model import FRAGMENTED_SHARE_OF_PEAK
 from profiler.engines.vllm.releases import NEWEST_RELEASE, release_of
-from profiler.engines.vllm.serve_line import effects_in
+from profiler.engines.vllm.serve_line import unmodelled
 from profiler.engines.vllm.sizing.budget import pool_bytes
 from profiler.engines.vllm.sizing.solution import Solution
 
-MARGIN_FIGURES = (
-    "kv_cache_bytes",
-    "activation_bytes",
-    "non_torch_bytes",
-    "cuda_graph_bytes",
-    "cuda_graph_estimate_bytes",
-)
-FEWEST_MODELS = 3
-"""With fewer, a set-up has no held-out error of its own."""
 CALIBRATION_SCENARIO = "gpu-calibrate"
 
 _DOUBLING_DISTANCE = 3.0
@@ -33,9 +27,6 @@ _UNKNOWN_FLAG_SHARE = 0.05
 _HUNGRY_FLAG_SHARE = 0.3
 _NEWER_RELEASE_SHARE = 0.05
 _GENERIC_LAYOUT_SHARE = 0.25
-TIGHT_SHARE_OF_PEAK = 0.75
-"""In published failures, torch held 0.6 of the peak activation as reserved but unusable."""
-TIGHT_WARMUP = "and fragmentation can then fail the warm-up. A smaller pool is safer."
 
 
 @dataclass
@@ -48,6 +39,11 @@ class Doubts:
     less_activation: float = 0
     is_calibrated: bool = True
     warnings: list[str] = field(default_factory=list)
+    risks: list[Risk] = field(default_factory=list)
+
+    def add_risk(self, kind: RiskKind, message: str) -> None:
+        self.risks.append(Risk(kind, message))
+        self.warnings.append(message)
 
 
 def doubts_about(solution: Solution, kindest: Solution | None, calibration: Calibration) -> Doubts:
@@ -153,17 +149,19 @@ def _add_unmeasured_parts(doubts: Doubts, solution: Solution, calibration: Calib
 def _add_what_is_not_modelled(doubts: Doubts, solution: Solution) -> None:
     problem, stage = solution.problem, solution.limiting_stage
     whole = stage.budget_bytes or 0
-    for flag, effect in effects_in(problem.request).items():
-        if effect == "takes_memory":
+    request = problem.request
+    for flag, row in unmodelled(request.settings, request.extra_args, request.env).items():
+        if row:
             # A draft model has cache layers too, so even a fixed pool holds fewer tokens.
             doubts.less_room = max(
                 doubts.less_room, _HUNGRY_FLAG_SHARE * (whole or stage.available_bytes)
             )
-            doubts.warnings.append(
+            doubts.add_risk(
+                RiskKind.UNMODELLED_MEMORY,
                 f"{flag} takes memory that is not modelled. The figures leave it out, so expect "
-                "the lower part of the interval."
+                "the lower part of the interval.",
             )
-        elif effect == "unknown":
+        else:
             _widen(doubts, _UNKNOWN_FLAG_SHARE * whole)
             doubts.warnings.append(f"{flag} is not modelled, and is taken to change nothing.")
     if release_of(problem.resolved.version).release[:2] > release_of(NEWEST_RELEASE).release[:2]:
@@ -204,7 +202,9 @@ def _warn_of_a_close_call(doubts: Doubts, solution: Solution) -> None:
     margin = doubts.margins["kv_cache_bytes"]
     if solution.outcome is Outcome.OK:
         if solution.pool_with(-margin - doubts.less_room).blocks < needed:
-            doubts.warnings.append("At the low end of the interval, one request does not fit.")
+            doubts.add_risk(
+                RiskKind.MAY_NOT_START, "At the low end of the interval, one request does not fit."
+            )
         _warn_of_a_tight_warmup(doubts, solution)
     elif pool.blocks <= needed < solution.pool_with(margin + doubts.more_room).blocks:
         doubts.warnings.append("At the high end of the interval, it would start.")
@@ -215,9 +215,11 @@ def _warn_of_a_tight_warmup(doubts: Doubts, solution: Solution) -> None:
     if spare is None or solution.problem.resolved.is_extensible:
         return
     spare -= round(min(doubts.margins["cuda_graph_bytes"], sizes.get("cuda_graph_bytes", 0)))
-    if spare < TIGHT_SHARE_OF_PEAK * sizes["activation_bytes"]:
-        doubts.warnings.append(
-            f"As little as {format_bytes(max(spare, 0))} stays free, {TIGHT_WARMUP}"
+    if spare < FRAGMENTED_SHARE_OF_PEAK * sizes["activation_bytes"]:
+        doubts.add_risk(
+            RiskKind.TIGHT_WARMUP,
+            f"As little as {format_bytes(max(spare, 0))} stays free, and fragmentation can then "
+            "fail the warm-up. A smaller pool is safer.",
         )
 
 

@@ -1,0 +1,176 @@
+"""Predicts a start of vLLM, from the arithmetic in `sizing` and `weights`."""
+
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from profiler.architecture.model import Architecture, ContextLimits
+from profiler.core.constants import Calibration
+from profiler.core.errors import InputError
+from profiler.core.figures import Figures, Outcome
+from profiler.core.prediction import Prediction
+from profiler.core.request import CPU, Request, parse_request
+from profiler.engines.base.model import Accounting, BlockUse, Estimate, MemoryModel
+from profiler.engines.vllm.arguments import REFUSED
+from profiler.engines.vllm.releases import NEWEST_RELEASE, OLDEST_RELEASE, release_of, traits_of
+from profiler.engines.vllm.serve_line import parse_serve_line, unmodelled
+from profiler.engines.vllm.sizing import budget
+from profiler.engines.vllm.sizing.explanation import explain
+from profiler.engines.vllm.sizing.problem import (
+    Problem,
+    RefusedSettingsError,
+    at_its_kindest,
+    pose,
+    rests_on_assumed_cold_cache,
+)
+from profiler.engines.vllm.sizing.solution import Solution, solve
+from profiler.engines.vllm.sizing.uncertainty import doubts_about, intervals
+from profiler.engines.vllm.weights import context_limits
+from profiler.hardware import Gpu
+
+if TYPE_CHECKING:
+    from profiler.core.record import Record
+
+_OLDEST_CPU_RELEASE = "0.34.0"
+_GRAPH_ESTIMATE_VARIABLE = "VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS"
+
+
+class VllmModel(MemoryModel):
+    def prepare(self, request: Request) -> Request:
+        if request.extra_args:  # a setting may be among the flags, as -O0 or -tp 2
+            line = parse_serve_line([request.model, *request.extra_args])
+            settings = request.settings.given() | line.settings
+            request = parse_request(
+                dict(request) | {"settings": settings, "extra_args": line.extra_args}
+            )
+        _refuse_what_is_not_modelled(request)
+        return request
+
+    def predict(
+        self, request: Request, model: Architecture, gpu: Gpu | None, calibration: Calibration
+    ) -> Estimate:
+        try:
+            problem = pose(request, model, gpu)
+        except RefusedSettingsError as refusal:
+            return Estimate(
+                Prediction(
+                    outcome=Outcome.INVALID_SETTINGS,
+                    reason=str(refusal),
+                    predicted=Figures(),
+                    engine_version=request.engine_version or NEWEST_RELEASE,
+                    gpu=request.gpu,
+                    settings=request.settings.given(),
+                )
+            )
+        solution = solve(problem, calibration)
+        return Estimate(
+            _prediction(solution, calibration),
+            solution.need(),
+            solution.headroom(),
+            _block_use(problem),
+            partial(explain, solution, calibration),
+        )
+
+    def context_limits(self, request: Request, model: Architecture) -> ContextLimits:
+        limits = context_limits(model, request.engine_version or NEWEST_RELEASE)
+        may_exceed = request.env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") == "1"
+        return limits._replace(longest=None) if may_exceed else limits
+
+    def longest_context(
+        self, request: Request, model: Architecture, gpu: Gpu | None, blocks: int
+    ) -> int | None:
+        with suppress(RefusedSettingsError):
+            return budget.longest_context(pose(request, model, gpu), blocks)
+        return None
+
+    def has_measured_intervals(self, version: str) -> bool:
+        return release_of(version) <= release_of(NEWEST_RELEASE)
+
+    def accounting(self, record: "Record") -> Accounting:
+        """A record with no version is given the rules of the oldest release."""
+        version = record.release
+        traits = traits_of(str(version or OLDEST_RELEASE))
+        is_off = record.setting("enable_extensible_kv_cache") is False or record.on_cpu
+        is_extensible = traits.has_extensible_kv_cache and not is_off
+        utilization = 1.0 if is_extensible else traits.utilization
+        switch = record.env.get(_GRAPH_ESTIMATE_VARIABLE)
+        return Accounting(
+            default_utilization=utilization if version else None,
+            subtracts_graphs=is_extensible,
+            subtracts_graph_estimate=(
+                traits.subtracts_graph_estimate if switch is None else switch != "0"
+            ),
+            states_only_blocks=bool(version) and not traits.groups_layers,
+            leaves_padding_out_of_tokens=traits.logs_tokens_from_concurrency,
+            token_count_caveat=(
+                None
+                if traits.logs_tokens_from_concurrency
+                else "which before vLLM 0.21 is not a hybrid's capacity"
+            ),
+        )
+
+
+def _refuse_what_is_not_modelled(request: Request) -> None:
+    version = request.engine_version or NEWEST_RELEASE
+    oldest = _OLDEST_CPU_RELEASE if request.on_cpu else OLDEST_RELEASE
+    if release_of(version) < release_of(oldest):
+        where = " on a CPU" if request.on_cpu else ""
+        raise InputError(f"vLLM {version}{where} is not modelled; the oldest that is, is {oldest}.")
+    for flag, row in unmodelled(request.settings, request.extra_args, request.env).items():
+        if flag == "--config":
+            raise InputError("--config is not read. Give the file's settings as flags.")
+        if row and row.support is REFUSED:
+            raise InputError(
+                f"{flag} changes how memory is laid out, and is not modelled. "
+                "Leave it out to see the plain layout."
+            )
+
+
+def _prediction(solution: Solution, calibration: Calibration) -> Prediction:
+    problem, pool = solution.problem, solution.pool
+    resolved = problem.resolved
+    peak = solution.peak(calibration)
+    is_open = peak and (resolved.sampler_is_assumed or rests_on_assumed_cold_cache(problem, peak))
+    best = solve(at_its_kindest(problem), calibration) if is_open else None
+    doubts = doubts_about(solution, best, calibration)
+    by_stage = [solution.stage_figures(index) for index in range(len(solution.stages))]
+    figures = Figures.of(vars(by_stage[solution.limiting]))
+    return Prediction(
+        outcome=solution.outcome,
+        reason=solution.reason,
+        predicted=figures,
+        interval=intervals(solution, figures, doubts),
+        longest_context=budget.longest_context(problem, pool.blocks) if pool else None,
+        is_calibrated=doubts.is_calibrated,
+        engine_version=resolved.version,
+        gpu=resolved.gpu.name if resolved.gpu else CPU,
+        gpu_total_bytes=resolved.gpu.total_bytes if resolved.gpu else None,
+        settings=_settings(solution),
+        ranks=tuple(
+            replace(stage, rank=stage.rank + shard) if shard else stage
+            for stage in by_stage
+            for shard in range(resolved.tensor_parallel_size)
+        ),
+        warnings=tuple(doubts.warnings),
+        risks=tuple(doubts.risks),
+    )
+
+
+def _settings(solution: Solution) -> dict[str, object]:
+    problem = solution.problem
+    settings = problem.request.settings.given() | problem.resolved.settings()
+    settings["cudagraph_capture_sizes"] = list(problem.resolved.cudagraph_capture_sizes)
+    settings["block_size"] = problem.layout.block_size
+    if solution.pool:
+        settings["max_model_len"] = solution.pool.max_model_len
+    return settings
+
+
+def _block_use(problem: Problem) -> BlockUse:
+    null_block = problem.resolved.traits.fit_leaves_out_null_block
+    return BlockUse(
+        problem.layout.blocks_per_request,
+        lambda blocks: budget.longest_context(problem, blocks + null_block),
+        reserved=not problem.resolved.is_v0,
+    )

@@ -1,0 +1,71 @@
+"""Plans for vLLM, and the `vllm serve` line of a planned server."""
+
+import re
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from profiler.core.prediction import Prediction
+from profiler.engines.base.planning import Demand, Planner, Target, local_folder, speculation_error
+from profiler.engines.vllm.flags import serve_flags
+from profiler.engines.vllm.releases import NEWEST_RELEASE, release_of
+from profiler.engines.vllm.weights.rules import rules_of
+from profiler.hardware.offers import Offer
+
+_UTILIZATION = 0.9
+"""vLLM's long-standing default. More is tighter against whatever the model leaves out."""
+_SMALLEST_DEFAULT_BATCH, _SMALLEST_DEFAULT_STEP = 256, 2048
+_FIRST_ON_CUDA_13, _OLDEST_GPU_IN_CUDA_13 = "0.20.0", 7.5
+_KNOWN_TO_QUANTIZE_BY_LAYER = "0.34.0"
+
+
+def serve_command(demand: Demand, offer: Offer, prediction: Prediction) -> str:
+    request = demand.request
+    flags = serve_flags(request.settings, request.extra_args, request.engine_version)
+    env = (f"{name}={shlex.quote(value)}" for name, value in request.env.items())
+    model = str(local_folder(request.model) or request.model)
+    return " ".join([*env, shlex.join(["vllm", "serve", model, *flags])]) + "\n"
+
+
+class VllmPlanner(Planner):
+    default_version = NEWEST_RELEASE
+    utilization = _UTILIZATION
+    has_pipeline_stages = True
+    targets: Mapping[str, Target] = {"vllm": Target(serve_command)}
+
+    def check(self, demand: Demand) -> None:
+        super().check(demand)
+        for word in demand.request.extra_args:
+            if re.match("--(num[-_])?speculat", word):
+                raise speculation_error(word.partition("=")[0])
+
+    def why_unsupported(self, demand: Demand, capability: float) -> str | None:
+        release = release_of(demand.version)
+        if objection := super().why_unsupported(demand, capability):
+            return objection
+        if release >= release_of(_FIRST_ON_CUDA_13) and capability < _OLDEST_GPU_IN_CUDA_13:
+            return (
+                f"vLLM {release} is built on CUDA 13, which lacks compute capability {capability}."
+            )
+        return None
+
+    def fp16_advice(self, demand: Demand) -> str:
+        if demand.model.model_type in rules_of(demand.version).no_float16:
+            return "vLLM refuses FP16 for this model"
+        return super().fp16_advice(demand)
+
+    def quantization(self, demand: Demand, offer: Offer) -> str | None:
+        """Earlier releases may load the whole model before they quantize any of it."""
+        budget = offer.gpu_count * offer.gpu.total_bytes * _UTILIZATION
+        is_by_layer = release_of(demand.version) >= release_of(_KNOWN_TO_QUANTIZE_BY_LAYER)
+        return "fp8" if is_by_layer or 2 * demand.model.parameter_count < budget else None
+
+    def batch_limits(self, demand: Demand, only_smallest: bool) -> list[dict[str, Any]]:
+        """vLLM's own limits come first, since they serve short requests better."""
+        fixed, wanted = demand.request.settings, demand.concurrency
+        if fixed.max_num_seqs:
+            return [{}]
+        smallest = {"max_num_seqs": wanted}
+        if wanted > _SMALLEST_DEFAULT_STEP and not fixed.max_num_batched_tokens:
+            smallest["max_num_batched_tokens"] = wanted
+        return [smallest] if only_smallest or wanted > _SMALLEST_DEFAULT_BATCH else [{}, smallest]
