@@ -1,4 +1,4 @@
-"""What an engine that we did not start says of its own set-up."""
+"""The input of a record: what was deployed, and what each source reports about it."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -6,51 +6,57 @@ from typing import Any
 
 from profiler.core.diagnosis import FailureDetails
 from profiler.core.figures import Outcome, Phase, RankFigures
+from profiler.core.request import Request
 from profiler.core.settings import SETTING_NAMES, Settings
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Deployment:
+    """An engine with its model, device and settings. What the evidence does not show is None."""
+
     engine: str
     version: str | None = None
     likely_version: str | None = None
-    """Where the evidence states none, but has the marks of a release."""
+    """A guess from the engine's arguments, where the evidence states no version."""
     model: str | None = None
     gpu: str | None = None
     gpu_total_bytes: int | None = None
     backend: str | None = None
     """`cuda`, `cpu`, `rocm` and so on."""
-    asked: dict[str, Any] = field(default_factory=dict)
-    """The settings that it was given."""
-    extra_args: tuple[str, ...] = ()
+    device_count: int | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The settings that the user asked for."""
+    launched_settings: dict[str, Any] = field(default_factory=dict)
+    """The settings that apply wherever no source reports another value."""
     env: dict[str, str] = field(default_factory=dict)
-    """Variables that would select what it was seen to do."""
-    unshown: tuple[str, ...] = ()
-    """Settings that shape memory, and that may have had any value."""
+    """The variables that the user asked for."""
+    extra_args: tuple[str, ...] = ()
+    assumed: tuple[str, ...] = ()
+    """Settings that affect memory and that the evidence does not show."""
     has_started: bool = False
 
-
-def valid_settings(stated: dict[str, Any]) -> dict[str, Any]:
-    """Those of `stated` that are settings with a value that we know, as JSON values."""
-    settings: dict[str, Any] = {}
-    for name, value in stated.items():
-        if name in SETTING_NAMES:
-            with suppress(ValueError):
-                settings |= Settings.parse({name: value}).given()
-    return settings
+    request: Request | None = None
+    """The request to predict. None if the model, the GPU or the version is unknown."""
+    config: dict[str, Any] | None = None
+    """The model's config.json."""
+    is_inferred: bool = False
+    """Whether it was worked out from the engine's output and the user's overrides."""
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Failure:
     outcome: Outcome
     message: str
+    """Empty where only the outcome is known."""
     phase: Phase | None = None
     details: FailureDetails = field(default_factory=FailureDetails)
 
 
 @dataclass
 class Readings:
-    """What one source says. A figure that it does not speak of is left out."""
+    """What one source reports, such as the log or the metrics. Other figures are left out."""
 
     shared: dict[str, float] = field(default_factory=dict)
     """Figures of the whole engine, such as the block count."""
@@ -59,13 +65,24 @@ class Readings:
     used_blocks: int | None = None
     """KV blocks in use at the workload's peak."""
     peak_kv_usage: float | None = None
-    """The same as a share of the pool, from a source that does not know the blocks."""
+    """The same as a fraction of the pool, for a source that does not count blocks."""
     settings: dict[str, object] = field(default_factory=dict)
-    """As the engine resolved them."""
+    """The settings as the engine resolved them."""
+    env: dict[str, str] = field(default_factory=dict)
+    """The engine's variables, with the values that select what it was seen to do."""
     versions: dict[str, str] = field(default_factory=dict)
     failure: Failure | None = None
     compile_cache: str | None = None
     not_applicable: dict[str, str] = field(default_factory=dict)
-    """Figures that do not exist in this run, with the reason."""
+    """Figures that do not exist in this run, each with the reason."""
     warnings: list[str] = field(default_factory=list)
-    """Reasons to doubt what it says."""
+
+
+def valid_settings(stated: dict[str, Any]) -> dict[str, Any]:
+    """Return the items of `stated` that are settings with a valid value, as JSON values."""
+    settings: dict[str, Any] = {}
+    for name, value in stated.items():
+        if name in SETTING_NAMES:
+            with suppress(ValueError):
+                settings |= Settings.parse({name: value}).given()
+    return settings

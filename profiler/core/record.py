@@ -2,7 +2,7 @@
 
 from datetime import datetime
 from functools import cache
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 from packaging.version import InvalidVersion, Version
 from pydantic import Field, JsonValue
@@ -12,6 +12,7 @@ from profiler.core.evidence import SCHEMA_VERSION
 from profiler.core.figures import Figures, Outcome, Phase, RankFigures
 from profiler.core.machine import Machine, Sampling
 from profiler.core.prediction import Prediction
+from profiler.core.request import Request
 from profiler.core.search import SearchStep
 from profiler.core.spec import Workload
 from profiler.core.value_types import Data
@@ -106,6 +107,9 @@ class Record(Data):
     effective_settings: dict[str, JsonValue] = Field(default_factory=dict)
     """What we launched with, overlaid with what the engine says that it resolved."""
     env: dict[str, str] = Field(default_factory=dict)
+    """The variables that the user asked for. Runs are paired by them."""
+    detected_env: dict[str, str] = Field(default_factory=dict)
+    """The variables whose values the engine's log reveals, whether or not the user set them."""
     extra_args: tuple[str, ...] = ()
     repeat: int = 0
     compile_cache_requested: str | None = None
@@ -149,3 +153,14 @@ class Record(Data):
     def is_final(self) -> bool:
         """A failure beside another user of the GPU says nothing about the settings."""
         return self.outcome is Outcome.OK or (self.outcome.is_result and not self.was_shared)
+
+
+class MeasuredStart(NamedTuple):
+    """A record with the inputs of its prediction, which is what `calibrate` fits."""
+
+    record: Record
+    request: Request
+    config: dict[str, Any] | None
+    """The model's config.json, if it could be loaded."""
+    figures: dict[str, Any]
+    """The limiting rank's figures. They include `rank` only if the source names it."""

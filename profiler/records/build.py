@@ -1,128 +1,128 @@
-"""The record of an engine that we did not start: one in a log, or one that is running."""
+"""The one place where a record is built, for a run, a log, a live server or a measurement."""
 
-import json
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, Required, TypedDict, Unpack
 
 from profiler.analysis.diagnose import diagnose
-from profiler.architecture import Config
-from profiler.core.figures import Figures, Outcome, Phase
-from profiler.core.files import write_atomically
+from profiler.core.constants import Calibration
+from profiler.core.figures import FIGURE_NAMES, Figures, Outcome, Phase, RankFigures
+from profiler.core.machine import Machine, Sampling
 from profiler.core.prediction import Prediction
 from profiler.core.readings import Deployment, Failure, Readings
-from profiler.core.record import Record
-from profiler.core.request import CPU, Request
+from profiler.core.record import PhaseMemory, Record, WorkloadResult
+from profiler.core.spec import Workload
 from profiler.core.units import format_bytes
 from profiler.core.version import VERSION
+from profiler.core.watch import Watch
 from profiler.estimate.run_request import predict_run
-from profiler.records.infer import Overrides, subject_of
-from profiler.records.reconcile import figure_fields
-from profiler.store import ResultsFolder
+from profiler.records.reconcile import combine, disagreements, limiting_rank, reconcile_ranks
 
 
-@dataclass(frozen=True, kw_only=True)
-class Hearsay:
-    id: str
-    made_by: Literal["import", "attach"]
+class CaptureFields(TypedDict, total=False):
+    """The fields that tell how the evidence was captured. They go into the record as they are."""
+
+    id: Required[str]
+    made_by: Required[Literal["run", "import", "attach"]]
     origin: str
-    deployment: Deployment
-    readings: dict[str, Readings]
-    """Most trusted first."""
-    why_unknown: str
-    failure: Failure | None = None
-    last_phase: Phase | None = None
-    started_at: datetime | None = None
-    notes: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
-    more_fields: Mapping[str, Any] = field(default_factory=dict)
+    last_phase: Phase | None
+    started_at: datetime | None
+    duration_s: float
+    machine: Machine | None
+    sampling: Sampling | None
+    phases: tuple[PhaseMemory, ...]
+    workload: Workload | None
+    workload_result: WorkloadResult | None
+    watch: Watch
+    repeat: int
+    compile_cache_requested: str
 
 
-class Finished(NamedTuple):
-    record: Record
-    request: Request | None
-    config: Config | None
+def build_record(
+    deployment: Deployment,
+    readings: Mapping[str, Readings],
+    *,
+    why_unknown: Callable[[str], str],
+    failure: Failure | None = None,
+    calibration: Calibration | None = None,
+    kvscope_version: str | None = VERSION,
+    capture_warnings: tuple[str, ...] = (),
+    **capture: Unpack[CaptureFields],
+) -> Record:
+    """Reconcile the readings, predict the same start, and diagnose the outcome.
 
-    def store(self, results: ResultsFolder, evidence: Mapping[str, str | bytes]) -> None:
-        """`evidence` is by file name."""
-        results.create()
-        with results.claim(self.record.id) as draft:
-            if draft is None:  # another kvscope is storing the very same thing
-                return
-            draft.empty()
-            for name, content in evidence.items():
-                write_atomically(draft.path / name, content)
-            if self.request and self.config:
-                request = dict(self.request) | {"settings": self.request.settings.given()}
-                write_atomically(draft.request, json.dumps(request, indent=2))
-                write_atomically(draft.model_config, json.dumps(self.config, indent=2))
-            draft.write_record(self.record)
-            results.publish(draft)
-
-
-def record_of(heard: Hearsay, overrides: Overrides) -> Finished:
-    deployment, readings = heard.deployment, heard.readings
-    shown: dict[str, Any] = {}
-    reasons: dict[str, str] = {}
-    for each in reversed(readings.values()):
-        shown |= each.settings
-        reasons |= each.not_applicable
-    subject = subject_of(deployment, shown, overrides)
-    cache = next(filter(None, (each.compile_cache for each in readings.values())), None)
-    request = subject.request and subject.request.replace(compile_cache=cache)
+    `readings` is keyed by source, the most trusted first. `why_unknown` gives the reason for a
+    figure that no source reports or explains. `kvscope_version` is the one that took the evidence.
+    """
+    combined = combine(readings)
+    effective: dict[str, Any] = deployment.launched_settings | combined.settings
+    by_rank = reconcile_ranks(
+        readings, effective.get("tensor_parallel_size") or 1, deployment.device_count
+    )
+    limiting = limiting_rank(readings)
+    chosen = by_rank[limiting]
+    observed = Figures.of(chosen.observed)
+    request, config = deployment.request, deployment.config
     prediction, no_prediction = (
-        predict_run(request, subject.config, overrides.calibration) if request else (None, None)
+        predict_run(request, config, calibration) if request else (None, None)
     )
-    if prediction and subject.assumed:
-        subject.notes.append(
-            f"The prediction assumes what the evidence does not show: {', '.join(subject.assumed)}."
-        )
-    figures, _ = figure_fields(
-        readings,
-        subject.effective_settings.get("tensor_parallel_size", 1),
-        lambda name: reasons.get(name, heard.why_unknown),
-    )
+    has_guesses = deployment.is_inferred and prediction is not None
     record = Record(
-        id=heard.id,
         engine=deployment.engine,
-        engine_version=subject.version,
-        model=subject.model,
-        gpu=subject.gpu,
-        settings=subject.settings,
-        outcome=heard.failure.outcome if heard.failure else Outcome.OK,
-        reason=heard.failure.message if heard.failure else None,
-        failure=heard.failure.details if heard.failure else None,
+        engine_version=deployment.version,
+        model=deployment.model or "unknown",
+        gpu=deployment.gpu,
+        gpu_total_bytes=deployment.gpu_total_bytes,
+        backend=deployment.backend,
+        settings=deployment.settings,
+        effective_settings=effective,
+        assumed_settings=deployment.assumed,
+        env=deployment.env,
+        detected_env=combined.env,
+        extra_args=deployment.extra_args,
+        compile_cache=combined.compile_cache,
+        versions=({"kvscope": kvscope_version} if kvscope_version else {}) | combined.versions,
+        outcome=failure.outcome if failure else Outcome.OK,
+        reason=failure.message if failure and failure.message else None,
+        failure=failure.details if failure and failure.message else None,
+        observed=observed,
+        sources={name: chosen.sources[name] for name in FIGURE_NAMES if name in chosen.sources},
+        unknown={
+            name: combined.not_applicable.get(name) or why_unknown(name)
+            for name in FIGURE_NAMES
+            if name not in chosen.observed
+        },
+        witnesses=chosen.by_source,
+        unexplained_bytes=chosen.unexplained_bytes if deployment.has_started else None,
+        peak_kv_usage=combined.peak_kv_usage,
+        limiting_rank=limiting,
+        ranks=tuple(RankFigures.of(each.observed | {"rank": n}) for n, each in by_rank.items()),
         predicted=prediction.predicted if prediction else None,
         prediction=prediction,
-        made_by=heard.made_by,
-        origin=heard.origin,
-        backend=CPU if (overrides.gpu or "").lower() == CPU else deployment.backend,
-        last_phase=heard.last_phase,
-        gpu_total_bytes=deployment.gpu_total_bytes,
-        assumed_settings=tuple(subject.assumed),
-        effective_settings=subject.effective_settings,
-        extra_args=deployment.extra_args,
-        compile_cache=cache,
-        versions={"kvscope": VERSION}
-        | ({deployment.engine: deployment.version} if deployment.version else {}),
-        started_at=heard.started_at,
-        notes=(*heard.notes, *subject.notes, *filter(None, [no_prediction])),
-        warnings=(
-            *heard.warnings,
-            *(warning for each in readings.values() for warning in each.warnings),
-            *subject.warnings,
-            *_too_much_for_the_gpu(figures["observed"], prediction),
+        notes=(
+            *deployment.notes,
+            *(_assumptions(deployment) if has_guesses else ()),
+            *filter(None, [no_prediction]),
         ),
-        **figures,
-        **heard.more_fields,
+        warnings=(
+            *capture_warnings,
+            *combined.warnings,
+            *disagreements(chosen),
+            *deployment.warnings,
+            *(_exceeds_the_gpu(observed, prediction) if has_guesses else ()),
+        ),
+        **capture,
     )
-    config = subject.config if prediction else None
-    diagnosis = diagnose(record, request if prediction else None, config, overrides.calibration)
-    return Finished(record.model_copy(update={"diagnosis": diagnosis}), request, config)
+    diagnosis = diagnose(record, request if prediction else None, config, calibration)
+    return record.model_copy(update={"diagnosis": diagnosis})
 
 
-def _too_much_for_the_gpu(observed: Figures, prediction: Prediction | None) -> Iterator[str]:
+def _assumptions(deployment: Deployment) -> Iterator[str]:
+    if names := ", ".join(deployment.assumed):
+        yield f"The prediction assumes what the evidence does not show: {names}."
+
+
+def _exceeds_the_gpu(observed: Figures, prediction: Prediction | None) -> Iterator[str]:
     held = (observed.weights_bytes or 0) + max(observed.kv_cache_bytes or 0, 0)
     if prediction and prediction.gpu_total_bytes and held > prediction.gpu_total_bytes:
         yield (

@@ -1,9 +1,9 @@
 """Works out the model, GPU and settings of an engine that we did not start."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,13 +12,14 @@ from profiler.architecture.hub import cached_snapshot
 from profiler.architecture.shipped import shipped_config, shipped_models
 from profiler.core.constants import Calibration
 from profiler.core.errors import InputError, sentence
-from profiler.core.readings import Deployment
+from profiler.core.readings import Deployment, Readings
 from profiler.core.request import CPU, Request
 from profiler.core.settings import Settings
 from profiler.core.units import GIB
 from profiler.core.value_types import Release, one_of, parse_as
 from profiler.estimate import load_calibration
 from profiler.hardware import catalogue, find_gpu
+from profiler.records.reconcile import combine
 
 _HUB_CACHE_FOLDER = re.compile(r"models--([\w.-]+?)--([\w.-]+)")
 _LOG_ROUNDING_BYTES = 0.011 * GIB
@@ -68,59 +69,58 @@ class Overrides:
         return self != Overrides(engine=self.engine)
 
 
-@dataclass
-class Subject:
-    model: str
-    version: str | None
-    gpu: str | None
-    settings: dict[str, Any]
-    """As asked for, with the length that the engine settled on."""
-    effective_settings: dict[str, Any]
-    config: Config | None = None
-    request: Request | None = None
-    assumed: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+def infer_deployment(
+    reported: Deployment, readings: Mapping[str, Readings], overrides: Overrides
+) -> Deployment:
+    """Complete what the engine reports with the user's overrides, and add the request to predict.
 
-
-def subject_of(deployment: Deployment, shown: Mapping[str, Any], overrides: Overrides) -> Subject:
-    """`shown` is the settings as the engine resolved them."""
-    supplied = overrides.settings.given()
+    A setting or a version that the engine states wins over an override.
+    """
+    combined, supplied = combine(readings), overrides.settings.given()
+    shown = combined.settings
     length = {name: shown[name] for name in ("max_model_len",) if name in shown}
-    on_cpu = deployment.backend == CPU or (overrides.gpu or "").lower() == CPU
-    subject = Subject(
-        model=overrides.model or deployment.model or "unknown",
-        version=deployment.version or overrides.engine_version,
-        gpu=None if on_cpu else overrides.gpu or deployment.gpu,
-        settings={k: v for k, v in supplied.items() if k not in shown} | deployment.asked | length,
-        effective_settings=supplied | dict(shown),
-        assumed=[name for name in deployment.unshown if name not in supplied],
+    backend = CPU if (overrides.gpu or "").lower() == CPU else reported.backend
+    deployment = replace(
+        reported,
+        model=overrides.model or reported.model,
+        version=reported.version or overrides.engine_version,
+        gpu=None if backend == CPU else overrides.gpu or reported.gpu,
+        backend=backend,
+        settings={k: v for k, v in supplied.items() if k not in shown} | reported.settings | length,
+        launched_settings=supplied,
+        assumed=tuple(name for name in reported.assumed if name not in supplied),
+        is_inferred=True,
+        warnings=(*reported.warnings, *_conflicts(reported, shown, overrides)),
     )
-    stated = {**shown, "engine_version": deployment.version}
-    subject.warnings += [
-        f"{name} was given as {value}, but the engine says {stated[name]}, which counts."
-        for name, value in (supplied | {"engine_version": overrides.engine_version}).items()
-        if None not in (value, stated.get(name)) and stated[name] != value
-    ]
-    named = shipped_config(deployment.model or "")
+    deployment.config = overrides.config or _find_config(deployment, supplied | shown)
+    gpu = CPU if backend == CPU else _identify_gpu(deployment)
+    version = deployment.version or reported.likely_version
+    needed = {"--model": deployment.config, "--gpu": gpu, "--engine-version": version}
+    if reported.backend not in (None, "cuda", CPU):
+        deployment.notes += (f"No prediction: {reported.backend} devices are not modelled.",)
+    elif gpu and all(needed.values()):
+        deployment.assumed += () if deployment.version else ("engine_version",)
+        deployment.request = _request(deployment, combined, gpu, version)
+    else:
+        options = " and ".join(option for option, value in needed.items() if not value)
+        deployment.notes += (f"For a prediction, give {options}.",)
+    return deployment
+
+
+def _conflicts(
+    reported: Deployment, shown: Mapping[str, object], overrides: Overrides
+) -> Iterator[str]:
+    stated = {**shown, "engine_version": reported.version}
+    given = overrides.settings.given() | {"engine_version": overrides.engine_version}
+    for name, value in given.items():
+        if None not in (value, stated.get(name)) and stated[name] != value:
+            yield f"{name} was given as {value}, but the engine says {stated[name]}, which counts."
+    named = shipped_config(reported.model or "")
     if overrides.config and named and _parameters(named) != _parameters(overrides.config):
-        subject.warnings.append(
-            f"The engine names {deployment.model}, which differs from {overrides.model}. "
+        yield (
+            f"The engine names {reported.model}, which differs from {overrides.model}. "
             "Check --model."
         )
-    subject.config = overrides.config or _config_at_hand(deployment.model, subject)
-    gpu = CPU if on_cpu else _gpu(deployment, subject)
-    version = subject.version or deployment.likely_version
-    lacking = {"--model": subject.config, "--gpu": gpu, "--engine-version": version}
-    if deployment.backend not in (None, "cuda", CPU):
-        subject.notes.append(f"No prediction: {deployment.backend} devices are not modelled.")
-    elif gpu and all(lacking.values()):
-        subject.assumed += [] if subject.version else ["engine_version"]
-        subject.request = _request(deployment, subject, gpu, version)
-    else:
-        options = " and ".join(option for option, value in lacking.items() if not value)
-        subject.notes.append(f"For a prediction, give {options}.")
-    return subject
 
 
 def _parameters(config: Config) -> int | None:
@@ -129,26 +129,25 @@ def _parameters(config: Config) -> int | None:
     return None
 
 
-def _request(deployment: Deployment, subject: Subject, gpu: str, version: str | None) -> Request:
-    resolved = {
-        name: value
-        for name, value in subject.effective_settings.items()
-        if name not in _RESOLVED_SETTINGS
-    }
+def _request(deployment: Deployment, combined: Readings, gpu: str, version: str | None) -> Request:
+    effective = deployment.launched_settings | combined.settings
+    resolved = {name: value for name, value in effective.items() if name not in _RESOLVED_SETTINGS}
     return Request.model_construct(
-        model=subject.model,
+        model=deployment.model or "unknown",
         gpu=gpu,
         gpu_total_bytes=None if gpu == CPU else deployment.gpu_total_bytes,
         engine=deployment.engine,
         engine_version=version,
-        settings=Settings.parse(subject.settings | resolved),
-        env=deployment.env,
+        settings=Settings.parse(deployment.settings | resolved),
+        env=combined.env,
         extra_args=deployment.extra_args,
+        compile_cache=combined.compile_cache,
     )
 
 
-def _config_at_hand(model: str | None, subject: Subject) -> Config | None:
-    """It never asks the network: a log may name any model, a private one too."""
+def _find_config(deployment: Deployment, effective: Mapping[str, object]) -> Config | None:
+    """Look only on this machine, since a log may name a private model."""
+    model = deployment.model
     if model is None:
         return None
     in_cache = _HUB_CACHE_FOLDER.search(model)
@@ -162,21 +161,21 @@ def _config_at_hand(model: str | None, subject: Subject) -> Config | None:
     if namesake is None:
         return None
     config = shipped_config(namesake) or {}
-    is_stored_quantized = "quantization" in subject.effective_settings.keys() - subject.settings
+    is_stored_quantized = "quantization" in effective.keys() - deployment.settings
     if is_stored_quantized and "quantization_config" not in config:
         return None  # a quantized copy that kept the name
-    subject.assumed.append("model")
-    subject.notes.append(f"The model is taken for {namesake} by its name; --model corrects that.")
+    deployment.assumed += ("model",)
+    deployment.notes += (f"The model is taken for {namesake} by its name; --model corrects that.",)
     return config
 
 
-def _gpu(deployment: Deployment, subject: Subject) -> str | None:
-    """A card's total nearly identifies it, and is most of what a prediction needs."""
+def _identify_gpu(deployment: Deployment) -> str | None:
+    """Where no GPU is named, its total memory nearly identifies it and suffices to predict."""
     total = deployment.gpu_total_bytes
-    if total is None or subject.gpu is not None:
-        if total and subject.gpu:
-            _check_total(subject, total)
-        return subject.gpu
+    if total is None or deployment.gpu is not None:
+        if total and deployment.gpu:
+            deployment.warnings += tuple(_total_mismatch(deployment.gpu, total))
+        return deployment.gpu
     cards = [
         gpu.name
         for gpu in catalogue()
@@ -184,15 +183,15 @@ def _gpu(deployment: Deployment, subject: Subject) -> str | None:
         < total - gpu.total_bytes
         < gpu.total_spread_bytes + _LOG_ROUNDING_BYTES
     ]
-    subject.assumed.append("gpu")
+    deployment.assumed += ("gpu",)
     return cards[0] if len(cards) == 1 else f"{total / GIB:.2f} GiB GPU"
 
 
-def _check_total(subject: Subject, total: int) -> None:
+def _total_mismatch(gpu: str, total: int) -> Iterator[str]:
     with suppress(InputError):
-        usual = find_gpu(subject.gpu or "").total_bytes
+        usual = find_gpu(gpu).total_bytes
         if abs(usual / total - 1) > 0.05:
-            subject.warnings.append(
-                f"The engine saw {total / GIB:.2f} GiB, but '{subject.gpu}' has "
-                f"{usual / GIB:.2f} GiB. Check --gpu."
+            yield (
+                f"The engine saw {total / GIB:.2f} GiB, but '{gpu}' has {usual / GIB:.2f} GiB. "
+                "Check --gpu."
             )

@@ -2,105 +2,90 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from profiler.analysis.diagnose import diagnose
-from profiler.architecture.config import load_config
+from profiler.architecture import Config
 from profiler.core.constants import Calibration
 from profiler.core.evidence import Evidence
-from profiler.core.figures import Outcome
-from profiler.core.readings import Failure, Readings
-from profiler.core.record import PhaseMemory, Record
+from profiler.core.readings import Deployment, Failure, Readings
+from profiler.core.record import PhaseMemory, Record, WorkloadResult
 from profiler.core.samples import read_samples
 from profiler.engines.registry import get_engine
-from profiler.estimate.run_request import predict_run, request_of_run
 from profiler.records import warnings
+from profiler.records.build import build_record
+from profiler.records.load import load_stored_config, request_of_evidence
 from profiler.records.outcome import last_phase, run_failure, summarize_load
-from profiler.records.reconcile import disagreements, figure_fields
+from profiler.records.reconcile import combine, limiting_rank
 from profiler.records.timeline import sampled_figures, split_into_phases
 from profiler.store import RunFolder, read_evidence
 
 
 def interpret(folder: RunFolder, calibration: Calibration | None = None) -> Record:
     evidence = read_evidence(folder.evidence)
-    spec, launched, machine = evidence.spec, evidence.launched_settings, evidence.machine
-    engine = get_engine(spec.engine.name)
-    paths = {name: folder.path / name for name in engine.reader.documents}
+    spec, reader = evidence.spec, get_engine(evidence.spec.engine.name).reader
+    paths = {name: folder.path / name for name in reader.documents}
     documents = {name: path.read_text("utf-8") for name, path in paths.items() if path.exists()}
-    readings, silent = engine.reader.read_sources(evidence, _lines(folder.log), documents)
-    logged = readings["log"]
+    readings, missing = reader.read_sources(evidence, _lines(folder.log), documents)
     timelines = _timelines(evidence, folder.samples)
     if evidence.sampling is not None:
         readings[evidence.sampling.kind] = _sampled_readings(evidence, timelines)
-
-    failure = run_failure(evidence, logged.failure)
-    figures, findings = figure_fields(
+    failure = run_failure(evidence, readings["log"].failure)
+    load = summarize_load(evidence.load) if evidence.load else None
+    return build_record(
+        _deployment(evidence, combine(readings), load_stored_config(folder), load),
         readings,
-        launched.tensor_parallel_size or 1,
-        lambda name: (
-            logged.not_applicable.get(name) or _why_unknown(name, evidence, failure, silent)
-        ),
-        launched.device_count,
-    )
-    effective: dict[str, Any] = launched.given()
-    versions = {"kvscope": evidence.kvscope_version}
-    for each in reversed(readings.values()):
-        effective |= each.settings
-        versions |= each.versions
-    version = versions.get(spec.engine.name, evidence.engine_version)
-    config = load_config(str(folder.model_config)) if folder.model_config.exists() else None
-    request = request_of_run(spec, launched, version, machine, evidence.env, logged.compile_cache)
-    prediction, no_prediction = predict_run(request, config, calibration)
-    load = evidence.load and summarize_load(evidence.load)
-
-    record = Record(
+        why_unknown=lambda name: _why_unknown(name, evidence, failure, missing),
+        failure=failure,
+        calibration=calibration,
+        kvscope_version=evidence.kvscope_version,
+        capture_warnings=tuple(f"The {name} gave nothing: {why}." for name, why in missing.items()),
         id=evidence.id,
-        engine=spec.engine.name,
-        engine_version=version,
-        model=spec.model,
-        gpu=machine.devices[0].name if machine.devices else None,
-        settings=spec.settings.given(),
-        outcome=failure.outcome if failure else Outcome.OK,
-        reason=failure.message if failure else None,
-        failure=failure.details if failure else None,
-        predicted=prediction.predicted if prediction else None,
-        unexplained_bytes=findings.unexplained_bytes if evidence.was_ready else None,
-        phases=timelines.get(figures["limiting_rank"] if machine.devices else 0, ()),
-        workload=spec.workload,
-        workload_result=load,
-        prediction=prediction,
-        backend=machine.backend,
+        made_by="run",
         last_phase=last_phase(evidence),
-        gpu_total_bytes=request.gpu_total_bytes,
-        effective_settings=effective,
-        env=spec.env,
-        extra_args=spec.extra_args,
-        repeat=spec.repeat,
-        compile_cache_requested=spec.compile_cache,
-        compile_cache=logged.compile_cache,
-        machine=machine,
-        sampling=evidence.sampling,
-        versions=versions,
         started_at=evidence.started_at,
         duration_s=evidence.duration_s,
+        machine=evidence.machine,
+        sampling=evidence.sampling,
+        phases=timelines.get(limiting_rank(readings) if evidence.machine.devices else 0, ()),
+        workload=spec.workload,
+        workload_result=load,
+        repeat=spec.repeat,
+        compile_cache_requested=spec.compile_cache,
+    )
+
+
+def _deployment(
+    evidence: Evidence, combined: Readings, config: Config | None, load: WorkloadResult | None
+) -> Deployment:
+    spec, launched, machine = evidence.spec, evidence.launched_settings, evidence.machine
+    version = combined.versions.get(spec.engine.name, evidence.engine_version)
+    request = request_of_evidence(evidence, version, combined.compile_cache)
+    effective = launched.given() | combined.settings
+    return Deployment(
+        engine=spec.engine.name,
+        version=version,
+        model=spec.model,
+        gpu=machine.devices[0].name if machine.devices else None,
+        gpu_total_bytes=request.gpu_total_bytes,
+        backend=machine.backend,
+        device_count=launched.device_count,
+        settings=spec.settings.given(),
+        launched_settings=launched.given(),
+        env=spec.env,
+        extra_args=spec.extra_args,
+        has_started=evidence.was_ready,
+        request=request,
+        config=config,
         notes=(
             *evidence.notes,
             *warnings.about_dummy_weights(evidence),
             *warnings.about_exclusivity(evidence),
-            *filter(None, [no_prediction]),
         ),
         warnings=(
-            *(f"The {source} gave nothing: {reason}." for source, reason in silent.items()),
-            *(warning for each in readings.values() for warning in each.warnings),
-            *disagreements(findings),
-            *warnings.about_the_start(evidence, version, logged.compile_cache, effective),
+            *warnings.about_the_start(evidence, version, combined.compile_cache, effective),
             *(warnings.about_sampling(evidence.sampling) if evidence.sampling else ()),
             *(warnings.about_the_workload(evidence, load, effective) if load else ()),
         ),
-        **figures,
     )
-    diagnosis = diagnose(record, request if prediction else None, config, calibration)
-    return record.model_copy(update={"diagnosis": diagnosis})
 
 
 def _lines(log: Path) -> Iterator[str]:
@@ -133,7 +118,7 @@ def _sampled_readings(
 
 
 def _why_unknown(
-    name: str, evidence: Evidence, failure: Failure | None, silent: dict[str, str]
+    name: str, evidence: Evidence, failure: Failure | None, missing: dict[str, str]
 ) -> str:
     if name == "device_peak_bytes" and evidence.sampling is not None:
         if evidence.sampling.kind == "host" and evidence.launched_settings.device_count > 1:
@@ -145,6 +130,6 @@ def _why_unknown(
         if evidence.spec.workload is None:
             return "the scenario has no workload"
         return "no reading of the metrics caught the workload in flight"
-    if silent:
-        return f"the {' and the '.join(silent)} gave nothing, and the log does not state it"
+    if missing:
+        return f"the {' and the '.join(missing)} gave nothing, and the log does not state it"
     return "this release of the engine does not report it"

@@ -1,46 +1,45 @@
-"""The record of a start that is known only by its figures, from a measurement file."""
+"""The record of a start in a measurement file, which has a request and figures on each line."""
 
 from contextlib import suppress
 
-from profiler.analysis.diagnose import diagnose
 from profiler.analysis.measurements import Measurement
 from profiler.architecture import load_config
 from profiler.core.errors import KvscopeError
-from profiler.core.figures import RankFigures
-from profiler.core.readings import Readings
-from profiler.core.record import Record
-from profiler.estimate.run_request import predict_run
-from profiler.records.reconcile import figure_fields
+from profiler.core.figures import Outcome, RankFigures
+from profiler.core.readings import Deployment, Failure, Readings
+from profiler.core.record import MeasuredStart
+from profiler.records.build import build_record
 
 
-def record_of_measurement(row: Measurement) -> Record:
+def start_of_measurement(row: Measurement) -> MeasuredStart:
     request, config = row.request, None
     with suppress(KvscopeError):
         config = load_config(request.model, request.settings.revision)
-    prediction, no_prediction = predict_run(request, config)
-    said = Readings(ranks=[RankFigures.of(row.figures | {"rank": 0})])
-    figures, _ = figure_fields({"log": said}, 1, lambda _: "the measurement does not state it")
     shown = {k: v for k, v in request.settings.given().items() if k not in row.assumed}
-    record = Record(
-        id=row.id,
+    deployment = Deployment(
         engine=request.engine,
-        engine_version=request.engine_version,
+        version=request.engine_version,
         model=row.model,
         gpu=None if request.on_cpu else request.gpu,
-        settings=shown,
-        outcome=row.outcome,
-        predicted=prediction and prediction.predicted,
-        prediction=prediction,
-        made_by="import",
-        backend="cpu" if request.on_cpu else "cuda",
         gpu_total_bytes=request.gpu_total_bytes,
-        assumed_settings=row.assumed,
-        effective_settings=shown,
+        backend="cpu" if request.on_cpu else "cuda",
+        settings=shown,
+        launched_settings=shown,
         env=dict(request.env),
         extra_args=request.extra_args,
-        compile_cache=request.compile_cache,
-        notes=tuple(filter(None, [no_prediction])),
-        **figures,
+        assumed=row.assumed,
+        has_started=row.outcome is Outcome.OK,
+        request=request,
+        config=config,
     )
-    diagnosis = diagnose(record, request if prediction else None, config, None)
-    return record.model_copy(update={"diagnosis": diagnosis})
+    figures = RankFigures.of(row.figures | {"rank": 0})
+    record = build_record(
+        deployment,
+        {"log": Readings(ranks=[figures], compile_cache=request.compile_cache)},
+        why_unknown=lambda _: "the measurement does not state it",
+        failure=None if row.outcome is Outcome.OK else Failure(row.outcome, ""),
+        kvscope_version=None,
+        id=row.id,
+        made_by="import",
+    )
+    return MeasuredStart(record, request, config, row.figures)

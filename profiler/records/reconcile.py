@@ -1,8 +1,7 @@
 """Chooses each figure from the most trusted source that speaks of it."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from profiler.core.figures import FIGURE_NAMES, RESIDENT, Figures, RankFigures
 from profiler.core.readings import Readings
@@ -19,7 +18,7 @@ _LOG_ROUNDING_BYTES = 0.021 * GIB
 class Findings:
     observed: dict[str, int | float] = field(default_factory=dict)
     sources: dict[str, str] = field(default_factory=dict)
-    witnesses: dict[str, dict[str, int | float]] = field(default_factory=dict)
+    by_source: dict[str, dict[str, int | float]] = field(default_factory=dict)
 
     @property
     def unexplained_bytes(self) -> int | None:
@@ -29,32 +28,30 @@ class Findings:
         return int(self.observed["device_peak_bytes"] - explained)
 
 
-def figure_fields(
-    readings: dict[str, Readings],
-    ranks_per_stage: int,
-    why_unknown: Callable[[str], str],
-    device_count: int | None = None,
-) -> tuple[dict[str, Any], Findings]:
-    """A record's figures and all about them, and the findings on the rank that limits capacity."""
-    limiting = limiting_rank(readings)
-    ranks = set(range(device_count or 0)) | {limiting}
+def combine(readings: Mapping[str, Readings]) -> Readings:
+    """Merge all that the sources report besides figures. The most trusted source wins."""
+    combined = Readings(warnings=[text for each in readings.values() for text in each.warnings])
+    for each in reversed(list(readings.values())):
+        combined.settings |= each.settings
+        combined.env |= each.env
+        combined.versions |= each.versions
+        combined.not_applicable |= each.not_applicable
+        combined.compile_cache = each.compile_cache or combined.compile_cache
+        if each.peak_kv_usage is not None:
+            combined.peak_kv_usage = each.peak_kv_usage
+    return combined
+
+
+def reconcile_ranks(
+    readings: Mapping[str, Readings], ranks_per_stage: int, device_count: int | None
+) -> dict[int, Findings]:
+    """Choose the figures of each rank that is known to exist."""
+    ranks = set(range(device_count or 0)) | {limiting_rank(readings)}
     ranks |= {rank.rank for each in readings.values() for rank in each.ranks}
-    by_rank = {rank: findings_for(rank, readings, ranks_per_stage) for rank in sorted(ranks)}
-    findings = by_rank[limiting]
-    usages = (each.peak_kv_usage for each in readings.values())
-    fields = {
-        "observed": Figures.of(findings.observed),
-        "sources": {n: findings.sources[n] for n in FIGURE_NAMES if n in findings.sources},
-        "unknown": {n: why_unknown(n) for n in FIGURE_NAMES if n not in findings.observed},
-        "witnesses": findings.witnesses,
-        "peak_kv_usage": next((usage for usage in usages if usage is not None), None),
-        "limiting_rank": limiting,
-        "ranks": tuple(RankFigures.of(f.observed | {"rank": n}) for n, f in by_rank.items()),
-    }
-    return fields, findings
+    return {rank: findings_for(rank, readings, ranks_per_stage) for rank in sorted(ranks)}
 
 
-def limiting_rank(readings: dict[str, Readings]) -> int:
+def limiting_rank(readings: Mapping[str, Readings]) -> int:
     for each in readings.values():
         if each.limiting_rank is not None:
             return each.limiting_rank
@@ -63,12 +60,12 @@ def limiting_rank(readings: dict[str, Readings]) -> int:
     return min(sized, key=lambda each: each.kv_cache_bytes or 0).rank if sized else 0
 
 
-def findings_for(rank: int, readings: dict[str, Readings], ranks_per_stage: int) -> Findings:
+def findings_for(rank: int, readings: Mapping[str, Readings], ranks_per_stage: int) -> Findings:
     findings = Findings()
     for source, each in readings.items():
         said = _said_of(rank, each, 1 if source in SAMPLERS else ranks_per_stage)
         if said:
-            findings.witnesses[source] = said
+            findings.by_source[source] = said
         for name, value in said.items():
             if name not in findings.observed and (
                 source not in SAMPLERS or name in _TAKEN_FROM_SAMPLES
@@ -87,7 +84,7 @@ def _said_of(rank: int, readings: Readings, ranks_per_stage: int) -> dict[str, i
     return {name: value for name, value in said.items() if name != "rank"}
 
 
-def _add_used_bytes(findings: Findings, readings: dict[str, Readings]) -> None:
+def _add_used_bytes(findings: Findings, readings: Mapping[str, Readings]) -> None:
     figures = RankFigures.of(findings.observed | {"rank": 0})
     pool, blocks = figures.kv_cache_bytes or 0, figures.kv_cache_blocks
     for source, said in readings.items() if pool > 0 else ():
@@ -105,7 +102,7 @@ def _add_used_bytes(findings: Findings, readings: dict[str, Readings]) -> None:
 def disagreements(findings: Findings) -> list[str]:
     """Where the engine's own accounts differ by more than their rounding explains."""
     found = []
-    for source, said in findings.witnesses.items():
+    for source, said in findings.by_source.items():
         for name in FIGURE_NAMES:
             # The log gives the memory available for the pool, which a rank need not fill.
             if source in SAMPLERS or name not in said or name == "kv_cache_bytes":

@@ -24,8 +24,9 @@ from profiler.core.value_types import ENGINE_TITLES
 from profiler.core.watch import Moment, Watch, counter_fell
 from profiler.engines.tgi import http as tgi
 from profiler.engines.vllm import http as vllm
-from profiler.records.build import Hearsay, record_of
-from profiler.records.infer import Overrides, subject_of
+from profiler.records.build import build_record
+from profiler.records.infer import Overrides, infer_deployment
+from profiler.records.load import store_record
 from profiler.store import ResultsFolder
 
 _READINGS_FILE = "readings.jsonl"
@@ -94,31 +95,31 @@ def attach(
 
     redactor = Redactor({"API_KEY": key or ""}, local.command)
     pages = {name: redactor.text(text) for name, text in pages.items()}
-    deployment = _with_device(served.deployment(pages, redactor.args(local.command)), local)
-    said = served.readings(pages, _architecture(deployment, overrides))
-    said.peak_kv_usage = max((m.kv_usage for m in moments if m.kv_usage is not None), default=None)
-    heard = Hearsay(
+    reported = _with_device(served.deployment(pages, redactor.args(local.command)), local)
+    metrics = served.readings(pages, _architecture(reported, overrides))
+    usages = (each.kv_usage for each in moments if each.kv_usage is not None)
+    metrics.peak_kv_usage = max(usages, default=None)
+    readings = {"metrics": metrics, "nvml": _sampled_peaks(moments, local)}
+    deployment = infer_deployment(reported, readings, overrides)
+    record = build_record(
+        deployment,
+        readings,
+        why_unknown=lambda _: "a running server does not state it; its log may",
+        calibration=overrides.calibration,
+        capture_warnings=(*warnings, *_watch_warnings(moments, missed, local)),
         id=hashlib.sha256(f"{remote.address} {started_at}".encode()).hexdigest()[:12],
         made_by="attach",
         origin=remote.address,
-        deployment=deployment,
-        readings={"metrics": said, "nvml": _sampled_peaks(moments, local)},
-        why_unknown="a running server does not state it; its log may",
         last_phase=Phase.IDLE,
         started_at=started_at,
-        notes=(f"NVML was not read: {local.why_no_gpus}.",) if local.why_no_gpus else (),
-        warnings=(*warnings, *_more_warnings(moments, missed, local)),
-        more_fields={
-            "watch": Watch.of(moments, missed),
-            "machine": local.machine,
-            "sampling": _sampling(local, options.interval_s),
-        },
+        watch=Watch.of(moments, missed),
+        machine=local.machine,
+        sampling=_sampling(local, options.interval_s),
     )
-    finished = record_of(heard, overrides)
     if results:
-        readings = "".join(f"{each.model_dump_json()}\n" for each in moments)
-        finished.store(results, pages | {_READINGS_FILE: readings})
-    return Watched(finished.record, was_interrupted)
+        timeline = "".join(f"{each.model_dump_json()}\n" for each in moments)
+        store_record(results, record, deployment, pages | {_READINGS_FILE: timeline})
+    return Watched(record, was_interrupted)
 
 
 def _poll(
@@ -140,6 +141,8 @@ def _poll(
 
 
 def _with_device(deployment: Deployment, local: LocalServer) -> Deployment:
+    if local.why_no_gpus:
+        deployment = replace(deployment, notes=(f"NVML was not read: {local.why_no_gpus}.",))
     if local.machine is None:
         return deployment
     first = local.machine.devices[0]
@@ -149,7 +152,7 @@ def _with_device(deployment: Deployment, local: LocalServer) -> Deployment:
 
 
 def _architecture(deployment: Deployment, overrides: Overrides) -> Architecture | None:
-    config = subject_of(deployment, {}, overrides).config
+    config = infer_deployment(deployment, {}, overrides).config
     with suppress(InputError):
         model = read_architecture(config) if config else None
         return model if model and model.is_exact else None
@@ -176,7 +179,7 @@ def _sampling(local: LocalServer, interval_s: float) -> Sampling | None:
     return Sampling(kind="nvml", method=method, devices=tuple(devices), rate_hz=1 / interval_s)
 
 
-def _more_warnings(moments: Sequence[Moment], missed: int, local: LocalServer) -> Iterator[str]:
+def _watch_warnings(moments: Sequence[Moment], missed: int, local: LocalServer) -> Iterator[str]:
     if missed:
         yield f"/metrics gave no answer to {missed} of {len(moments)} readings."
     if counter_fell(moments):

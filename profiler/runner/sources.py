@@ -12,7 +12,7 @@ from profiler.core.json_lines import read_json_lines
 from profiler.core.record import Record
 from profiler.core.value_types import Release, parse_as
 from profiler.records.infer import Overrides
-from profiler.records.measurement_file import record_of_measurement
+from profiler.records.measurement_file import start_of_measurement
 from profiler.runner.logs import find_logs, import_log
 from profiler.store import Found, holds_runs, parse_record, read_files, record_files
 from profiler.store.results import RECORD_FILE
@@ -77,7 +77,7 @@ def _read(source: Path, overrides: Overrides) -> Loaded:
         items = _exported_records(source)
     elif '"request"' in head and '"observed"' in head:
         rows = read_measurements(source)
-        items = (r if isinstance(r, InputError) else record_of_measurement(r) for r in rows)
+        items = (r if isinstance(r, InputError) else start_of_measurement(r).record for r in rows)
     else:
         return _read_logs(source, overrides)
     loaded = Loaded()

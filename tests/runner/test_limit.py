@@ -102,3 +102,15 @@ def test_a_limit_must_survive_the_workload_and_a_second_call_starts_nothing(gpu_
     assert "The largest max_num_seqs is 6: 7 gives oom_serving" in report
     assert report.count("The largest") == 1
     assert gpu_workspace.run() == records
+
+
+@pytest.mark.slow
+def test_a_search_resumes_on_records_without_the_failures_numbers(gpu_workspace):
+    # The pool is far smaller than the first try needs, so only vLLM's message leads to the limit.
+    find = {"largest": "max_model_len", "max_starts": 2}
+    gpu_workspace.scenario(find=find, settings={"kv_cache_memory_bytes": "64MiB"})
+    failed, worked = gpu_workspace.run()
+    assert worked["settings"]["max_model_len"] == failed["failure"]["longest_request_tokens"]
+    del failed["failure"]
+    (gpu_workspace.out / failed["id"] / "record.json").write_text(json.dumps(failed))
+    assert [each["id"] for each in gpu_workspace.run()] == [failed["id"], worked["id"]]

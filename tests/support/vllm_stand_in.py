@@ -96,7 +96,10 @@ class Engine:
         length = self.args.max_model_len
         concurrency = self.blocks / ceil(length / BLOCK_SIZE)
         if concurrency < 1:
-            die("ValueError: 9 GiB is needed, which is larger than the available KV cache memory.")
+            die(
+                "ValueError: 9 GiB is needed, which is larger than the available KV cache memory. "
+                f"The estimated maximum model length is {self.blocks * BLOCK_SIZE}."
+            )
         log(f"GPU KV cache size: {self.blocks * BLOCK_SIZE:,} tokens")
         log(f"Maximum concurrency for {length:,} tokens per request: {concurrency:.2f}x")
 

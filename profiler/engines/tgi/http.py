@@ -41,7 +41,7 @@ def deployment(pages: Mapping[str, str], command: Sequence[str]) -> Deployment:
         engine=NAME,
         version=read_info(pages[INFO_FILE]).versions.get(NAME),
         model=model if model and isinstance(model, str) else None,
-        unshown=_SHAPING_SETTINGS,
+        assumed=_SHAPING_SETTINGS,
         has_started=True,
     )
 

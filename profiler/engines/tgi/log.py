@@ -180,10 +180,10 @@ class TgiLogParser(LogParser):
             likely_version=next((v for k, v in FIRST_RELEASES.items() if k in arguments), None),
             model=given.get("model_id") or self.facts.get("model"),
             gpu=self.facts.get("gpu", "").upper().replace("-", " ") or None,
-            asked=self._asked(),
+            settings=self._asked(),
             extra_args=tuple(
                 word for flag, value in flags.items() if value for word in (flag, value)
             ),
-            unshown=() if arguments else tuple(n for n in _SHAPING_SETTINGS if n not in shown),
+            assumed=() if arguments else tuple(n for n in _SHAPING_SETTINGS if n not in shown),
             has_started=self.phase is Phase.IDLE,
         )

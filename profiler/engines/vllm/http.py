@@ -69,9 +69,9 @@ def deployment(pages: Mapping[str, str], command: Sequence[str]) -> Deployment:
         version=served_version(version),
         model=next((name for name in names if name and isinstance(name, str)), None),
         backend=next((kind for kind in ("cpu", "rocm") if f"+{kind}" in version), None),
-        asked=valid_settings(line.settings) if line else {},
+        settings=valid_settings(line.settings) if line else {},
         extra_args=bearing_on_memory(line.extra_args) if line else (),
-        unshown=()
+        assumed=()
         if line
         else tuple(
             name
@@ -94,6 +94,8 @@ def readings(pages: Mapping[str, str], model: Architecture | None) -> Readings:
             ]
         )
     said.settings |= _settings(pages)
+    if version := served_version(pages.get(VERSION_FILE, "")):
+        said.versions[NAME] = version
     if (engines := count_engines(page)) > 1:
         why = f"the server adds up {engines} data-parallel engines"
         said.not_applicable |= dict.fromkeys(said.shared, why)

@@ -207,6 +207,7 @@ class VllmLogParser(LogParser):
             ],
             peak_kv_usage=usage if 0 < usage <= 1 else None,
             settings=settings,
+            env={name: value for name, value in self.facts.items() if name.startswith("VLLM_")},
             versions={"vllm": self.version} if self.version else {},
             failure=self._final_failure(),
             compile_cache=self.facts.get("compile_cache"),
@@ -236,10 +237,9 @@ class VllmLogParser(LogParser):
             gpu=self.facts.get("gpu", "").replace("_", " ") or None,
             gpu_total_bytes=_bytes(total) if total and float(total) > 0 else None,
             backend=self._device,
-            asked=asked,
+            settings=asked,
             extra_args=tuple(flags),
-            env={name: value for name, value in self.facts.items() if name.startswith("VLLM_")},
-            unshown=tuple(n for n in _SHAPING_SETTINGS if n not in shown and n not in at_default),
+            assumed=tuple(n for n in _SHAPING_SETTINGS if n not in shown and n not in at_default),
             has_started=self._has_started(),
         )
 

@@ -94,7 +94,7 @@ class VllmModel(MemoryModel):
         is_off = record.setting("enable_extensible_kv_cache") is False or record.on_cpu
         is_extensible = traits.has_extensible_kv_cache and not is_off
         utilization = 1.0 if is_extensible else traits.utilization
-        switch = record.env.get(_GRAPH_ESTIMATE_VARIABLE)
+        switch = (record.env | record.detected_env).get(_GRAPH_ESTIMATE_VARIABLE)
         return Accounting(
             default_utilization=utilization if version else None,
             subtracts_graphs=is_extensible,

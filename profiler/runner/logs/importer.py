@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from profiler.core.errors import InputError
 from profiler.core.figures import Outcome, Phase
-from profiler.core.readings import Failure
+from profiler.core.readings import Deployment, Failure
 from profiler.core.record import Record
 from profiler.core.redaction import Redactor
 from profiler.engines.base.log_parser import LogParser
-from profiler.records.build import Finished, Hearsay, record_of
-from profiler.records.infer import Overrides
+from profiler.records.build import build_record
+from profiler.records.infer import Overrides, infer_deployment
+from profiler.records.load import store_record
 from profiler.runner.logs.files import LogFile
 from profiler.runner.logs.prefilter import relevant_lines
 from profiler.runner.logs.startups import Splitter, Startup
@@ -40,12 +41,15 @@ def import_log(
             continue
         count += 1
         origin = Redactor({}).text(f"{log.name}#{count}")
-        finished = record_of(_hearsay(startup, reader, origin, log.damage), overrides)
-        yield (
-            _store(finished, startup.text, results, overrides)
-            if results
-            else (Imported(finished.record, is_new=True))
-        )
+        record, deployment = _record_of(startup, reader, origin, log.damage, overrides)
+        stored = results and _stored(results, record.id)
+        if stored and not overrides.are_given and not _says_more(record, stored):
+            yield Imported(stored, is_new=False)
+            continue
+        if results:
+            log_name = results.finished(record.id).log.name
+            store_record(results, record, deployment, {log_name: startup.text})
+        yield Imported(record, is_new=stored is None)
     if not count:
         raise InputError(" ".join([_why_nothing(log, has_orphan_failure), *log.damage]))
 
@@ -69,26 +73,31 @@ def _why_nothing(log: LogFile, has_orphan_failure: bool) -> str:
     )
 
 
-def _hearsay(startup: Startup, reader: LogParser, origin: str, damage: list[str]) -> Hearsay:
-    readings, deployment = reader.readings(), reader.deployment()
-    failure = readings.failure
+def _record_of(
+    startup: Startup, reader: LogParser, origin: str, damage: list[str], overrides: Overrides
+) -> tuple[Record, Deployment]:
+    readings = {"log": reader.readings()}
+    deployment = infer_deployment(reader.deployment(), readings, overrides)
+    failure = readings["log"].failure
     if deployment.has_started and failure and failure.outcome is Outcome.ERROR:
-        failure = None  # an error of whatever used the engine
+        failure = None  # an error of the program that used the engine
     elif failure is None and not deployment.has_started:
         where = f" in phase {reader.phase}" if reader.phase is not Phase.STARTUP else ""
         failure = Failure(Outcome.INCOMPLETE, f"The log stops{where}, and names no error.")
-    return Hearsay(
+    record = build_record(
+        deployment,
+        readings,
+        why_unknown=lambda _: "the log does not state it",
+        failure=failure,
+        calibration=overrides.calibration,
+        capture_warnings=(*damage, *([_INTERLEAVED] if startup.is_interleaved else [])),
         id=startup.id,
         made_by="import",
         origin=origin,
-        deployment=deployment,
-        readings={"log": readings},
-        failure=failure,
         last_phase=(failure and failure.phase) or reader.phase,
         started_at=_time(startup.started_at),
-        why_unknown="the log does not state it",
-        warnings=(*damage, *([_INTERLEAVED] if startup.is_interleaved else [])),
     )
+    return record, deployment
 
 
 def _time(text: str | None) -> datetime | None:
@@ -98,21 +107,15 @@ def _time(text: str | None) -> datetime | None:
         return None
 
 
-def _store(finished: Finished, text: str, results: ResultsFolder, overrides: Overrides) -> Imported:
-    """A start-up that is there already is replaced only by one that says more."""
-    record = finished.record
-    earlier = results.finished(record.id)
+def _stored(results: ResultsFolder, record_id: str) -> Record | None:
     try:
-        stored = read_record(earlier.record)
+        return read_record(results.finished(record_id).record)
     except InputError:  # absent or damaged
-        stored = None
-    if stored and not overrides.are_given and not _says_more(record, stored):
-        return Imported(stored, is_new=False)
-    finished.store(results, {earlier.log.name: text})
-    return Imported(record, is_new=stored is None)
+        return None
 
 
 def _says_more(record: Record, stored: Record) -> bool:
-    fell_later = (stored.outcome, record.outcome) == (Outcome.OK, Outcome.OOM_SERVING)
+    """A longer copy of a log may show a later crash or a higher KV use."""
+    crashed_later = (stored.outcome, record.outcome) == (Outcome.OK, Outcome.OOM_SERVING)
     is_busier = (record.peak_kv_usage or 0) > (stored.peak_kv_usage or 0)
-    return fell_later or (is_busier and record.outcome is stored.outcome)
+    return crashed_later or (is_busier and record.outcome is stored.outcome)
