@@ -16,7 +16,7 @@ from statistics import median
 import psutil
 
 from profiler.capture.process import KeptProcess
-from profiler.capture.sampler import Sampler
+from profiler.capture.sampler.client import Sampler
 from profiler.core.machine import Device
 from profiler.core.units import GIB, MIB, format_bytes
 

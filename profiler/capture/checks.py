@@ -2,12 +2,13 @@
 
 import os
 import platform
+import shutil
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from profiler.capture.container.checks import runtime_checks
 from profiler.capture.devices import find_machine, memory_in_use, nvml_problem
-from profiler.capture.sampler.gauge import MOST_IDLE_BYTES
+from profiler.capture.sampler.gpu import MOST_IDLE_BYTES
 from profiler.core.check import Check
 from profiler.core.errors import KvscopeError
 from profiler.core.machine import Device, Machine
@@ -15,6 +16,12 @@ from profiler.core.units import format_bytes
 from profiler.engines.registry import all_engines
 
 _OWN_MEMORY_FILE = Path("/proc/self/statm")
+
+_QUERIES = {
+    "docker": ("version", "--format", "{{.Server.Version}}"),
+    "apptainer": ("version",),
+}
+_QUERY_TIMEOUT_S = 10
 
 
 def run_checks() -> list[Check]:
@@ -116,3 +123,26 @@ def _hub_token_place() -> str | None:
         return str(file) if file.stat().st_size else None
     except OSError:
         return None
+
+
+def runtime_checks() -> list[Check]:
+    return [_runtime(name) for name in _QUERIES if shutil.which(name)]
+
+
+def _runtime(name: str) -> Check:
+    try:
+        done = subprocess.run(
+            (name, *_QUERIES[name]),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=_QUERY_TIMEOUT_S,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        error_text = str(error)
+    else:
+        if done.returncode == 0:
+            return Check(name.title(), "ok", f"{done.stdout.strip()}, for engine.image")
+        error_text = done.stderr.strip().partition("\n")[0]
+    next_step = f"Before using engine.image, get `{name} version` to work for your user."
+    return Check(name.title(), "warning", f"it does not answer: {error_text}", next_step)

@@ -1,10 +1,28 @@
-"""Single requests to a server on loopback."""
+"""Requests to a server that kvscope started: single pages, and a workload."""
+
+import asyncio
+import json
+import random
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
 
 import httpx
 
+from profiler.core.evidence import Exchange, LoadReading, LoadTrace
+from profiler.engines.base import Engine
 from profiler.engines.base.launch import Call
 
 _DOCUMENT_TIMEOUT_S = 30
+
+_POLL_INTERVAL_S = 0.25
+"""Serving the metrics page slows the server, so it is read often only where use peaks."""
+_LAST_TOKENS = 8
+_SPECIAL_TOKENS = 10
+"""Vocabularies begin with their special tokens."""
+_SMALLEST_VOCABULARY = 256
 
 
 class Client:
@@ -34,3 +52,118 @@ class Client:
         if not response.is_success:
             raise ConnectionError(f"{call.path} answered HTTP {response.status_code}")
         return response.text
+
+
+def distinct_prompts(lengths: Sequence[int], vocab_size: int | None) -> list[list[int]]:
+    """Token ids that differ from the first block on, so that no prefix cache shares any."""
+    tokens = range(_SPECIAL_TOKENS, min(vocab_size or _SMALLEST_VOCABULARY, 20_000))
+    generator = random.Random(0)
+    return [
+        [tokens[index % len(tokens)], *generator.choices(tokens, k=length - 1)]
+        for index, length in enumerate(lengths)
+    ]
+
+
+@dataclass
+class Load:
+    url: str
+    engine: Engine
+    calls: Sequence[Call]
+    output_tokens: int
+    timeout_s: float
+    clock: Callable[[], float]
+    keep_going: Callable[[], bool]
+    """Asked between readings."""
+    _exchanges: list[dict[str, Any]] = field(default_factory=list)
+    _readings: list[tuple[float, LoadReading]] = field(default_factory=list)
+    _abandoned: bool = False
+
+    def run(self) -> LoadTrace:
+        # A thread of its own, since a notebook's main thread already runs an event loop.
+        with ThreadPoolExecutor(1) as pool:
+            try:
+                timed_out = pool.submit(asyncio.run, self._run()).result()
+            finally:
+                self._abandoned = True
+        return LoadTrace(
+            exchanges=tuple(Exchange(**exchange) for exchange in self._exchanges),
+            readings=tuple(self._readings),
+            timed_out=timed_out,
+        )
+
+    async def _run(self) -> bool:
+        deadline = self.clock() + self.timeout_s
+        async with httpx.AsyncClient(
+            base_url=self.url,
+            trust_env=False,
+            verify=False,  # plain HTTP on loopback; loading certificates would only cost time
+            timeout=None,
+            limits=httpx.Limits(max_connections=None),
+        ) as client:
+            near_peak = asyncio.Event()
+            requests = [self._request(client, call, near_peak) for call in self.calls]
+            sending = asyncio.create_task(_all_of(requests))
+            watching = asyncio.create_task(self._watch(client, near_peak))
+            while self.clock() < deadline and not self._abandoned and self.keep_going():
+                if (await asyncio.wait([sending], timeout=0.1))[0]:
+                    break
+            timed_out = not sending.done() and self.clock() >= deadline
+            for task in (sending, watching):
+                task.cancel()
+                with suppress(asyncio.CancelledError):
+                    await task
+            if not self._abandoned:
+                await self._read_gauges(client)  # the last preemptions
+        return timed_out
+
+    async def _watch(self, client: httpx.AsyncClient, near_peak: asyncio.Event) -> None:
+        while True:
+            near_peak.clear()
+            await self._read_gauges(client)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_POLL_INTERVAL_S):
+                    await near_peak.wait()
+
+    async def _read_gauges(self, client: httpx.AsyncClient) -> None:
+        with suppress(httpx.HTTPError, ValueError):  # a reading that is lost leaves the others
+            response = await client.get(self.engine.reader.metrics_path, timeout=5)
+            reading = self.engine.reader.read_load(response.raise_for_status().text)
+            if not self._readings or self._readings[-1][1] != reading:
+                self._readings.append((round(self.clock(), 4), reading))
+
+    async def _request(
+        self, client: httpx.AsyncClient, call: Call, near_peak: asyncio.Event
+    ) -> None:
+        exchange: dict[str, Any] = {"sent_s": self.clock(), "error": "it did not finish"}
+        self._exchanges.append(exchange)
+        events = 0
+        try:
+            async with client.stream(
+                "POST", call.path, json=call.body, headers=call.headers
+            ) as response:
+                if response.is_error:
+                    body = (await response.aread()).decode(errors="replace")
+                    raise ValueError(f"HTTP {response.status_code}: {body}")
+                async for line in response.aiter_lines():
+                    if (payload := line.removeprefix("data:").strip()).startswith("{"):
+                        self._note_event(call.as_openai_event(json.loads(payload)), exchange)
+                        events += 1
+                        if events == 1 or events > self.output_tokens - _LAST_TOKENS:
+                            near_peak.set()
+        except (httpx.HTTPError, ValueError) as error:
+            exchange["error"] = (str(error) or type(error).__name__)[:300]
+        else:
+            exchange |= {"finished_s": self.clock(), "error": None}
+
+    def _note_event(self, event: dict[str, Any], exchange: dict[str, Any]) -> None:
+        if "error" in event:
+            raise ValueError(json.dumps(event["error"]))
+        if event.get("choices"):
+            exchange.setdefault("first_token_s", self.clock())
+        if usage := event.get("usage"):
+            exchange["prompt_tokens"] = usage.get("prompt_tokens")
+            exchange["output_tokens"] = usage.get("completion_tokens")
+
+
+async def _all_of(requests: Sequence[Coroutine[Any, Any, None]]) -> None:
+    await asyncio.gather(*requests)

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import psutil
 import pynvml
 
-from profiler.capture.sampler.gauge import MemoryGauge
+from profiler.capture.sampler.gpu import MemoryGauge
 from profiler.core.errors import InputError, MachineError
 from profiler.core.machine import Device, Machine
 
@@ -57,7 +57,7 @@ def find_machine(gpus: str | None = None) -> Machine:
     driver_version = cuda_version = None
     if visible is None or visible.strip().lower() not in _MEANS_NO_GPU:
         try:
-            cards, driver_version, cuda_version = _ask_nvml(_survey)
+            cards, driver_version, cuda_version = _query_nvml(_list_gpus)
         except pynvml.NVMLError as error:
             if not _means_no_driver(error):
                 raise MachineError(f"{_explain(error)} {_FORCE_CPU}") from None
@@ -77,7 +77,7 @@ def find_machine(gpus: str | None = None) -> Machine:
 def nvml_problem() -> str | None:
     """Why NVML cannot be used here, with the next step; None if it can."""
     try:
-        cards, _, _ = _ask_nvml(_survey)
+        cards, _, _ = _query_nvml(_list_gpus)
     except pynvml.NVMLError as error:
         return _explain(error)
     if any(card.devices for card in cards):
@@ -98,7 +98,7 @@ def memory_in_use(devices: Sequence[Device]) -> dict[str, int | None]:
     uuids = [device.uuid for device in devices]
     if uuids:
         with suppress(pynvml.NVMLError):
-            return _ask_nvml(lambda: {uuid: used_bytes(uuid) for uuid in uuids})
+            return _query_nvml(lambda: {uuid: used_bytes(uuid) for uuid in uuids})
     return dict.fromkeys(uuids)
 
 
@@ -111,7 +111,7 @@ def processes_on(devices: Sequence[Device]) -> dict[str, set[int]]:
         return {process.pid for process in listed or ()}
 
     with suppress(pynvml.NVMLError):
-        return _ask_nvml(lambda: {device.uuid: pids(device.uuid) for device in devices})
+        return _query_nvml(lambda: {device.uuid: pids(device.uuid) for device in devices})
     return {device.uuid: set() for device in devices}
 
 
@@ -124,7 +124,7 @@ def visibility_env(devices: Sequence[Device]) -> dict[str, str]:
     return {_VISIBLE: entries, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
-def _ask_nvml(question: Callable[[], _T]) -> _T:
+def _query_nvml(query: Callable[[], _T]) -> _T:
     """Ask from a thread that can be left behind, since a sick driver may never answer."""
     answer: Future[_T] = Future()
 
@@ -132,7 +132,7 @@ def _ask_nvml(question: Callable[[], _T]) -> _T:
         try:
             pynvml.nvmlInit()
             try:
-                result = question()
+                result = query()
             finally:
                 _optional(pynvml.nvmlShutdown)
             answer.set_result(result)
@@ -167,7 +167,7 @@ def _means_no_driver(error: Any) -> bool:
     return False
 
 
-def _survey() -> tuple[list[_Card], str | None, str | None]:
+def _list_gpus() -> tuple[list[_Card], str | None, str | None]:
     cards: list[_Card] = []
     for nvml_index in range(pynvml.nvmlDeviceGetCount()):
         try:

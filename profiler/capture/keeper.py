@@ -146,10 +146,10 @@ def remove_container(command: list[str], env: dict[str, str]) -> str | None:
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         return str(error)
-    complaint = " ".join(done.stderr.decode(errors="replace").split())
-    if done.returncode == 0 or "no such container" in complaint.lower():
+    error_text = " ".join(done.stderr.decode(errors="replace").split())
+    if done.returncode == 0 or "no such container" in error_text.lower():
         return None
-    return complaint or f"exit status {done.returncode}"
+    return error_text or f"exit status {done.returncode}"
 
 
 def _report(line: str) -> None:

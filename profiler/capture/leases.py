@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from profiler.capture.devices import memory_in_use, processes_on
-from profiler.capture.sampler.gauge import MOST_IDLE_BYTES
+from profiler.capture.sampler.gpu import MOST_IDLE_BYTES
 from profiler.core.machine import Device
 
 
@@ -20,24 +20,24 @@ class Lease:
     """Open files. The keeper holds them too, so a card stays taken until its server is gone."""
 
 
-class Cards:
+class GpuPool:
     """For one thread."""
 
     def __init__(self, devices: Sequence[Device]) -> None:
         self._devices = devices
-        self._lent: set[Device] = set()
+        self._leased: set[Device] = set()
 
-    def take(self, like: Sequence[Device]) -> Lease | None:
-        """Cards of the same kinds as `like`, or None if the run has to wait.
+    def acquire(self, like: Sequence[Device]) -> Lease | None:
+        """GPUs of the same kinds as `like`, or None if the run has to wait.
 
         A card that someone else uses is lent only if there are too few others.
         """
         kinds = [each.name for each in like]
         matching = [each for each in self._devices if each.name in kinds]
-        unlent = [each for each in matching if each not in self._lent]
-        if not self._pick(unlent, kinds):
+        free = [each for each in matching if each not in self._leased]
+        if not self._pick(free, kinds):
             return None
-        locks = {each: lock for each in unlent if (lock := _lock(each)) is not None}
+        locks = {each: lock for each in free if (lock := _lock(each)) is not None}
         busy = _in_use(list(locks)) if len(matching) > len(like) else []
         idle = [each for each in locks if each not in busy]
         chosen = self._pick(idle, kinds)
@@ -45,11 +45,11 @@ class Cards:
             chosen = self._pick([*idle, *busy], kinds)
         for device in locks.keys() - set(chosen):
             os.close(locks[device])
-        self._lent |= set(chosen)
+        self._leased |= set(chosen)
         return Lease(chosen, tuple(map(locks.__getitem__, chosen))) if chosen else None
 
-    def give_back(self, lease: Lease) -> None:
-        self._lent -= set(lease.devices)
+    def release(self, lease: Lease) -> None:
+        self._leased -= set(lease.devices)
         for lock in lease.locks:
             os.close(lock)
 

@@ -16,7 +16,7 @@ from typing import BinaryIO, Self, cast
 import psutil
 
 from profiler.capture import keeper
-from profiler.capture.sampler.tree import ProcessTree
+from profiler.capture.sampler.host import ProcessTree
 from profiler.core.errors import MachineError
 
 # Unpinning hundreds of gigabytes takes a killed process a long time.
@@ -155,8 +155,8 @@ class KeptProcess:
         with suppress(OSError):
             self._channel.sendall(f"{json.dumps(request)}\n".encode(), socket.MSG_NOSIGNAL)
             answer = self._reports.readline()
-        verdict, _, detail = answer.strip().partition(" ")
-        if verdict == "started":
+        status, _, detail = answer.strip().partition(" ")
+        if status == "started":
             return int(detail)
         raise MachineError(
             f"Cannot run {command[0]}: {detail or 'the process that starts it died'}. "
@@ -181,14 +181,14 @@ class KeptProcess:
         was_killed = self._keeper.wait() != 0
         if self._status is None:
             if server:
-                _kill_what_can_be_found(server)
+                _kill_descendants(server)
             self._status = -signal.SIGKILL.value
         if was_killed and self._removal:
             self._removal_failure = keeper.remove_container(self._removal, self._env)
         self._gone.set()
 
 
-def _kill_what_can_be_found(server: psutil.Process) -> None:
+def _kill_descendants(server: psutil.Process) -> None:
     """Without the keeper, the server's orphans can no longer be told from strangers."""
     with suppress(psutil.Error):
         for process in [server, *server.children(recursive=True)]:

@@ -1,42 +1,116 @@
-"""A serving engine that we started, from launch to exit."""
+"""A server that kvscope started, from launch to exit, and the copying of its log."""
 
+import codecs
 import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import Self
+from typing import BinaryIO, Self
 
-from profiler.capture.container.runtimes import Container
-from profiler.capture.log_pump import LogPump
+from profiler.capture.container import Container
 from profiler.capture.process import KeptProcess
 from profiler.core.evidence import Ending
 from profiler.core.figures import Phase
 from profiler.core.redaction import Redactor
+from profiler.core.units import MIB, format_bytes
 from profiler.engines.base import Engine
+from profiler.engines.base.reading import LogReader
 
 LOOPBACK = "127.0.0.1"
 _HEALTH_INTERVAL_S = 0.05
 _BINDING_S = 3
 
 
-_promised_ports: deque[int] = deque(maxlen=256)
+_assigned_ports: deque[int] = deque(maxlen=256)
 """A server binds its port long after it is chosen, and meanwhile the kernel may offer it again."""
-_choosing = threading.Lock()
+_ports_lock = threading.Lock()
+
+LOG_LIMIT_BYTES = 64 * MIB
+"""Beyond this only the lines that say something about memory are kept, up to as much again."""
+
+_LONGEST_LINE = MIB
+_DOCKER_PORT_ERROR = "port is already allocated"
+_LINE_ENDS = {"\r": "\n", "it/s]": "it/s]\n", "s/it]": "s/it]\n"}
+"""A progress bar is drawn after a carriage return and ends with no line break at all."""
 
 
 def free_ports(count: int) -> list[int]:
     ports: list[int] = []
-    with _choosing, ExitStack() as stack:
+    with _ports_lock, ExitStack() as stack:
         while len(ports) < count:
             listener = stack.enter_context(socket.socket())
             listener.bind((LOOPBACK, 0))
-            if (port := listener.getsockname()[1]) not in _promised_ports:
+            if (port := listener.getsockname()[1]) not in _assigned_ports:
                 ports.append(port)
-        _promised_ports.extend(ports)
+        _assigned_ports.extend(ports)
     return ports
+
+
+class LogPump:
+    def __init__(
+        self,
+        output: BinaryIO,
+        path: Path,
+        reader: LogReader,
+        redactor: Redactor,
+        on_phase: Callable[[Phase], None],
+    ) -> None:
+        self._output = output
+        self._reader = reader
+        self._redactor = redactor
+        self._on_phase = on_phase
+        self._file = path.open("w", encoding="utf-8", buffering=1)
+        self._written = 0
+        self.write_error: OSError | None = None
+        self.port_was_taken = False
+        self._thread = threading.Thread(target=self._pump, daemon=True)
+        self._thread.start()
+
+    def finish(self) -> None:
+        """Wait for the last lines of a server that has stopped."""
+        self._thread.join(timeout=10)
+
+    @property
+    def truncation(self) -> str | None:
+        if self._written < LOG_LIMIT_BYTES:
+            return None
+        return f"After {format_bytes(LOG_LIMIT_BYTES)} of log, only lines about memory were kept."
+
+    def _pump(self) -> None:
+        for line in self._lines():
+            phase = self._reader.phase
+            is_informative = self._reader.feed(line)
+            if self._reader.phase is not phase:
+                self._on_phase(self._reader.phase)
+            self.port_was_taken |= "ddress already in use" in line or _DOCKER_PORT_ERROR in line
+            if self._written < LOG_LIMIT_BYTES * (2 if is_informative else 1):
+                self._write(line)
+        self._output.close()
+        with suppress(OSError):  # every line was flushed, so `_write` has seen any error
+            self._file.close()
+
+    def _write(self, line: str) -> None:
+        try:
+            self._written += self._file.write(self._redactor.text(line) + "\n")
+        except OSError as error:  # keep reading, or the server blocks on a full pipe
+            self.write_error = error
+
+    def _lines(self) -> Iterator[str]:
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        rest = ""
+        while chunk := self._output.read(65536):
+            text = rest + decoder.decode(chunk)
+            for end, with_break in _LINE_ENDS.items():
+                text = text.replace(end, with_break)
+            *lines, rest = text.split("\n")
+            if len(rest) > _LONGEST_LINE:
+                lines, rest = [*lines, rest], ""
+            yield from filter(None, lines)
+        if rest:
+            yield rest
 
 
 class Server:
@@ -110,7 +184,7 @@ class Server:
     def is_healthy(self, timeout_s: float = 1) -> bool:
         return self.client.answers(self._engine.launcher.health_path, timeout_s)
 
-    def has_a_rival(self) -> bool:
+    def is_port_shared(self) -> bool:
         """Whether an answer on its port may have been another server's."""
         has_ended = self.process.poll() is not None
         return self.process.shares_port(self._port) or (has_ended and self.is_healthy())

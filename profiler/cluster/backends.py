@@ -11,7 +11,7 @@ from profiler.core.errors import MachineError
 from profiler.scenario import Scenario
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 15.0
-_MOST_SILENCES = 8
+_MOST_FAILED_QUERIES = 8
 """A busy controller misses some questions, and that is no reason to stop waiting."""
 
 
@@ -45,13 +45,13 @@ def wait_for(
     submission: Submission, results: Path, on_change: Callable[[list[JobState]], None]
 ) -> list[JobState]:
     states: list[JobState] = []
-    pause_s, silences = _FIRST_PAUSE_S, 0
+    pause_s, failures = _FIRST_PAUSE_S, 0
     while True:
         try:
-            latest, silences = BACKENDS[submission.backend].states(submission, results), 0
+            latest, failures = BACKENDS[submission.backend].states(submission, results), 0
         except MachineError:
-            silences += 1
-            if silences > _MOST_SILENCES or not states:
+            failures += 1
+            if failures > _MOST_FAILED_QUERIES or not states:
                 raise
             latest = states
         if latest != states:

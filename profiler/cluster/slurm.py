@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from profiler.cluster.order import Order, OrderedRun, make_order, secrets_of
-from profiler.cluster.programs import call
-from profiler.cluster.submission import Job, JobState, Submission, new_submission
+from profiler.cluster.submission import Job, JobState, Submission, call, new_submission
 from profiler.core.errors import InputError, MachineError
 from profiler.core.files import write_atomically
 from profiler.core.redaction import Redactor

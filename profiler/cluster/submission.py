@@ -1,15 +1,18 @@
-"""The jobs that were submitted for a results folder, which keeps a note of them."""
+"""Submitted jobs: the record of them in a results folder, and calls to the scheduler's programs."""
 
 import hashlib
+import os
 import re
+import subprocess
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import IO, Literal
 
 from pydantic import ValidationError
 
 from profiler.cluster.order import Order
-from profiler.core.errors import InputError
+from profiler.core.errors import InputError, MachineError
 from profiler.core.files import write_atomically
 from profiler.core.value_types import Data
 
@@ -17,6 +20,8 @@ _FOLDER = ".jobs"
 _FILE = "submission.json"
 _LONGEST_NAME = 24
 """Kubernetes allows 63 characters, with our prefix and suffixes and a task's index."""
+
+_TIMEOUT_S = 300
 
 
 class Job(Data):
@@ -113,3 +118,33 @@ def read_submissions(results: Path) -> list[Submission]:
 
 def _numbers(results: Path) -> list[int]:
     return [int(each.name) for each in (results / _FOLDER).glob("*") if each.name.isdecimal()]
+
+
+def call(
+    command: Sequence[str],
+    next_step: str,
+    stdin: str = "",
+    env: Mapping[str, str] | None = None,
+    into: IO[bytes] | None = None,
+) -> str:
+    """Return its output, unless that goes `into` a file, which may take any time."""
+    try:
+        done = subprocess.run(
+            command,
+            input=os.fsencode(stdin),
+            stdout=into or subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=env,
+            timeout=None if into else _TIMEOUT_S,
+        )
+    except FileNotFoundError as error:
+        raise MachineError(
+            f"{command[0]} is not on PATH. Install it or use a host that has it; "
+            "`submit --dry-run` needs none."
+        ) from error
+    except subprocess.TimeoutExpired as error:
+        raise MachineError(f"{command[0]} gave no answer in {_TIMEOUT_S} s. Try again.") from error
+    if done.returncode:
+        said = " ".join(done.stderr.decode(errors="replace").split())[-600:].rstrip(".")
+        raise MachineError(f"{command[0]} failed: {said}. {next_step}")
+    return (done.stdout or b"").decode(errors="replace")

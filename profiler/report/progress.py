@@ -20,8 +20,8 @@ from profiler.core.units import format_bytes
 from profiler.core.watch import Moment
 from profiler.report.layout import Section
 from profiler.report.text import Messages, printable, show_value
+from profiler.runner.measure import Progress
 from profiler.runner.planned_run import PlannedRun
-from profiler.runner.progress import Progress
 
 _COUNTS = ("waiting", "running", "done", "failed")
 

@@ -11,8 +11,14 @@ from typing import NamedTuple, Protocol
 
 from profiler.architecture import Architecture, read_architecture
 from profiler.capture.devices import memory_in_use
-from profiler.capture.local_server import LocalServer, find_local_server
-from profiler.capture.remote import Remote, StatusError, UnreachableError, parse_address
+from profiler.capture.external_server import (
+    LocalServer,
+    Remote,
+    StatusError,
+    UnreachableError,
+    find_local_server,
+    parse_address,
+)
 from profiler.core.errors import InputError, MachineError
 from profiler.core.evidence import LoadReading
 from profiler.core.figures import Phase, RankFigures

@@ -1,38 +1,60 @@
-"""One start of an engine: captures the evidence and interprets none of it."""
+"""How a sweep reports on itself while it runs."""
 
 import json
 import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from profiler.capture.sampler import Sampler
+from profiler.capture.sampler.client import Sampler
 from profiler.capture.server import Server
 from profiler.core.evidence import Ending, Evidence, LoadTrace, Mark
 from profiler.core.figures import Phase
 from profiler.core.files import write_atomically
+from profiler.core.record import Record
 from profiler.core.redaction import Redactor
 from profiler.core.spec import Workload
 from profiler.core.version import VERSION
 from profiler.runner.planned_run import PlannedRun
-from profiler.runner.progress import Progress
 from profiler.store import RunFolder
 
 _IDLE_S = 0.05
 """Long enough for a few samples of the server at rest."""
 _PORT_TRIES = 3
-_DYING_S = 5
+_EXIT_WAIT_S = 5
 """How long a server that broke under load gets to print its reason and exit."""
 
 
-class AbandonedError(Exception):
+class Progress:
+    """Reports nothing; a subclass overrides what it shows. Each run calls from its own thread."""
+
+    def message(self, text: str) -> None:
+        """A note, or a step of an engine's installation."""
+
+    def run_started(self, run: PlannedRun, position: int, total: int) -> None:
+        """`position` counts from 1."""
+
+    def engine_launched(self) -> None:
+        """Now is the time for slow preparations: the engine will keep us waiting anyway."""
+
+    def run_advanced(self, run: PlannedRun, phase: Phase, used_bytes: int | None) -> None:
+        """Called many times a second."""
+
+    def run_finished(self, record: Record, was_measured_now: bool) -> None:
+        """Also called for a run that an earlier sweep finished."""
+
+    def paused(self) -> AbstractContextManager[None]:
+        """For printing something else to the same terminal."""
+        return nullcontext()
+
+
+class SweepStoppedError(Exception):
     """The sweep was told to stop."""
 
 
@@ -45,7 +67,7 @@ class Supervision:
 
     def check(self) -> None:
         if self.stop.is_set():
-            raise AbandonedError
+            raise SweepStoppedError
 
 
 def measure(run: PlannedRun, folder: RunFolder, supervision: Supervision) -> None:
@@ -54,7 +76,7 @@ def measure(run: PlannedRun, folder: RunFolder, supervision: Supervision) -> Non
         folder.empty()
         start = _Start(run, folder, supervision)
         evidence = start.capture()
-        if not start.lost_its_port:
+        if not start.had_port_conflict:
             break
     if run.config is not None:
         write_atomically(folder.model_config, json.dumps(run.config, indent=2))
@@ -71,11 +93,11 @@ class _Start:
         self._env = run.environment()
         self._redactor = Redactor(self._env, run.command(run.spec.model_source))
         self._problems: dict[str, str] = {}
-        self.lost_its_port = False
+        self.had_port_conflict = False
 
     def capture(self) -> Evidence:
         run = self._run
-        known_beforehand = {
+        planned = {
             "id": run.id,
             "kvscope_version": VERSION,
             "started_at": datetime.now(UTC),
@@ -95,7 +117,7 @@ class _Start:
         else:
             seen = self._observe()
         return Evidence.model_validate(
-            known_beforehand
+            planned
             | seen
             | {"duration_s": self._clock(), "marks": self._marks, "problems": self._problems}
         )
@@ -131,9 +153,9 @@ class _Start:
                 self._supervision.locks,
             ) as server:
                 self._tick(server, sampler)
-                ending, load = self._exercise(server, sampler, model)
+                ending, load = self._wait_and_load(server, sampler, model)
                 exit_status = server.process.poll()
-                self.lost_its_port |= server.has_a_rival()
+                self.had_port_conflict |= server.is_port_shared()
                 self._mark(Phase.SHUTDOWN)
                 self._tick(server, sampler)
             if not sampler.is_watching:
@@ -144,8 +166,8 @@ class _Start:
         if server.log.truncation:
             self._problems["log"] = server.log.truncation
         was_ready = any(mark.phase is Phase.IDLE for mark in self._marks)
-        self.lost_its_port |= server.log.port_was_taken and not was_ready
-        if self.lost_its_port:
+        self.had_port_conflict |= server.log.port_was_taken and not was_ready
+        if self.had_port_conflict:
             ending, load = Ending.DIED, None
             self._problems["port"] = "Another server took its port, three times over."
             for name in run.engine.reader.documents:
@@ -184,26 +206,25 @@ class _Start:
         phase = self._marks[-1].phase
         self._supervision.progress.run_advanced(self._run, phase, sampler.latest_bytes())
 
-    def _exercise(
+    def _wait_and_load(
         self, server: Server, sampler: Sampler, model: str
     ) -> tuple[Ending, LoadTrace | None]:
         spec = self._run.spec
         self._supervision.progress.engine_launched()
-        import_module("profiler.capture.load")  # now, while the engine keeps us waiting anyway
         tick = partial(self._tick, server, sampler)
         if ending := server.wait_until_ready(spec.timeouts.startup, tick):
             return ending, None
         self._mark(Phase.IDLE)
-        self.lost_its_port = server.has_a_rival()
+        self.had_port_conflict = server.is_port_shared()
         tick()
         time.sleep(_IDLE_S)
         self._fetch_documents(server)
-        load = self._apply(spec.workload, server, sampler, model) if spec.workload else None
+        load = self._run_workload(spec.workload, server, sampler, model) if spec.workload else None
         if load and load.timed_out:
             return Ending.TIMED_OUT, load
         if server.is_healthy(timeout_s=10) and server.process.poll() is None:
             return Ending.STOPPED, load
-        deadline = time.monotonic() + _DYING_S
+        deadline = time.monotonic() + _EXIT_WAIT_S
         while server.process.poll() is None and time.monotonic() < deadline:
             time.sleep(0.05)
         return Ending.DIED, load
@@ -217,8 +238,10 @@ class _Start:
             else:
                 write_atomically(self._folder.path / name, self._redactor.text(text))
 
-    def _apply(self, workload: Workload, server: Server, sampler: Sampler, model: str) -> LoadTrace:
-        from profiler.capture.load import Load, distinct_prompts
+    def _run_workload(
+        self, workload: Workload, server: Server, sampler: Sampler, model: str
+    ) -> LoadTrace:
+        from profiler.capture.client import Load, distinct_prompts
 
         engine, config = self._run.engine, self._run.config or {}
         key = engine.launcher.api_key(server.command, self._env)
@@ -230,13 +253,19 @@ class _Start:
             for prompt in distinct_prompts(workload.prompt_lengths, config.get("vocab_size"))
         ]
 
-        def server_lives() -> bool:
+        def is_server_running() -> bool:
             self._tick(server, sampler)
             return server.process.poll() is None
 
         self._mark(Phase.WORKLOAD)
         timeout_s = self._run.spec.timeouts.workload
         trace = Load(
-            server.url, engine, calls, workload.output_tokens, timeout_s, self._clock, server_lives
+            server.url,
+            engine,
+            calls,
+            workload.output_tokens,
+            timeout_s,
+            self._clock,
+            is_server_running,
         ).run()
         return LoadTrace.model_validate_json(self._redactor.text(trace.model_dump_json()))

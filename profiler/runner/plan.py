@@ -87,11 +87,11 @@ def plan_sweep(
             run = replace(run, obstacle=why_hopeless(run.request(), run.config, calibration))
         runs.setdefault(run.id, run)
         notes |= dict.fromkeys(filter(None, (collapse_note, *choice.notes, *run.launch.notes)))
-    notes |= dict.fromkeys(_about_unused_kinds(machine, runs.values()))
+    notes |= dict.fromkeys(_unused_gpu_notes(machine, runs.values()))
     return Plan(tuple(runs.values()), tuple(notes), machine, scenario.thresholds, scenario.search)
 
 
-def _about_unused_kinds(machine: Machine, runs: Iterable[PlannedRun]) -> Iterator[str]:
+def _unused_gpu_notes(machine: Machine, runs: Iterable[PlannedRun]) -> Iterator[str]:
     used = {device.name for run in runs for device in run.machine.devices}
     if unused := sorted({device.name for device in machine.devices} - used):
         yield f"A sweep keeps to the first GPU's kind; --gpus can choose the {' or '.join(unused)}."

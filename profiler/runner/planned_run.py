@@ -9,8 +9,13 @@ from functools import cached_property
 from pathlib import Path
 
 from profiler.architecture.config import Config
-from profiler.capture.container.runtimes import CONTAINERS, Container
-from profiler.capture.container.shared import hub_folders, hub_variables, model_folders
+from profiler.capture.container import (
+    CONTAINERS,
+    Container,
+    hub_folders,
+    hub_variables,
+    model_folders,
+)
 from profiler.capture.devices import visibility_env
 from profiler.capture.install import EngineChoice
 from profiler.core.constants import Calibration
@@ -37,7 +42,7 @@ class PlannedRun:
     obstacle: str | None
     """Why it cannot be started here."""
     calibration: Calibration | None
-    has_neighbours: bool = False
+    needs_own_cache: bool = False
     """Other runs may compile at the same time, so its cards get a compile cache of their own."""
 
     @property
@@ -78,9 +83,9 @@ class PlannedRun:
         launch = self.engine.launcher.launch(spec, self.choice.version, self.machine)
         return replace(self, spec=spec, launch=launch)
 
-    def on(self, devices: Sequence[Device], has_neighbours: bool) -> "PlannedRun":
+    def on(self, devices: Sequence[Device], needs_own_cache: bool) -> "PlannedRun":
         machine = self.machine.model_copy(update={"devices": tuple(devices)})
-        return replace(self, machine=machine, has_neighbours=has_neighbours)
+        return replace(self, machine=machine, needs_own_cache=needs_own_cache)
 
     def command(self, model: str) -> tuple[str, ...]:
         return (*self.choice.command, *self.engine.launcher.model_args(model), *self.launch.args)
@@ -110,7 +115,7 @@ class PlannedRun:
 
     def _own_caches(self, root: Path, env: Mapping[str, str]) -> dict[str, str]:
         """Where the user has placed a cache, the cards' own is inside that."""
-        if not (self.has_neighbours and self.machine.devices):
+        if not (self.needs_own_cache and self.machine.devices):
             return {}
         card = self.machine.devices[0].uuid
         caches = self.engine.launcher.empty_cache_env(root / card).items()

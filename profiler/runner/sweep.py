@@ -1,26 +1,29 @@
-"""Packs the runs of a plan onto the machine's GPUs, and skips those that are already done."""
+"""Runs the points of a plan on the machine's GPUs, and reuses those that are already finished."""
 
 import threading
 from collections import defaultdict, deque
 from collections.abc import Generator, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
-from profiler.capture.container.pull import ensure_pulled
+from profiler.capture.image import ensure_pulled
 from profiler.capture.install import EngineChoice, ensure_installable, ensure_installed
-from profiler.capture.leases import Cards, Lease
-from profiler.core.errors import KvscopeError
+from profiler.capture.leases import GpuPool, Lease
+from profiler.core.errors import InputError, KvscopeError
 from profiler.core.evidence import Evidence, LoadTrace
 from profiler.core.record import Record
-from profiler.runner.errand import Errand, finished_record
-from profiler.runner.measure import Supervision
+from profiler.core.search import SearchStep
+from profiler.records.interpret import interpret
+from profiler.runner.limit import search_limit
+from profiler.runner.measure import Progress, Supervision, measure
 from profiler.runner.plan import Plan
-from profiler.runner.progress import Progress
+from profiler.runner.planned_run import PlannedRun
 from profiler.scenario import Scenario
-from profiler.store import ResultsFolder
+from profiler.store import ResultsFolder, RunFolder, read_record
 
-_CARD_CHECK_S = 0.2
+_GPU_CHECK_S = 0.2
 
 
 def default_results_path(scenario: Scenario) -> Path:
@@ -57,6 +60,91 @@ def run_sweep(
     yield from _Sweep(plan, results, progress, force, width).records(starts)
 
 
+def finished_record(results: ResultsFolder, run: PlannedRun) -> Record | None:
+    try:
+        record = read_record(results.finished(run.id).record)
+    except InputError:  # absent or damaged
+        return None
+    return record if record.is_final else None
+
+
+@dataclass(frozen=True)
+class _PointRunner:
+    plan: Plan
+    position: int
+    results: ResultsFolder
+    force: bool
+    supervision: Supervision
+
+    def run_point(self, run: PlannedRun) -> list[Record]:
+        """Empty if another kvscope is measuring it."""
+        if self.plan.search is None:
+            return list(filter(None, [self._reuse_or_measure(run)]))
+        steps = search_limit(run, self.plan.search, self._reuse_or_measure)
+        for record, step in steps:
+            self._save_step(record.id, step)
+            if step.conclusion:
+                self.supervision.progress.message(step.conclusion)
+                point = run.with_setting(step.setting, None).id
+                if superseded := self.results.swap_answer(point, record.id):
+                    self._save_step(superseded, SearchStep(setting=step.setting))
+        return [record.model_copy(update={"search": step}) for record, step in steps]
+
+    def _save_step(self, run_id: str, step: SearchStep) -> None:
+        folder = self.results.finished(run_id)
+        with self.results.claim(run_id) as draft, suppress(InputError):
+            if draft and (stored := read_record(folder.record)).search != step:
+                folder.write_record(stored.model_copy(update={"search": step}))
+
+    def _reuse_or_measure(self, run: PlannedRun) -> Record | None:
+        progress = self.supervision.progress
+        self.supervision.check()
+        with self.results.claim(run.id) as draft:
+            if draft is None:
+                progress.message(f"Run {run.id} is left to the other kvscope that is measuring it.")
+                return None
+            earlier = finished_record(self.results, run)
+            if earlier is not None and not self.force:
+                record = self._refreshed(earlier, run)
+            else:
+                progress.run_started(run, self.position, len(self.plan.runs))
+                record = self._with_scenario_options(self._measure(run, draft))
+                if earlier is None or record.is_final:
+                    draft.write_record(record)
+                    self.results.publish(draft)
+                else:
+                    progress.message(f"The earlier result stays. This try is in {draft.path}")
+        progress.run_finished(record, was_measured_now=earlier is None or self.force)
+        return record
+
+    def _measure(self, run: PlannedRun, draft: RunFolder) -> Record:
+        measure(run, draft, self.supervision)
+        record = interpret(draft, run.calibration)
+        if run.spec.compile_cache == "warm" and record.compile_cache == "cold":
+            self.supervision.progress.message(f"{run.id} filled the compile cache; starting warm.")
+            measure(run, draft, self.supervision)
+            record = interpret(draft, run.calibration)
+        return record
+
+    def _with_scenario_options(self, record: Record, step: SearchStep | None = None) -> Record:
+        search = self.plan.search
+        step = (step or SearchStep(setting=search.largest)) if search else None
+        return record.model_copy(update={"thresholds": dict(self.plan.thresholds), "search": step})
+
+    def _refreshed(self, stored: Record, run: PlannedRun) -> Record:
+        """A new calibration or threshold needs no new start."""
+        folder = self.results.finished(run.id)
+        record = interpret(folder, run.calibration) if run.calibration else stored
+        record = self._with_scenario_options(record, stored.search)
+        if record != stored:
+            folder.write_record(record)
+        if self.plan.search and record.reason and record.failure is None:
+            # The next try depends on the failure's numbers, which an older record lacks.
+            with suppress(InputError):
+                return record.model_copy(update={"failure": interpret(folder).failure})
+        return record
+
+
 @dataclass
 class _Sweep:
     plan: Plan
@@ -73,10 +161,10 @@ class _Sweep:
     _records: dict[int, list[Record]] = field(default_factory=dict)
     _ready: set[EngineChoice] = field(default_factory=set)
     _error: Exception | None = None
-    _has_said_why_it_waits: bool = False
+    _has_reported_waiting: bool = False
 
     def __post_init__(self) -> None:
-        self._cards = Cards(self.plan.machine.devices)
+        self._gpus = GpuPool(self.plan.machine.devices)
 
     def records(self, starts: list[int]) -> Iterator[Record]:
         for index in starts:
@@ -86,7 +174,7 @@ class _Sweep:
         try:
             for index, run in enumerate(self.plan.runs):
                 if index not in needs_a_start:
-                    self._records[index] = self._errand(index, Lease()).carry_out(run)
+                    self._records[index] = self._point_runner(index, Lease()).run_point(run)
                 while index not in self._records:
                     self._advance()
                 yield from self._records.pop(index)
@@ -95,7 +183,7 @@ class _Sweep:
             for thread, lease in self._running.values():
                 if thread.is_alive():
                     thread.join()
-                self._cards.give_back(lease)
+                self._gpus.release(lease)
 
     def _advance(self) -> None:
         """After an error nothing more is started, but what is running may finish."""
@@ -107,10 +195,10 @@ class _Sweep:
         elif not self._running:
             raise self._error
         try:
-            index, result = self._ended.get(timeout=_CARD_CHECK_S)
+            index, result = self._ended.get(timeout=_GPU_CHECK_S)
         except Empty:
             return
-        self._cards.give_back(self._running.pop(index)[1])
+        self._gpus.release(self._running.pop(index)[1])
         if isinstance(result, Exception):
             self._error = self._error or result
         else:
@@ -122,12 +210,12 @@ class _Sweep:
             while queue and len(self._running) < self.width:
                 run = self.plan.runs[queue[0]]
                 self._make_ready(run.choice)
-                lease = self._cards.take(run.machine.devices) if run.machine.devices else Lease()
+                lease = self._gpus.acquire(run.machine.devices) if run.machine.devices else Lease()
                 if lease is None:
                     break
                 self._start(queue.popleft(), lease)
-        if not (self._running or self._has_said_why_it_waits):
-            self._has_said_why_it_waits = True
+        if not (self._running or self._has_reported_waiting):
+            self._has_reported_waiting = True
             self.progress.message("Waiting for GPUs that another kvscope is using.")
 
     def _make_ready(self, choice: EngineChoice) -> None:
@@ -139,12 +227,12 @@ class _Sweep:
 
     def _start(self, index: int, lease: Lease) -> None:
         # The first card keeps the engine's own compile cache, unless other shards may use that.
-        is_apart = self.plan.is_shard or lease.devices[:1] != self.plan.machine.devices[:1]
-        run = self.plan.runs[index].on(lease.devices, is_apart)
+        needs_own_cache = self.plan.is_shard or lease.devices[:1] != self.plan.machine.devices[:1]
+        run = self.plan.runs[index].on(lease.devices, needs_own_cache)
 
         def work() -> None:
             try:
-                self._ended.put((index, self._errand(index, lease).carry_out(run)))
+                self._ended.put((index, self._point_runner(index, lease).run_point(run)))
             except Exception as error:
                 self._ended.put((index, error))
 
@@ -152,6 +240,6 @@ class _Sweep:
         self._running[index] = thread, lease
         thread.start()
 
-    def _errand(self, index: int, lease: Lease) -> Errand:
+    def _point_runner(self, index: int, lease: Lease) -> _PointRunner:
         supervision = Supervision(self.progress, self._stop, lease.locks)
-        return Errand(self.plan, index + 1, self.results, self.force, supervision)
+        return _PointRunner(self.plan, index + 1, self.results, self.force, supervision)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from profiler.capture.container.shared import hub_folders, model_folders
+from profiler.capture.container import hub_folders, model_folders
 from profiler.core.errors import InputError, MachineError
 from profiler.core.machine import Device, Machine
 from profiler.runner.plan import plan_sweep

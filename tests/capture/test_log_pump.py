@@ -1,17 +1,17 @@
 import io
 import os
 
-from profiler.capture import log_pump
-from profiler.capture.load import distinct_prompts
-from profiler.capture.log_pump import LogPump
+from profiler.capture import server
+from profiler.capture.client import distinct_prompts
+from profiler.capture.server import LogPump
 from profiler.core.figures import Phase
 from profiler.core.redaction import Redactor
-from profiler.engines.vllm.log import VllmLogReader
+from profiler.engines.vllm.log import VllmLogParser
 from tests.support.nvml.waiting import wait_until
 
 
 def pump(output, path, on_phase=lambda phase: None):
-    return LogPump(output, path, VllmLogReader(), Redactor({"MY_TOKEN": "open-sesame"}), on_phase)
+    return LogPump(output, path, VllmLogParser(), Redactor({"MY_TOKEN": "open-sesame"}), on_phase)
 
 
 def test_bad_bytes_and_a_last_line_with_no_end_are_kept(tmp_path):
@@ -30,7 +30,7 @@ def test_a_progress_bar_marks_its_phase_before_any_line_break(tmp_path):
 
 
 def test_a_flood_is_cut_but_figures_still_get_through(tmp_path, monkeypatch):
-    monkeypatch.setattr(log_pump, "LOG_LIMIT_BYTES", 100)
+    monkeypatch.setattr(server, "LOG_LIMIT_BYTES", 100)
     flooded = pump(io.BytesIO(b"noise\n" * 1000 + b"KV cache size: 16 tokens\n"), tmp_path / "log")
     flooded.finish()
     lines = (tmp_path / "log").read_text().splitlines()

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from profiler.capture.process import KeptProcess
-from profiler.capture.sampler import Sampler
+from profiler.capture.sampler.client import Sampler
 from profiler.core.samples import read_samples
 from profiler.core.units import MIB
 from tests.support.nvml.waiting import is_running, wait_until
@@ -33,7 +33,7 @@ time.sleep(120)
 
 OWNER = """
 import os, pathlib, sys, time
-from profiler.capture.sampler import Sampler
+from profiler.capture.sampler.client import Sampler
 with Sampler([], pathlib.Path(sys.argv[1])) as sampler:
     if not os.fork():  # holds the socket open
         sys.stdin.read()

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from profiler.capture.process import KeptProcess
-from profiler.capture.sampler import Sampler
+from profiler.capture.sampler.client import Sampler
 from profiler.core.machine import Device
 from profiler.core.samples import read_samples
 from profiler.core.units import GIB, MIB

@@ -1,7 +1,7 @@
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from profiler.capture.sampler.recorder import Recorder
+from profiler.capture.sampler.child import Recorder
 from profiler.core.samples import Series, read_samples
 
 
@@ -9,7 +9,7 @@ def record(path, ids, rounds, origin=0.0):
     recorder = Recorder(path, ids, origin)
     for now, readings in rounds:
         recorder.add(now, readings)
-    recorder.end_stretch()
+    recorder.store_latest()
     recorder.flush()
     return read_samples(path)
 

@@ -10,7 +10,7 @@ import pytest
 
 from profiler.capture.devices import visibility_env
 from profiler.capture.process import KeptProcess
-from profiler.capture.sampler import Sampler
+from profiler.capture.sampler.client import Sampler
 from profiler.core.samples import read_samples
 from profiler.core.units import GIB, MIB
 from tests.support.torch import PYTHON

@@ -1,21 +1,52 @@
-"""Samples memory from a process of its own, where kvscope's work cannot delay a reading.
+"""Samples memory from a separate process, where kvscope's own work cannot delay a reading.
 
-`client` is kvscope's side. `child` is the other process: it polls a `source` (`gpu` or `host`) and
-writes through `recorder`.
+`client` is kvscope's side. `child` is the other process, which polls a `Source` from `gpu` or
+`host`. The child imports this file, so it must import nothing slow, such as pydantic.
 """
 
-from typing import TYPE_CHECKING
+from typing import Protocol, TypedDict
 
-__all__ = ["Sampler"]
+Sample = list[int | None]
+"""Bytes in use on each device; None where the read failed."""
 
-if TYPE_CHECKING:
-    from profiler.capture.sampler.client import Sampler
-else:
+STALL_S = 1.0
+"""A reading says nothing about a moment this much later."""
 
-    def __getattr__(name: str) -> object:
-        # The child imports this package too, and would start far more slowly with pydantic.
-        if name != "Sampler":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from profiler.capture.sampler.client import Sampler
 
-        return Sampler
+class DeviceStatus(TypedDict, total=False):
+    """The fields of a SampledDevice that only the source can fill in."""
+
+    other_processes: int | None
+    shared: bool
+    sharing_note: str | None
+    errors: tuple[str, ...]
+
+
+class Report(TypedDict):
+    method: str
+    baseline: Sample
+    latest: Sample
+    latest_at: float
+    """By time.monotonic(), which all processes share."""
+    device_status: list[DeviceStatus]
+    rate_hz: float | None
+    largest_gap_s: float | None
+    errors: list[str]
+    final: bool
+
+
+class Source(Protocol):
+    """`method`, `device_status` and `errors` are called from another thread. None may block."""
+
+    def take_baseline(self) -> Sample: ...
+
+    def read(self) -> Sample: ...
+
+    def refresh(self, now: float, keeper_pid: int | None) -> None:
+        """Do any slower work that is due. It is called before each read."""
+
+    def method(self) -> str: ...
+
+    def device_status(self) -> list[DeviceStatus]: ...
+
+    def errors(self) -> list[str]: ...

@@ -12,16 +12,78 @@ import signal
 import sys
 import threading
 import time
+from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from profiler.capture.sampler.recorder import Recorder
-from profiler.capture.sampler.source import STALL_S, Readings, Report, Source
-from profiler.core.samples import HOST
+from profiler.capture.sampler import STALL_S, Report, Sample, Source
+from profiler.core.samples import FAILED_READ, HOST, TIME_COLUMN
 
 _CHANNEL = 0
 _PERIOD_S = 0.01
 _REPORT_PERIOD_S = 0.5
+
+# A row is stored this often even if nothing changes, so that a killed sampler loses little.
+_HEARTBEAT_S = 1.0
+_TIME_STEP_S = 1e-6
+
+
+class Recorder:
+    """One thread adds samples and another flushes them, so a slow disk delays no reading."""
+
+    def __init__(self, path: Path, ids: Sequence[str], origin: float) -> None:
+        self.error: str | None = None
+        self._path = path
+        self._origin = origin
+        self._rows = deque([",".join([TIME_COLUMN, *ids]) + "\n"])
+        self._mode = "w"
+        self._stored: Sample | None = None
+        self._stored_at = 0.0
+        self._latest_at = 0.0
+
+    def add(self, now: float, sample: Sample) -> None:
+        if self._stored is not None and now - self._latest_at > STALL_S:
+            unknown: Sample = [None] * len(sample)
+            self._add(self._latest_at + _TIME_STEP_S, unknown)
+            self._add(now - _TIME_STEP_S, unknown)
+        self._add(now, sample)
+
+    def store_latest(self) -> None:
+        """Store the latest reading, if it was passed over for being no change."""
+        if self._stored is not None and self._stored_at < self._latest_at:
+            self._store(self._latest_at, self._stored)
+
+    def flush(self) -> None:
+        rows = [self._rows.popleft() for _ in range(len(self._rows))]
+        # After a failed write, more rows would turn a cut last line into a damaged file.
+        if not rows or self.error:
+            return
+        try:
+            with self._path.open(self._mode, encoding="utf-8") as file:
+                file.write("".join(rows))
+        except OSError as error:
+            self.error = (
+                f"Cannot write {self._path.name}: {error.strerror}. Later samples are lost."
+            )
+        self._mode = "a"
+
+    def _add(self, now: float, sample: Sample) -> None:
+        if sample != self._stored:
+            self.store_latest()
+            self._store(now, sample)
+        elif now - self._stored_at >= _HEARTBEAT_S:
+            self._store(now, sample)
+        self._latest_at = now
+
+    def _store(self, now: float, sample: Sample) -> None:
+        above = self._stored or [-1] * len(sample)
+        cells = [
+            "" if used == before else FAILED_READ if used is None else str(used)
+            for used, before in zip(sample, above, strict=True)
+        ]
+        self._rows.append(f"{now - self._origin:.6f},{','.join(cells)}\n")
+        self._stored, self._stored_at = sample, now
 
 
 class _Poller(threading.Thread):
@@ -33,8 +95,8 @@ class _Poller(threading.Thread):
         self._recorder = recorder
         self._lock = threading.Lock()
         self._finishing = False
-        self._baseline: Readings = []
-        self._latest: Readings = []
+        self._baseline: Sample = []
+        self._latest: Sample = []
         self._first_at = self._latest_at = self._largest_gap_s = 0.0
         self._intervals = 0
         self._crash: str | None = None
@@ -53,7 +115,7 @@ class _Poller(threading.Thread):
         self._finishing = True
         self.join(STALL_S)
         with self._lock:
-            self._recorder.end_stretch()
+            self._recorder.store_latest()
 
     def report(self, final: bool) -> Report:
         with self._lock:
@@ -68,7 +130,7 @@ class _Poller(threading.Thread):
             "baseline": self._baseline,
             "latest": latest,
             "latest_at": latest_at,
-            "findings": self._source.findings(),
+            "device_status": self._source.device_status(),
             "rate_hz": round(intervals / (now - self._first_at), 1) if intervals else None,
             "largest_gap_s": round(largest_gap_s, 4) if intervals else None,
             "errors": [error for error in errors if error],
@@ -84,17 +146,17 @@ class _Poller(threading.Thread):
             time.sleep(due - now)
             # One more round follows the request to finish, so the file covers that moment.
             last_round = self._finishing
-            self._source.tend(due, self.keeper_pid)
-            readings = self._source.read()
+            self._source.refresh(due, self.keeper_pid)
+            sample = self._source.read()
             if time.monotonic() - self._latest_at > STALL_S:
-                readings = self._source.read()  # some may date from before the stall
-            self._keep(time.monotonic(), readings)
+                sample = self._source.read()  # some may date from before the stall
+            self._keep(time.monotonic(), sample)
 
-    def _keep(self, now: float, readings: Readings) -> None:
+    def _keep(self, now: float, sample: Sample) -> None:
         with self._lock:
-            self._recorder.add(now, readings)
+            self._recorder.add(now, sample)
             self._largest_gap_s = max(self._largest_gap_s, now - self._latest_at)
-            self._latest, self._latest_at = readings, now
+            self._latest, self._latest_at = sample, now
             self._intervals += 1
 
 

@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Self
 
-from profiler.capture.sampler.source import STALL_S, Report
+from profiler.capture.sampler import STALL_S, Report
 from profiler.core.machine import Device, SampledDevice, Sampling
 from profiler.core.samples import HOST
 from profiler.core.units import MIB
@@ -54,7 +54,7 @@ class Sampler:
         self._report: Report | None = None
         self._ended = False
         self.is_watching = False
-        self._last_words = ""
+        self._last_error_line = ""
         self._released: list[bool | None] = [None] * len(self._ids)
         self._errors: list[str] = []
 
@@ -91,7 +91,9 @@ class Sampler:
             with suppress(OSError):
                 self._channel.shutdown(socket.SHUT_WR)
             self._listener.join(_EXIT_TIMEOUT_S)
-            cause = self._last_words or ("it was killed" if self._ended else "it stopped answering")
+            cause = self._last_error_line or (
+                "it was killed" if self._ended else "it stopped answering"
+            )
         finally:
             self._discard_process()
         if not (self._report and self._report["final"]):
@@ -150,14 +152,14 @@ class Sampler:
                 errors=tuple(self._errors),
             )
         columns = zip(
-            self._ids, report["baseline"], self._released, report["findings"], strict=True
+            self._ids, report["baseline"], self._released, report["device_status"], strict=True
         )
         return Sampling(
             kind="nvml" if self._uuids else "host",
             method=report["method"],
             devices=tuple(
-                SampledDevice(id=name, baseline_bytes=baseline, released=released, **findings)
-                for name, baseline, released, findings in columns
+                SampledDevice(id=name, baseline_bytes=baseline, released=released, **device_status)
+                for name, baseline, released, device_status in columns
             ),
             rate_hz=report["rate_hz"],
             largest_gap_s=report["largest_gap_s"],
@@ -195,7 +197,7 @@ class Sampler:
                         with suppress(ValueError):  # cut short by the child's death
                             self._report = json.loads(line)
                     else:
-                        self._last_words = line.strip()
+                        self._last_error_line = line.strip()
                     self._changed.notify_all()
         with self._changed:
             self._ended = True

@@ -1,18 +1,22 @@
-"""The objects that run an order, and the Pod that reads its results."""
+"""The Kubernetes objects of a submission, with kvscope's own code packed into a ConfigMap."""
 
 import base64
 import io
+import lzma
 import re
+import zipfile
 from collections.abc import Iterable
+from importlib.metadata import PackageNotFoundError, requires
+from pathlib import Path
 from typing import Any
 
+from packaging.requirements import Requirement
 from ruamel.yaml import YAML
 from ruamel.yaml.representer import SafeRepresenter
 
-from profiler.cluster.kubernetes.payload import bootstrap_files, packed_package
 from profiler.cluster.order import Order
 from profiler.cluster.submission import Submission
-from profiler.core.errors import InputError
+from profiler.core.errors import InputError, MachineError
 from profiler.core.spec import RunSpec
 from profiler.engines.base.install import ImageLayout
 from profiler.engines.registry import get_engine
@@ -28,6 +32,10 @@ _READER_IMAGE = "busybox:1.37"
 _READER_LIFE_S = 3600
 _PLAIN = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)$)[A-Za-z/][\w./-]*", re.ASCII)
 
+_PACKAGE = Path(__file__).parents[2]
+_NOT_FOR_A_TASK = frozenset({"jinja2", "numpy", "pandas", "plotly", "pyarrow"})
+_UNSENT_FOLDERS = frozenset({"__pycache__", "html", "examples"})
+
 
 def image_layout(spec: RunSpec) -> ImageLayout:
     """An engine without images of its own runs in any image that the user names."""
@@ -40,37 +48,41 @@ def all_manifests(order: Order, submission: Submission, asked: Kubernetes) -> li
     made = []
     if not asked.has_kvscope:
         package = {"kvscope.zip.xz": base64.b64encode(packed_package()).decode()}
-        code = _head("ConfigMap", f"{submission.name}-code", submission)
+        code = _object("ConfigMap", f"{submission.name}-code", submission)
         made.append(code | {"binaryData": package, "data": bootstrap_files()})
     made.append(
-        _head("ConfigMap", submission.name, submission) | {"data": {"order.json": order.text}}
+        _object("ConfigMap", submission.name, submission) | {"data": {"order.json": order.text}}
     )
     if asked.results_claim is None:
         made.append(_claim(submission, asked))
     return [*made, *(job_manifest(order, submission, asked, n) for n in range(len(order.batches)))]
 
 
-def _head(kind: str, name: str, submission: Submission) -> Manifest:
+def _object(kind: str, name: str, submission: Submission) -> Manifest:
     metadata = {"name": name, "namespace": submission.address.get("namespace")}
     labels = {} if kind == "PersistentVolumeClaim" else {LABEL: submission.name}
     return {
         "apiVersion": "batch/v1" if kind == "Job" else "v1",
         "kind": kind,
-        "metadata": _given(**metadata, labels={"app.kubernetes.io/name": "kvscope"} | labels),
+        "metadata": _without_empty(
+            **metadata, labels={"app.kubernetes.io/name": "kvscope"} | labels
+        ),
     }
 
 
-def _given(**fields: object) -> Manifest:
+def _without_empty(**fields: object) -> Manifest:
     return {name: value for name, value in fields.items() if value not in (None, {}, [])}
 
 
 def _claim(submission: Submission, asked: Kubernetes) -> Manifest:
-    spec = _given(
+    spec = _without_empty(
         accessModes=["ReadWriteMany"],
         storageClassName=asked.storage_class,
         resources={"requests": {"storage": "5Gi"}},
     )
-    return _head("PersistentVolumeClaim", submission.address["claim"], submission) | {"spec": spec}
+    return _object("PersistentVolumeClaim", submission.address["claim"], submission) | {
+        "spec": spec
+    }
 
 
 def job_manifest(order: Order, submission: Submission, asked: Kubernetes, batch: int) -> Manifest:
@@ -101,7 +113,7 @@ def job_manifest(order: Order, submission: Submission, asked: Kubernetes, batch:
         },
         "template": {"metadata": {"labels": {LABEL: submission.name}}, "spec": pod},
     }
-    return _head("Job", job.name, submission) | {"spec": spec}
+    return _object("Job", job.name, submission) | {"spec": spec}
 
 
 def _task(order: Order, submission: Submission, asked: Kubernetes, batch: int) -> Manifest:
@@ -118,19 +130,21 @@ def _task(order: Order, submission: Submission, asked: Kubernetes, batch: int) -
         **asked.env,
     }
     share = max(gpus, 1)
-    requests = _given(
+    requests = _without_empty(
         cpu=asked.cpus_per_gpu and str(asked.cpus_per_gpu * share),
         memory=asked.memory_per_gpu and _quantity(asked.memory_per_gpu * share),
     )
     task = ["task", f"{_ORDER}/order.json", "--out", out, "--batch", str(batch)]
-    return _given(
+    return _without_empty(
         name="kvscope",
         image=order.batches[batch].image,
         workingDir=layout.entry_point_folder or _SCRATCH,
         command=[_unexpanded(python), *start, *task, "--index", "$(JOB_COMPLETION_INDEX)"],
         env=[{"name": name, "value": _unexpanded(value)} for name, value in env.items()],
         envFrom=[{"secretRef": {"name": asked.secret or "hf-token", "optional": not asked.secret}}],
-        resources=_given(limits={asked.gpu_resource: gpus} if gpus else None, requests=requests),
+        resources=_without_empty(
+            limits={asked.gpu_resource: gpus} if gpus else None, requests=requests
+        ),
     )
 
 
@@ -143,7 +157,7 @@ def reader_manifest(submission: Submission, asked: Kubernetes, name: str) -> Man
     }
     mounts = {RESULTS: {"persistentVolumeClaim": {"claimName": submission.address["claim"]}}}
     pod = _pod(container, mounts, asked) | {"terminationGracePeriodSeconds": 0}
-    return _head("Pod", name, submission) | {"spec": pod}
+    return _object("Pod", name, submission) | {"spec": pod}
 
 
 def _pod(container: Manifest, mounts: dict[str, Any], asked: Kubernetes) -> Manifest:
@@ -153,7 +167,7 @@ def _pod(container: Manifest, mounts: dict[str, Any], asked: Kubernetes) -> Mani
         "securityContext": confined,
         "volumeMounts": [{"name": name, "mountPath": path} for name, (path, _) in volumes.items()],
     }
-    return _given(
+    return _without_empty(
         restartPolicy="Never",
         automountServiceAccountToken=False,
         enableServiceLinks=False,  # a Service named vllm would set VLLM_PORT to an address
@@ -203,3 +217,26 @@ def as_yaml(manifests: Iterable[Manifest]) -> str:
     yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
     yaml.dump_all(manifests, text)
     return text.getvalue()
+
+
+def bootstrap_files() -> dict[str, str]:
+    try:
+        declared = map(Requirement, requires("kvscope") or ())
+    except PackageNotFoundError as error:
+        raise MachineError("kvscope is not installed here. Run `pip install` on it.") from error
+    needed = (each for each in declared if not each.marker and each.name not in _NOT_FOR_A_TASK)
+    return {
+        "bootstrap.py": Path(__file__).with_name("bootstrap.py").read_text("utf-8"),
+        "requirements.txt": "".join(f"{each}\n" for each in needed),
+    }
+
+
+def packed_package() -> bytes:
+    """The same bytes each time. Compressed as a whole, it is a third smaller than a wheel."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for path in sorted(_PACKAGE.rglob("*")):
+            name = path.relative_to(_PACKAGE.parent)
+            if path.is_file() and _UNSENT_FOLDERS.isdisjoint(name.parts):
+                archive.writestr(zipfile.ZipInfo(name.as_posix()), path.read_bytes())
+    return lzma.compress(buffer.getvalue())

@@ -1,7 +1,7 @@
 """How an engine's program is found, installed into kvscope's cache, or run in a container image.
 
 An engine says what to install. The lock, the log, uv and the package index are in
-`capture.install`, which hands the engine an `InstallContext`.
+`capture.install_context`, which implements the `InstallContext` that the engine is given.
 """
 
 import os

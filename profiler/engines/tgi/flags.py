@@ -5,7 +5,7 @@ from typing import NoReturn
 
 from profiler.core.errors import InputError
 from profiler.core.settings import AUTO_FIT, Settings
-from profiler.engines.tgi.launch_traits import first_release_with, launch_traits
+from profiler.engines.tgi.releases import first_release_with, launch_traits
 
 FLAGS = {
     "max_model_len": "--max-total-tokens",

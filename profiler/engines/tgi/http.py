@@ -7,7 +7,7 @@ from profiler.architecture.model import Architecture
 from profiler.core.evidence import LoadReading
 from profiler.core.readings import Deployment, Readings
 from profiler.engines.base.prometheus import samples_in
-from profiler.engines.tgi.launch_traits import release_behind
+from profiler.engines.tgi.releases import release_behind
 
 NAME = "tgi"
 INFO_FILE = "info.json"

@@ -17,7 +17,7 @@ from profiler.engines.base.install import (
     Program,
     require_program,
 )
-from profiler.engines.tgi.launch_traits import release_behind
+from profiler.engines.tgi.releases import release_behind
 
 _LAUNCHER = "text-generation-launcher"
 _USE_AN_IMAGE = "set engine.image to ghcr.io/huggingface/text-generation-inference:3.3.5"

@@ -13,7 +13,7 @@ from profiler.core.settings import AUTO_FIT, Settings
 from profiler.core.spec import RunSpec
 from profiler.engines.base.launch import Call, Launch, Launcher
 from profiler.engines.tgi.flags import FLAGS, given_options, launcher_flags
-from profiler.engines.tgi.launch_traits import OLDEST_RELEASE, launch_traits
+from profiler.engines.tgi.releases import OLDEST_RELEASE, launch_traits
 
 _OLD_INPUT_TOKENS = 4095
 _OLD_PREFILL_MARGIN = 50

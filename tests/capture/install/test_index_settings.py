@@ -1,6 +1,6 @@
 import pytest
 
-from profiler.capture.install.index_settings import IndexSettings
+from profiler.capture.package_index import IndexSettings
 from profiler.core.errors import InputError
 
 

@@ -1,7 +1,6 @@
 import pytest
 
-from profiler.capture.install.index_settings import Sources
-from profiler.capture.install.release_files import download, find_release
+from profiler.capture.package_index import Sources, download, find_release
 from profiler.core.errors import InputError, MachineError
 from tests.capture.install.stand_ins import Index
 

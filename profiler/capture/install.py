@@ -1,17 +1,45 @@
-"""Installs a managed engine: whole, or not at all."""
+"""Chooses the program that a run starts, and installs it into kvscope's cache if necessary."""
 
 import shutil
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from profiler.capture.install.choice import EngineChoice
-from profiler.core.errors import MachineError
+from profiler.capture.image import Image, find_image
+from profiler.core.errors import InputError, MachineError
 from profiler.core.files import write_atomically
+from profiler.core.machine import Backend
+from profiler.core.spec import EngineSpec
+from profiler.engines.base.install import Program, cache_root
 from profiler.engines.registry import get_engine
 
 if TYPE_CHECKING:
-    from profiler.capture.install.workshop import Workshop
+    from profiler.capture.install_context import UvInstallContext
+
+
+@dataclass(frozen=True)
+class EngineChoice(Program):
+    image: Image | None = None
+    """The container image that `command` runs in."""
+
+
+def choose_engine(spec: EngineSpec, backend: Backend) -> EngineChoice:
+    engine = get_engine(spec.name)
+    if spec.image is None:
+        return EngineChoice(**vars(engine.installer.locate(spec, backend)))
+    layout = engine.installer.image_layout
+    if layout is None:
+        raise InputError(f"engine.image: {engine.title} does not run in a container. Remove it.")
+    image, version = find_image(spec.image, spec.runtime, spec.version, cache_root())
+    command = spec.command or layout.command
+    if layout.entry_point_folder and not spec.command:  # the runtime starts the entry point
+        command, image = (), replace(image, entry_point_folder=layout.entry_point_folder)
+    unknown = (
+        f"{spec.image} does not name a release, so its flags are the newest one's. "
+        "For an older release, give engine.version."
+    )
+    return EngineChoice(command, version, () if version else (unknown,), image=image)
 
 
 def ensure_installable(choice: EngineChoice) -> None:
@@ -30,12 +58,12 @@ def ensure_installed(choice: EngineChoice, progress: Callable[[str], None]) -> N
     if environment is None or environment.ready:
         return
     ensure_installable(choice)
-    from profiler.capture.install.workshop import open_workshop
+    from profiler.capture.install_context import open_install_context
 
     try:
-        with open_workshop(environment, progress) as workshop:
+        with open_install_context(environment, progress) as context:
             if not environment.ready:  # Whoever held the lock may have done the work.
-                _install(workshop)
+                _install(context)
     except OSError as error:
         raise MachineError(
             f"Cannot install {environment.title} in {environment.folder}: {error}. "
@@ -45,10 +73,10 @@ def ensure_installed(choice: EngineChoice, progress: Callable[[str], None]) -> N
         raise MachineError(f"{error}\nThe full output is in {environment.log}") from error
 
 
-def _install(workshop: "Workshop") -> None:
-    environment = workshop.environment
+def _install(context: "UvInstallContext") -> None:
+    environment = context.environment
     began = time.monotonic()
-    workshop.announce(
+    context.announce(
         f"Installing {environment.title} for {environment.backend.upper()}, once, "
         f"in {environment.folder}"
     )
@@ -57,7 +85,7 @@ def _install(workshop: "Workshop") -> None:
     if environment.venv.exists():
         shutil.rmtree(environment.venv)
     environment.scratch.mkdir(exist_ok=True)
-    get_engine(environment.engine).installer.install(workshop)
+    get_engine(environment.engine).installer.install(context)
     write_atomically(environment.receipt, f"{environment.engine} {environment.version}\n")
     shutil.rmtree(environment.scratch, ignore_errors=True)
-    workshop.announce(f"Installed {environment.title} in {time.monotonic() - began:.0f} s")
+    context.announce(f"Installed {environment.title} in {time.monotonic() - began:.0f} s")

@@ -1,4 +1,7 @@
-"""One start in a container, in the words of Docker or Apptainer."""
+"""One start in a Docker or Apptainer container, and what it shares with the host.
+
+Each shared folder has the same path inside the container as outside.
+"""
 
 import os
 import secrets
@@ -10,13 +13,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
-from profiler.capture.container.image import Image
+from profiler.capture.image import Image
 from profiler.core.errors import MachineError
 from profiler.core.machine import Device
 
 _SHARED_MEMORY = "16g"
 """A limit, not a reservation. Docker's own 64 MB is too little for ranks to talk through."""
 _INSPECT_TIMEOUT_S = 10
+
+_PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
+_PASSED_ON = (
+    *("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE"),
+    *_PROXIES,
+    *map(str.lower, _PROXIES),
+)
+_CACHE_VARIABLES = ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE")
+"""TGI 2.2 knows only the second, and its image sets it."""
 
 
 @dataclass
@@ -86,14 +98,14 @@ class Docker(Container):
             options += ["--mount", f"type=volume,{_csv(f'destination={self.scratch}')}"]
         options += self._mounts()
         for name in sorted(env):
-            options += ["--env", f"{name}={env[name]}" if _steers_docker(name) else name]
+            options += ["--env", f"{name}={env[name]}" if _affects_docker_client(name) else name]
         if not self.image.entry_point_folder:
             options += ["--entrypoint", inner[0]]
             inner = inner[1:]
         return (self.image.program, "run", *options, self.image.name, *inner)
 
     def client_environment(self, env: Mapping[str, str]) -> dict[str, str]:
-        return os.environ | {name: env[name] for name in env if not _steers_docker(name)}
+        return os.environ | {name: env[name] for name in env if not _affects_docker_client(name)}
 
     @property
     def removal(self) -> tuple[str, ...]:
@@ -145,10 +157,37 @@ class Apptainer(Container):
 CONTAINERS: dict[str, type[Docker | Apptainer]] = {"docker": Docker, "apptainer": Apptainer}
 
 
-def _steers_docker(name: str) -> bool:
+def _affects_docker_client(name: str) -> bool:
     return name in ("PATH", "HOME") or name.startswith(("DOCKER_", "LD_", "XDG_"))
 
 
 def _csv(text: str) -> str:
     """Both programs read these options as a row of CSV."""
     return '"' + text.replace('"', '""') + '"' if "," in text or '"' in text else text
+
+
+def hub_variables(env: Mapping[str, str]) -> dict[str, str]:
+    """Those that let a container use the Hub as the host would, with the host's cache."""
+    default_home = Path(env.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    home = Path(env.get("HF_HOME") or default_home).expanduser().absolute()
+    cache = Path(next(filter(None, map(env.get, _CACHE_VARIABLES)), home / "hub"))
+    return {
+        **{name: env[name] for name in _PASSED_ON if name in env},
+        **dict.fromkeys(_CACHE_VARIABLES, str(cache.expanduser().absolute())),
+        "HF_HOME": str(home),
+    }
+
+
+def hub_folders(env: Mapping[str, str]) -> tuple[Path, Path]:
+    """The folder that has the stored token, and the cache, which may be a link out of it."""
+    variables = hub_variables(env)
+    return Path(variables["HF_HOME"]), Path(variables["HF_HUB_CACHE"])
+
+
+def model_folders(model: Path) -> list[Path]:
+    """A model's folder, and those that its links lead to, as in a snapshot of the Hub's cache."""
+    folders = [model if model.is_dir() else model.parent]
+    with suppress(OSError):
+        files = model.iterdir() if model.is_dir() else [model]
+        folders += sorted(f.resolve().parent for f in files if f.is_symlink() and f.exists())
+    return list(dict.fromkeys(folders))

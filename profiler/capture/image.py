@@ -1,14 +1,17 @@
-"""Which image a scenario means, and which program runs it. Nothing is pulled here."""
+"""Container images: which one a scenario means, which runtime runs it, and pulling it."""
 
 import hashlib
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from profiler.capture.devices import visibility_env
+from profiler.capture.process import KeptProcess
 from profiler.core.errors import InputError, MachineError
 from profiler.core.machine import Device
 
@@ -18,6 +21,9 @@ _PLACEHOLDER = "{version}"
 # All three parts: a tag such as 3.3 moves, and one such as 25.09 is a vendor's date.
 _RELEASE_TAG = re.compile(r":v?(\d\.\d+\.\d+(?:\.post\d+)?)(?:-[\w.-]+)?(?:@.*)?$")
 _REMOTE_DAEMON = re.compile(r"(ssh|tcp)://(?!(localhost|127\.0\.0\.1)(:|$))")
+
+_QUOTED_LINES = 4
+_GRACE_S = 2
 
 
 @dataclass(frozen=True)
@@ -98,3 +104,49 @@ def _find_runtime(name: str, asked: str | None) -> tuple[str, str]:
         f"engine.image needs {' or '.join(candidates)} on PATH. Install it or load its module, "
         "or replace the image with engine.command."
     )
+
+
+def ensure_pulled(image: Image, say: Callable[[str], None]) -> None:
+    try:
+        image.folder.mkdir(parents=True, exist_ok=True)
+        if _is_present(image):
+            return
+        say(f"Pulling {image.name}, once. This does not count against timeouts.startup.")
+        failure = _pull(image)
+    except OSError as error:
+        raise MachineError(
+            f"Cannot write to {image.folder}: {error}. Check its free space and permissions, "
+            "or set KVSCOPE_CACHE_DIR to another folder."
+        ) from error
+    if failure is not None:
+        raise MachineError(
+            f"Cannot pull {image.name}. Check the name, the network, and that you may use "
+            f"{image.runtime} (`kvscope doctor`). It said:{failure}"
+        )
+
+
+def _is_present(image: Image) -> bool:
+    if image.runtime == "docker":
+        return _failure_of((image.program, "image", "inspect", image.name)) is None
+    return image.file.exists()
+
+
+def _pull(image: Image) -> str | None:
+    if image.runtime == "docker":
+        return _failure_of((image.program, "pull", image.name))
+    source = image.name if "://" in image.name else f"docker://{image.name}"
+    with TemporaryDirectory(dir=image.folder) as folder:  # no other run may see half a file
+        draft = Path(folder, image.file.name)
+        failure = _failure_of((image.program, "pull", str(draft), source))
+        if failure is None:
+            draft.replace(image.file)
+    return failure
+
+
+def _failure_of(command: Sequence[str]) -> str | None:
+    """Run a command, and return its last words unless it succeeds."""
+    with KeptProcess(command, os.environ, _GRACE_S) as process, process.output as output:
+        lines = deque(output, _QUOTED_LINES)
+    if process.poll() == 0:
+        return None
+    return "".join(f"\n  {line.decode(errors='replace').strip()[-300:]}" for line in lines)

@@ -1,4 +1,4 @@
-"""An install's lock, log and child processes. No child outlives the install."""
+"""An install's lock, log, child processes and calls to uv. No child outlives the install."""
 
 import fcntl
 import os
@@ -15,8 +15,7 @@ from typing import IO
 
 from uv import find_uv_bin
 
-from profiler.capture.install.index_settings import IndexSettings
-from profiler.capture.install.release_files import download, find_release
+from profiler.capture.package_index import IndexSettings, download, find_release
 from profiler.core.errors import MachineError
 from profiler.engines.base.install import Command, Environment
 
@@ -26,14 +25,14 @@ Progress = Callable[[str], None]
 # kvscope ends. It shares the lock, so the next install cannot begin while a child still writes.
 _WATCHDOG = ("/bin/sh", "-c", "read _; kill -KILL 0")
 # These would point the new environment's Python at the packages of another.
-_FOREIGN_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "PYTHONPYCACHEPREFIX", "VIRTUAL_ENV")
+_NOT_INHERITED = ("PYTHONPATH", "PYTHONHOME", "PYTHONPYCACHEPREFIX", "VIRTUAL_ENV")
 _QUOTED_LOG_LINES = 8
 # A release's last dependencies are sometimes published hours after it.
 _GRACE = timedelta(days=1)
 
 
 @dataclass(frozen=True)
-class Workshop:
+class UvInstallContext:
     """The sole right to change one environment, and the means to."""
 
     environment: Environment
@@ -60,7 +59,7 @@ class Workshop:
         self, command: Command, variables: Mapping[str, str] | None = None
     ) -> "subprocess.Popen[bytes]":
         self.record(f"$ {shlex.join(map(str, command))}")
-        inherited = {k: v for k, v in os.environ.items() if k not in _FOREIGN_VARIABLES}
+        inherited = {k: v for k, v in os.environ.items() if k not in _NOT_INHERITED}
         return subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
@@ -141,7 +140,9 @@ class Workshop:
 
 
 @contextmanager
-def open_workshop(environment: Environment, progress: Progress) -> Iterator[Workshop]:
+def open_install_context(
+    environment: Environment, progress: Progress
+) -> Iterator[UvInstallContext]:
     environment.folder.mkdir(parents=True, exist_ok=True)
     with (environment.folder / "lock").open("a") as lock:
         _wait_for(lock, f"Waiting for another kvscope to install {environment.title}", progress)
@@ -151,7 +152,7 @@ def open_workshop(environment: Environment, progress: Progress) -> Iterator[Work
                 _WATCHDOG, stdin=subprocess.PIPE, process_group=0, pass_fds=[lock.fileno()]
             ) as watchdog,
         ):
-            yield Workshop(environment, progress, log, watchdog.pid)
+            yield UvInstallContext(environment, progress, log, watchdog.pid)
 
 
 def _wait_for(lock: IO[str], message: str, progress: Progress) -> None:

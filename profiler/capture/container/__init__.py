@@ -1,1 +1,0 @@
-"""Runs an engine in its container image, through Docker or Apptainer."""
