@@ -12,7 +12,7 @@ from typing import Any
 
 from profiler.core.units import GIB
 from profiler.engines.vllm.log import VllmLogParser
-from profiler.engines.vllm.sizing.resolve import resolve
+from profiler.engines.vllm.sizing.defaults import resolve
 from profiler.estimate import read_request
 from profiler.estimate.prediction import architecture_of, gpu_of
 

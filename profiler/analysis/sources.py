@@ -15,8 +15,7 @@ from profiler.core.request import Request
 from profiler.engines.base.calibration import Observation
 from profiler.engines.registry import all_engines, get_engine
 from profiler.estimate import load_calibration
-from profiler.estimate.prediction import architecture_of, gpu_of
-from profiler.estimate.run_request import request_of_run
+from profiler.estimate.prediction import architecture_of, gpu_of, request_of_run
 from profiler.store import RunFolder, read_evidence, read_record, read_stored_request, record_files
 
 

@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from profiler.analysis.plan import Plan, ask, make_plan
-from profiler.analysis.plan.asking import engine_of_target, offers_for
+from profiler.analysis.plan.request import engine_of_target, offers_for
 from profiler.api.arguments import OnMessage, ignore
 from profiler.api.estimates import parse_command
 from profiler.core.errors import InputError

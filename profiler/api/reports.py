@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from profiler.analysis.compare import Gate, Rules, run_gate
-from profiler.analysis.compare.asked import parse_ignored
+from profiler.analysis.compare.pairing import parse_ignored
 from profiler.api.arguments import OnMessage, check_writable, ignore, path_list
 from profiler.core.errors import InputError, sentence
 from profiler.core.files import write_atomically

@@ -1,7 +1,6 @@
 """From a request to a prediction; the calibration file; and the rules of thumb."""
 
 from profiler.estimate.calibration_file import load_calibration
-from profiler.estimate.prediction import predict
-from profiler.estimate.requests import read_request
+from profiler.estimate.prediction import predict, read_request
 
 __all__ = ["load_calibration", "predict", "read_request"]

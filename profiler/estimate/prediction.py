@@ -1,6 +1,8 @@
-"""Hands a request to its engine's memory model."""
+"""Reads a request, and hands it to its engine's memory model."""
 
+import json
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -9,13 +11,29 @@ from stat import S_ISDIR
 from profiler.architecture import Architecture, Config, load_config, read_architecture
 from profiler.core.constants import Calibration
 from profiler.core.errors import InputError
+from profiler.core.figures import Outcome
+from profiler.core.machine import Machine
 from profiler.core.prediction import Prediction
-from profiler.core.request import Request
+from profiler.core.request import CPU, Request, parse_request
+from profiler.core.settings import SETTING_NAMES, Settings, canonical_name
+from profiler.core.spec import RunSpec
+from profiler.core.value_types import DEFAULT_ENGINE
 from profiler.engines.base.model import Estimate
 from profiler.engines.registry import get_engine
 from profiler.estimate.calibration_file import shipped_calibration
 from profiler.estimate.rules import baselines_of
 from profiler.hardware import Gpu, find_gpu
+
+_CERTAIN = (
+    Outcome.INVALID_SETTINGS,
+    Outcome.OOM_LOAD,
+    Outcome.OOM_PROFILE,
+    Outcome.NO_MEMORY_FOR_CACHE,
+    Outcome.KV_CACHE_TOO_SMALL,
+)
+"""The later failures turn on the CUDA context and on fragmentation, which have no interval."""
+_CHARGES = ("weights_bytes", "activation_bytes", "non_torch_bytes", "cuda_graph_bytes")
+_CHOSEN_BY_THE_CARD = ("max_num_seqs", "max_num_batched_tokens")
 
 
 def predict(
@@ -72,3 +90,93 @@ def _modified_ns(model: str) -> int | None:
         return ((path / "config.json").stat() if S_ISDIR(status.st_mode) else status).st_mtime_ns
     except (OSError, ValueError, RuntimeError):
         return None
+
+
+def read_request(data: object) -> Request:
+    """An argument of the default engine that is not one of our settings is taken as its flag."""
+    if not isinstance(data, dict) or not isinstance(data.get("settings"), dict):
+        return parse_request(data)
+    settings, flags = {}, []
+    for key, value in data["settings"].items():
+        name = canonical_name(str(key))
+        if name in SETTING_NAMES or not get_engine(DEFAULT_ENGINE).has_argument(name):
+            settings[key] = value
+        elif value is not None and value is not False:
+            flags.append(f"--{name.replace('_', '-')}")
+            flags += (
+                [] if value is True else [value if isinstance(value, str) else json.dumps(value)]
+            )
+    request = parse_request(data | {"settings": settings})
+    return request.replace(extra_args=(*request.extra_args, *flags))
+
+
+def request_of_run(
+    spec: RunSpec,
+    launched: Settings,
+    version: str | None,
+    machine: Machine,
+    env: Mapping[str, str],
+    seen_compile_cache: str | None = None,
+) -> Request:
+    """It holds what was asked for, and no figure that the run measured."""
+    device = machine.devices[0] if machine.devices else None
+    asked_cache = None if spec.compile_cache == "shared" else spec.compile_cache
+    return Request.model_construct(
+        model=spec.model,
+        gpu=device.name if device else CPU,
+        gpu_total_bytes=(device.cuda_total_bytes or None) if device else None,
+        engine=spec.engine.name,
+        engine_version=version,
+        settings=launched,
+        env=dict(env),
+        extra_args=spec.extra_args,
+        compile_cache=seen_compile_cache or asked_cache,
+        workload=spec.workload,
+    )
+
+
+def predict_run(
+    request: Request, config: Config | None, calibration: Calibration | None = None
+) -> tuple[Prediction | None, str | None]:
+    """A prediction, or the reason that there is none."""
+    if config is None:
+        return None, "No prediction: the model's config is not at hand."
+    try:
+        return predict(request, config, calibration), None
+    except InputError as error:
+        return None, f"No prediction: {error}"
+
+
+def why_hopeless(
+    request: Request, config: Config | None, calibration: Calibration | None = None
+) -> str | None:
+    """None if it may start, or if the model cannot be sure."""
+    version = request.engine_version
+    if not (version and get_engine(request.engine).memory_model.has_measured_intervals(version)):
+        return None
+    prediction, _ = predict_run(request, config, calibration)
+    if prediction is None or prediction.outcome not in _CERTAIN:
+        return None
+    if request.extra_args or not architecture_of(request, config).is_exact:
+        return None  # a flag can make room that the model knows nothing of
+    kinder, _ = predict_run(_with_more_room(request, prediction), config, calibration)
+    if kinder is None or kinder.outcome not in _CERTAIN:
+        return None
+    return f"Predicted {prediction.outcome}, even at best. {prediction.reason}"
+
+
+def _with_more_room(request: Request, prediction: Prediction) -> Request:
+    """The same start on a card that is larger by all that the interval allows."""
+    if prediction.gpu_total_bytes is None:
+        return request
+    known, interval = prediction.predicted.known(), prediction.interval
+    lighter = sum(known[name] - interval[name][0] for name in _CHARGES if name in interval)
+    pool = interval.get("kv_cache_bytes")
+    gain = max(lighter, pool[1] - known["kv_cache_bytes"] if pool else 0)
+    share = prediction.settings["gpu_memory_utilization"]
+    return request.replace(
+        gpu_total_bytes=prediction.gpu_total_bytes + round(gain / share),
+        settings=request.settings.replace(
+            **{name: prediction.settings[name] for name in _CHOSEN_BY_THE_CARD}
+        ),
+    )

@@ -15,7 +15,7 @@ from profiler.core.spec import Workload
 from profiler.core.units import format_bytes
 from profiler.core.version import VERSION
 from profiler.core.watch import Watch
-from profiler.estimate.run_request import predict_run
+from profiler.estimate.prediction import predict_run
 from profiler.records.reconcile import combine, disagreements, limiting_rank, reconcile_ranks
 
 

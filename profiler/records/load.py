@@ -12,7 +12,7 @@ from profiler.core.files import write_atomically
 from profiler.core.readings import Deployment
 from profiler.core.record import MeasuredStart, Record
 from profiler.core.request import Request
-from profiler.estimate.run_request import request_of_run
+from profiler.estimate.prediction import request_of_run
 from profiler.records.measurement_file import start_of_measurement
 from profiler.store import (
     ResultsFolder,

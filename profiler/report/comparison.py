@@ -8,11 +8,9 @@ from typing import Any
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from profiler.analysis.compare import Comparison, Gate, Status
-from profiler.analysis.compare.asked import release_order
 from profiler.analysis.compare.causes import LOG_STEP_BYTES, ROUNDING_BYTES
-from profiler.analysis.compare.differences import Difference
-from profiler.analysis.compare.repeats import Repeats
-from profiler.analysis.compare.verdict import Movement
+from profiler.analysis.compare.gate import Movement
+from profiler.analysis.compare.pairing import Difference, Repeats, release_order
 from profiler.core.figures import FIGURE_NAMES, LABELS, Outcome
 from profiler.core.thresholds import CAPACITY
 from profiler.core.units import format_bytes

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from profiler.analysis.plan import Plan, Trial
-from profiler.analysis.plan.question import RulePick
-from profiler.analysis.plan.trial import UNKNOWN_CAPABILITY
+from profiler.analysis.plan.rules import RulePick
+from profiler.analysis.plan.search import UNKNOWN_CAPABILITY
 from profiler.core.units import GB, GIB
 from profiler.engines.registry import get_engine
 from profiler.report.layout import Section, with_content

@@ -11,7 +11,7 @@ from profiler.core.errors import InputError, KvscopeError, MachineError
 from profiler.core.machine import Machine
 from profiler.core.search import Search
 from profiler.engines.registry import get_engine
-from profiler.estimate.hopeless import why_hopeless
+from profiler.estimate.prediction import why_hopeless
 from profiler.runner.limit import first_try
 from profiler.runner.planned_run import PlannedRun
 from profiler.scenario import Scenario

@@ -28,7 +28,7 @@ from profiler.engines.base import Engine
 from profiler.engines.base.install import cache_root
 from profiler.engines.base.launch import Launch
 from profiler.engines.registry import get_engine
-from profiler.estimate.run_request import predict_run, request_of_run
+from profiler.estimate.prediction import predict_run, request_of_run
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from profiler.analysis.compare.asked import release_order
+from profiler.analysis.compare.pairing import release_order
 from profiler.analysis.measurements import read_measurements
 from profiler.core.errors import InputError
 from profiler.core.json_lines import read_json_lines

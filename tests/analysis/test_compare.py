@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from profiler.analysis.compare import Rules, run_gate
-from profiler.analysis.compare.asked import parse_ignored
+from profiler.analysis.compare.pairing import parse_ignored
 from profiler.core.errors import InputError
 from profiler.core.thresholds import parse_thresholds
 from profiler.report.comparison import headline, remarks_on

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from profiler.analysis.measurements import read_measurements
-from profiler.analysis.plan import ask, fitting, make_plan
-from profiler.analysis.plan.asking import offers_for
+from profiler.analysis.plan import ask, make_plan, search
+from profiler.analysis.plan.request import offers_for
 from profiler.analysis.plan.roofline import bounds_of
-from profiler.analysis.plan.trial import try_settings
+from profiler.analysis.plan.search import try_settings
 from profiler.core.errors import InputError
 from profiler.core.prediction import RiskKind
 from profiler.core.settings import Settings
@@ -28,7 +28,7 @@ def question(model=LLAMA_8B, context=8192, concurrency=1, request=None, **allowe
 
 
 def on(gpu, count, asked):
-    return fitting.fit(asked, Offer(find_gpu(gpu), count))
+    return search.fit(asked, Offer(find_gpu(gpu), count))
 
 
 def with_only(request, *names):
@@ -64,7 +64,7 @@ def promises(row):
         except InputError:  # a context beyond the model's
             continue
         gpu = find_gpu(start.request.gpu, start.request.gpu_total_bytes)
-        trial = fitting.fit(asked, Offer(gpu, own.device_count))
+        trial = search.fit(asked, Offer(gpu, own.device_count))
         measured = held if start.outcome == "ok" else 0
         counts["asked"] += 1
         counts["over"] += trial.fits and int(trial.requests) > measured
@@ -119,11 +119,11 @@ def test_each_option_fits_by_estimates_own_interval_and_the_cheapest_is_first(as
 def test_the_short_cuts_lose_no_fit(asked, offer):
     every = (
         try_settings(asked, offer, common.replace(**layout, **batch))
-        for common in fitting._precisions(asked, offer)
-        for layout in fitting._layouts(asked, offer.gpu_count)
+        for common in search._precisions(asked, offer)
+        for layout in search._layouts(asked, offer.gpu_count)
         for batch in asked.planner.batch_limits(asked.demand, only_smallest=False)
     )
-    assert fitting.fit(asked, offer).fits == any(each.fits for each in every)
+    assert search.fit(asked, offer).fits == any(each.fits for each in every)
 
 
 def test_what_fits_only_as_predicted_is_no_option():

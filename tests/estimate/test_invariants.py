@@ -3,7 +3,7 @@
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from profiler.engines.vllm.sizing.solution import solve
+from profiler.engines.vllm.sizing.budget import solve
 from profiler.estimate import load_calibration, predict, read_request
 from tests.support.vllm_model import problem_of
 

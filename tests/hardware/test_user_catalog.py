@@ -1,6 +1,6 @@
 import pytest
 
-from profiler.analysis.plan.asking import offers_for
+from profiler.analysis.plan.request import offers_for
 from profiler.core.errors import InputError
 from profiler.hardware import catalogue
 from profiler.hardware.offers import shipped_hardware

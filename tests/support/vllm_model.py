@@ -1,6 +1,6 @@
 """The inside of vLLM's memory model, for the tests that check its terms."""
 
-from profiler.engines.vllm.sizing.problem import pose
+from profiler.engines.vllm.sizing.formulas import pose
 from profiler.estimate.prediction import architecture_of, gpu_of
 
 

@@ -6,10 +6,9 @@ from datetime import datetime
 from itertools import pairwise
 from typing import NamedTuple
 
-from profiler.analysis.compare.asked import Asked, identity, release_order
 from profiler.analysis.compare.causes import ROUNDING_BYTES
-from profiler.analysis.compare.repeats import Repeats, group_repeats
-from profiler.analysis.compare.verdict import Comparison, Status, compare_repeats
+from profiler.analysis.compare.gate import Comparison, Status, compare_repeats
+from profiler.analysis.compare.pairing import Asked, Repeats, group_repeats, identity, release_order
 from profiler.core.record import Record
 from profiler.core.thresholds import CAPACITY, parse_thresholds
 from profiler.core.units import MIB

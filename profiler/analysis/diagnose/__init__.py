@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from profiler.analysis.diagnose.by_model import Model, Trial, trial_of
-from profiler.analysis.diagnose.facts import facts_of
-from profiler.analysis.diagnose.pool import describe_pool
+from profiler.analysis.diagnose.checks import Model, Trial, trial_of
+from profiler.analysis.diagnose.facts import describe_pool, facts_of
 from profiler.analysis.diagnose.remedies import remedies_by_figures, remedies_by_model
 from profiler.architecture import Config
 from profiler.core.constants import Calibration

@@ -4,8 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
-from profiler.analysis.diagnose import by_figures
-from profiler.analysis.diagnose.by_model import Trial
+from profiler.analysis.diagnose.checks import Trial, would_start
 from profiler.core.diagnosis import Remedy
 from profiler.core.figures import Outcome
 from profiler.engines.base.fixes import (
@@ -60,7 +59,7 @@ def remedies_by_figures(facts: Facts, fixes: Fixes) -> Iterator[Remedy]:
     for adjustment in fixes.adjustments(facts):
 
         def verdict(value: Any, setting: str = adjustment.setting) -> bool | None:
-            return by_figures.would_start(facts, fixes, setting, value)
+            return would_start(facts, fixes, setting, value)
 
         if (value := _first(adjustment, verdict)) is not None:
             yield _remedy(fixes, adjustment, _changes(facts, fixes, adjustment, value), "figures")

@@ -21,10 +21,10 @@ from profiler.engines.base.model import (
     MemoryModel,
     Need,
 )
-from profiler.engines.tgi.sizing.doubts import doubts_about, refuse_what_is_not_modelled
-from profiler.engines.tgi.sizing.line import with_every_setting
-from profiler.engines.tgi.sizing.start import cached_heads, refusal, resolve
-from profiler.engines.tgi.sizing.warmup import ELEMENT_BYTES, ON_LINE_SCHEMES, Shard, weights_bytes
+from profiler.engines.tgi.defaults import cached_heads, refusal, resolve
+from profiler.engines.tgi.flags import with_every_setting
+from profiler.engines.tgi.uncertainty import doubts_about, refuse_what_is_not_modelled
+from profiler.engines.tgi.warmup import ELEMENT_BYTES, ON_LINE_SCHEMES, Shard, weights_bytes
 from profiler.hardware import Gpu
 
 if TYPE_CHECKING:

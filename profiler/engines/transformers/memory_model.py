@@ -21,9 +21,17 @@ from profiler.engines.base.model import (
     MemoryModel,
     Need,
 )
-from profiler.engines.transformers import storage
-from profiler.engines.transformers.activation import Activation, activation_of
 from profiler.engines.transformers.job import PINNED_RELEASE, Job, job_of, with_workload
+from profiler.engines.transformers.tensors import (
+    Activation,
+    activation_of,
+    attention_layers,
+    cache_elements,
+    not_modelled,
+    parameter_bytes,
+    rope_bytes,
+    token_elements,
+)
 from profiler.hardware import Gpu
 
 if TYPE_CHECKING:
@@ -75,10 +83,10 @@ class TransformersModel(MemoryModel):
             return Estimate(replace(head, reason=reason))
         _refuse_what_is_not_modelled(model, job, version)
 
-        layers, element_bytes = storage.attention_layers(model), 4 if dtype == "float32" else 2
-        parameters = storage.parameter_bytes(model, element_bytes, job.quantization)
-        weights = parameters + storage.rope_bytes(model)
-        sequence = storage.cache_elements(layers, job.length) * element_bytes
+        layers, element_bytes = attention_layers(model), 4 if dtype == "float32" else 2
+        parameters = parameter_bytes(model, element_bytes, job.quantization)
+        weights = parameters + rope_bytes(model)
+        sequence = cache_elements(layers, job.length) * element_bytes
         activation = activation_of(model, layers, job, element_bytes, gpu)
         figures = Figures(
             weights_bytes=weights,
@@ -86,7 +94,7 @@ class TransformersModel(MemoryModel):
             kv_cache_bytes=job.batch * sequence,
             kv_cache_tokens=job.batch * job.length,
             max_concurrency=float(job.batch),
-            kv_bytes_per_token=sum(map(storage.token_elements, layers)) * element_bytes,
+            kv_bytes_per_token=sum(map(token_elements, layers)) * element_bytes,
         )
         ranges = {
             "weights_bytes": _weights_range(model, parameters, weights, version),
@@ -118,18 +126,18 @@ class TransformersModel(MemoryModel):
 
 def _refuse_what_is_not_modelled(model: Architecture, job: Job, version: str) -> None:
     if model.quantization:
-        raise storage.not_modelled(f"A checkpoint quantized with {model.quantization.method}")
+        raise not_modelled(f"A checkpoint quantized with {model.quantization.method}")
     if model.vision or model.model_type != model.text_model_type:
-        raise storage.not_modelled(f"A multimodal model, such as {model.name},")
+        raise not_modelled(f"A multimodal model, such as {model.name},")
     if model.model_type not in CHECKED_FAMILIES:
-        raise storage.not_modelled(f"The architecture {model.name[:80]}")
+        raise not_modelled(f"The architecture {model.name[:80]}")
     if job.quantization and any(isinstance(each.mlp, Moe) for each in model.distinct_layers):
-        raise storage.not_modelled("bitsandbytes on a mixture of experts")
+        raise not_modelled("bitsandbytes on a mixture of experts")
     if job.quantization and model.model_type == "falcon":  # most of its layers are passed over
-        raise storage.not_modelled("bitsandbytes on Falcon")
-    has_windows = any(each.window or each.chunk for each in storage.attention_layers(model))
+        raise not_modelled("bitsandbytes on Falcon")
+    has_windows = any(each.window or each.chunk for each in attention_layers(model))
     if has_windows and Version(version) < _FIRST_RELEASE_WITH_WINDOWS:
-        raise storage.not_modelled(f"A sliding window before release {_FIRST_RELEASE_WITH_WINDOWS}")
+        raise not_modelled(f"A sliding window before release {_FIRST_RELEASE_WITH_WINDOWS}")
 
 
 def _weights_range(model: Architecture, parameters: int, weights: int, version: str) -> _Range:

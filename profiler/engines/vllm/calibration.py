@@ -9,17 +9,16 @@ from profiler.core.figures import FIGURE_NAMES, Outcome, RankFigures
 from profiler.core.request import Request
 from profiler.core.units import GIB
 from profiler.engines.base.calibration import Calibrator, Equation, Observation, Scored
-from profiler.engines.vllm.serve_line import unmodelled
-from profiler.engines.vllm.sizing import budget
-from profiler.engines.vllm.sizing.constants import CONSTANTS
-from profiler.engines.vllm.sizing.problem import (
+from profiler.engines.vllm.command_line import unmodelled
+from profiler.engines.vllm.sizing.budget import apply_budget, fill_pool, solve
+from profiler.engines.vllm.sizing.formulas import (
     Problem,
     RefusedSettingsError,
     StageProblem,
     pose,
     rests_on_assumed_cold_cache,
 )
-from profiler.engines.vllm.sizing.solution import solve
+from profiler.engines.vllm.sizing.overheads import CONSTANTS
 from profiler.hardware import Gpu
 
 _LARGEST_GAP_BYTES = 5 * GIB
@@ -144,7 +143,7 @@ class VllmObservation(Observation):
         sizes = {name: int(known.get(name, size)) for name, size in stage.sizes.items()} | {
             figure: 0
         }
-        room = budget.apply_budget(problem, stage.problem, sizes).available_bytes
+        room = apply_budget(problem, stage.problem, sizes).available_bytes
         room += stage.problem.weights_bytes - int(
             known.get("weights_bytes", stage.problem.weights_bytes)
         )
@@ -160,9 +159,4 @@ class VllmObservation(Observation):
         if seen.kv_cache_tokens is None:
             return None
         many = 2**20
-        return (
-            seen.kv_cache_tokens
-            / budget.fill_pool(problem, many).logged_tokens
-            * many
-            * block_bytes
-        )
+        return seen.kv_cache_tokens / fill_pool(problem, many).logged_tokens * many * block_bytes

@@ -63,7 +63,7 @@ class Vllm(Engine):
         return VllmCalibrator()
 
     def parse_command(self, words: Sequence[str]) -> CommandLine:
-        from profiler.engines.vllm.serve_line import parse_serve_line
+        from profiler.engines.vllm.command_line import parse_serve_line
 
         return parse_serve_line(words)
 

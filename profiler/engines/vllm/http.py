@@ -14,7 +14,7 @@ from profiler.core.evidence import LoadReading
 from profiler.core.readings import Deployment, Readings, valid_settings
 from profiler.engines.base import CommandLine
 from profiler.engines.base.prometheus import samples_in
-from profiler.engines.vllm.serve_line import bearing_on_memory, parse_serve_line
+from profiler.engines.vllm.command_line import bearing_on_memory, parse_serve_line
 
 NAME = "vllm"
 METRICS_FILE = "metrics.txt"

@@ -11,9 +11,8 @@ from profiler.core.settings import Settings
 from profiler.core.spec import RunSpec
 from profiler.core.units import GIB, format_bytes
 from profiler.engines.base.launch import Launch, Launcher
-from profiler.engines.vllm.flags import serve_flags
+from profiler.engines.vllm.command_line import serve_flags, unmodelled
 from profiler.engines.vllm.releases import traits_of
-from profiler.engines.vllm.serve_line import unmodelled
 
 CPU_POOL_BYTES = GIB
 """Left alone, vLLM would take 92% of the host's memory and touch all of it at once."""

@@ -9,7 +9,7 @@ from typing import Any
 from profiler.core.readings import valid_settings
 from profiler.core.settings import GRAPH_MODES, SETTING_NAMES, canonical_name
 from profiler.engines.vllm.arguments import IGNORED, SETTING_ROWS, argument_named
-from profiler.engines.vllm.flags import flag_of
+from profiler.engines.vllm.command_line import flag_of
 
 _TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[(\[{}\]),]""")
 _FIELD = re.compile(r"""\s*['"]?(\w+)['"]?\s*[=:]\s*(.*)""", re.S)

@@ -13,18 +13,17 @@ from profiler.core.prediction import Prediction
 from profiler.core.request import CPU, Request, parse_request
 from profiler.engines.base.model import Accounting, BlockUse, Estimate, MemoryModel
 from profiler.engines.vllm.arguments import REFUSED
+from profiler.engines.vllm.command_line import parse_serve_line, unmodelled
 from profiler.engines.vllm.releases import NEWEST_RELEASE, OLDEST_RELEASE, release_of, traits_of
-from profiler.engines.vllm.serve_line import parse_serve_line, unmodelled
-from profiler.engines.vllm.sizing import budget
+from profiler.engines.vllm.sizing.budget import Solution, longest_context, solve
 from profiler.engines.vllm.sizing.explanation import explain
-from profiler.engines.vllm.sizing.problem import (
+from profiler.engines.vllm.sizing.formulas import (
     Problem,
     RefusedSettingsError,
     at_its_kindest,
     pose,
     rests_on_assumed_cold_cache,
 )
-from profiler.engines.vllm.sizing.solution import Solution, solve
 from profiler.engines.vllm.sizing.uncertainty import doubts_about, intervals
 from profiler.engines.vllm.weights import context_limits
 from profiler.hardware import Gpu
@@ -81,7 +80,7 @@ class VllmModel(MemoryModel):
         self, request: Request, model: Architecture, gpu: Gpu | None, blocks: int
     ) -> int | None:
         with suppress(RefusedSettingsError):
-            return budget.longest_context(pose(request, model, gpu), blocks)
+            return longest_context(pose(request, model, gpu), blocks)
         return None
 
     def has_measured_intervals(self, version: str) -> bool:
@@ -141,7 +140,7 @@ def _prediction(solution: Solution, calibration: Calibration) -> Prediction:
         reason=solution.reason,
         predicted=figures,
         interval=intervals(solution, figures, doubts),
-        longest_context=budget.longest_context(problem, pool.blocks) if pool else None,
+        longest_context=longest_context(problem, pool.blocks) if pool else None,
         is_calibrated=doubts.is_calibrated,
         engine_version=resolved.version,
         gpu=resolved.gpu.name if resolved.gpu else CPU,
@@ -171,6 +170,6 @@ def _block_use(problem: Problem) -> BlockUse:
     null_block = problem.resolved.traits.fit_leaves_out_null_block
     return BlockUse(
         problem.layout.blocks_per_request,
-        lambda blocks: budget.longest_context(problem, blocks + null_block),
+        lambda blocks: longest_context(problem, blocks + null_block),
         reserved=not problem.resolved.is_v0,
     )

@@ -7,7 +7,7 @@ from typing import Any
 
 from profiler.core.prediction import Prediction
 from profiler.engines.base.planning import Demand, Planner, Target, local_folder, speculation_error
-from profiler.engines.vllm.flags import serve_flags
+from profiler.engines.vllm.command_line import serve_flags
 from profiler.engines.vllm.releases import NEWEST_RELEASE, release_of
 from profiler.engines.vllm.weights.rules import rules_of
 from profiler.hardware.offers import Offer

@@ -12,7 +12,7 @@ from plotly.offline import get_plotlyjs
 
 from profiler.analysis.compare.capacity import capacity_of
 from profiler.analysis.compare.history import History, histories
-from profiler.analysis.compare.repeats import figure_of
+from profiler.analysis.compare.pairing import figure_of
 from profiler.core.figures import LABELS, Outcome
 from profiler.core.record import Record
 from profiler.core.thresholds import CAPACITY

@@ -7,9 +7,9 @@ from math import ceil
 from statistics import median_low
 from typing import Any, NamedTuple
 
-from profiler.analysis.compare.asked import asked_of, identity, release_order
 from profiler.analysis.compare.capacity import capacity_of
 from profiler.analysis.compare.history import History
+from profiler.analysis.compare.pairing import asked_of, identity, release_order
 from profiler.core.figures import LABELS, Outcome
 from profiler.core.record import Record
 from profiler.core.thresholds import CAPACITY

@@ -6,7 +6,7 @@ from profiler.core.errors import InputError
 from profiler.core.machine import Device, Machine
 from profiler.core.settings import Settings
 from profiler.core.spec import RunSpec
-from profiler.engines.vllm.flags import serve_flags
+from profiler.engines.vllm.command_line import serve_flags
 from profiler.engines.vllm.launch import VllmLauncher
 
 GPU = Machine(devices=(Device(uuid="GPU-1", name="NVIDIA L4", visible_as="0"),))

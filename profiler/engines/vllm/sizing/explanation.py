@@ -7,7 +7,7 @@ from profiler.core.constants import Calibration, Factors, Linear, Setup
 from profiler.core.figures import LABELS
 from profiler.core.units import counted, format_bytes
 from profiler.engines.base.model import Explanation
-from profiler.engines.vllm.sizing.solution import Solution
+from profiler.engines.vllm.sizing.budget import Solution
 
 _LABELS = LABELS | {
     "context_bytes": "context",

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from profiler.architecture.model import Architecture, LatentAttention, Mixer, StateSpace
 from profiler.core.errors import InputError
 from profiler.engines.vllm.releases import first_release_with, traits_of
-from profiler.engines.vllm.sizing.resolve import Resolved
+from profiler.engines.vllm.sizing.defaults import Resolved
 
 _LATENT_ALIGNMENT = 128
 _SPARSE_LATENT_BYTES = {"fp8_ds_mla": 656, "nvfp4_ds_mla": 352}

@@ -12,10 +12,9 @@ from profiler.core.prediction import Risk, RiskKind
 from profiler.core.units import GIB, counted, format_bytes
 from profiler.engines.base.calibration import FEWEST_MODELS, MARGIN_FIGURES
 from profiler.engines.base.model import FRAGMENTED_SHARE_OF_PEAK
+from profiler.engines.vllm.command_line import unmodelled
 from profiler.engines.vllm.releases import NEWEST_RELEASE, release_of
-from profiler.engines.vllm.serve_line import unmodelled
-from profiler.engines.vllm.sizing.budget import pool_bytes
-from profiler.engines.vllm.sizing.solution import Solution
+from profiler.engines.vllm.sizing.budget import Solution, pool_bytes
 
 CALIBRATION_SCENARIO = "gpu-calibrate"
 

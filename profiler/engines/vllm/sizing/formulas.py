@@ -1,4 +1,4 @@
-"""A request reduced to arithmetic, with no fitted constant in it yet."""
+"""A request as the formulas of each pipeline stage, before any fitted constant is applied."""
 
 from typing import NamedTuple
 
@@ -8,11 +8,10 @@ from profiler.core.errors import InputError
 from profiler.core.request import Request
 from profiler.core.settings import GRAPH_SETTINGS
 from profiler.core.units import MIB
-from profiler.engines.vllm.flags import missing_from_release
-from profiler.engines.vllm.sizing.constants import CONSTANTS
+from profiler.engines.vllm.command_line import missing_from_release
+from profiler.engines.vllm.sizing.defaults import Resolved, resolve
 from profiler.engines.vllm.sizing.kv_layout import KvLayout, lay_out
-from profiler.engines.vllm.sizing.overheads import Overheads, Stage, overheads_of
-from profiler.engines.vllm.sizing.resolve import Resolved, resolve
+from profiler.engines.vllm.sizing.overheads import CONSTANTS, Overheads, Stage, overheads_of
 from profiler.engines.vllm.weights import (
     Loading,
     StageWeights,

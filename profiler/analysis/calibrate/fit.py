@@ -1,4 +1,4 @@
-"""Fits the constants of the formulas to observations."""
+"""Fits the constants of the formulas to observations, by robust least squares."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,9 +8,9 @@ from math import prod
 from statistics import median
 
 import numpy as np
+from numpy.typing import NDArray
 from packaging.version import Version
 
-from profiler.analysis.regression import independent_columns, robust_fit
 from profiler.core.constants import Calibration, Constant, ConstantSpec, Linear, Setup
 from profiler.core.units import GIB
 from profiler.engines.base.calibration import Observation
@@ -21,6 +21,12 @@ _SIGNIFICANT_DIGITS = 5
 Specs = Mapping[str, ConstantSpec]
 Unknown = tuple[str, Setup]
 """A constant's name, and the set-up that it is for."""
+Array = NDArray[np.float64]
+
+_LEAST_NEW_DIRECTION = 0.15
+"""A column counts only if this share of it cannot be made from the columns before it."""
+_FULL_WEIGHT_RESIDUAL = 0.01
+_ROUNDS = 20
 
 
 @dataclass(frozen=True)
@@ -185,3 +191,29 @@ def _supported(unknowns: Sequence[Unknown], points: Sequence[int]) -> list[int]:
             taken[setup] += 1
             columns.append(column)
     return columns
+
+
+def independent_columns(matrix: Array, candidates: Sequence[int]) -> list[int]:
+    chosen: list[int] = []
+    basis = np.zeros((len(matrix), 0))
+    for index in candidates:
+        column = matrix[:, index]
+        rest = column - basis @ (basis.T @ column)
+        if np.linalg.norm(rest) > _LEAST_NEW_DIRECTION * np.linalg.norm(column):
+            chosen.append(index)
+            basis = np.column_stack([basis, rest / np.linalg.norm(rest)])
+    return chosen
+
+
+def robust_fit(matrix: Array, target: Array, weights: Array) -> Array:
+    """Huber's estimate: nearly a median, so that one odd start does not move a constant."""
+    scale = np.linalg.norm(matrix, axis=0)
+    scaled, trust = matrix / scale, weights
+    solution = np.zeros(matrix.shape[1])
+    for _ in range(_ROUNDS):
+        weighted = scaled.T * trust
+        solution = np.linalg.solve(weighted @ scaled, weighted @ target)
+        residuals = np.abs(scaled @ solution - target)
+        trust = weights / np.maximum(residuals / _FULL_WEIGHT_RESIDUAL, 1)
+    result: Array = solution / scale
+    return result

@@ -12,9 +12,9 @@ from profiler.core.errors import InputError
 from profiler.core.prediction import RiskKind
 from profiler.core.request import Request
 from profiler.core.units import GIB
+from profiler.engines.tgi.defaults import NEWEST_RELEASE, OLDEST_RELEASE, is_at_least
 from profiler.engines.tgi.flags import given_options
-from profiler.engines.tgi.sizing.start import NEWEST_RELEASE, OLDEST_RELEASE, is_at_least
-from profiler.engines.tgi.sizing.warmup import ON_LINE_SCHEMES, Shard
+from profiler.engines.tgi.warmup import ON_LINE_SCHEMES, Shard
 
 _UNSEEN_BYTES = 2 * GIB
 """Published starts have had less room than the source accounts for, by up to about this much."""

@@ -1,8 +1,10 @@
 """What the two rules of thumb would have picked."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
-from profiler.analysis.plan.question import Question, RulePick, Trial
+from profiler.analysis.plan.request import Question
+from profiler.analysis.plan.search import Trial
 from profiler.core.errors import InputError
 from profiler.core.value_types import DEFAULT_ENGINE
 from profiler.estimate.prediction import estimate_of
@@ -13,6 +15,13 @@ from profiler.hardware.offers import Offer
 _USUAL_CARD = "A100 SXM 80GB"
 """The rules date from when this was the card, and are still read in units of it."""
 _MOST_USUAL_CARDS = 8
+
+
+class RulePick(NamedTuple):
+    rule: str
+    size_bytes: int
+    trial: Trial | None
+    """None if no machine on offer is that large."""
 
 
 def rule_picks(

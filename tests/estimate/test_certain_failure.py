@@ -5,7 +5,7 @@ import pytest
 from profiler.analysis.measurements import read_measurements
 from profiler.architecture import load_config
 from profiler.estimate import predict, read_request
-from profiler.estimate.hopeless import why_hopeless
+from profiler.estimate.prediction import why_hopeless
 from tests.support.cli import ROOT, STAND_IN_COMMAND
 
 

@@ -1,14 +1,15 @@
-"""Checks what a plan is asked, and gathers the machines to choose from."""
+"""What a plan is asked for, and the machines that it chooses from."""
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
-from profiler.analysis.plan.question import Question
+from profiler.architecture import Architecture
 from profiler.core.constants import Calibration
 from profiler.core.errors import InputError, did_you_mean
 from profiler.core.request import Request
 from profiler.core.settings import AUTO_FIT
-from profiler.engines.base.planning import count_of
+from profiler.engines.base.planning import Demand, Planner, count_of
 from profiler.engines.registry import all_engines, get_engine
 from profiler.estimate.prediction import architecture_of
 from profiler.hardware.offers import Offer, shipped_hardware
@@ -16,6 +17,33 @@ from profiler.hardware.offers import Offer, shipped_hardware
 SCENARIO = "scenario"
 """The target of `--emit` that every engine has."""
 _MOST_REQUESTS = 10_000
+
+
+class Question(NamedTuple):
+    request: Request
+    """The model, the engine and the settings that the user has fixed. It names no GPU."""
+    planner: Planner
+    model: Architecture
+    context: int
+    concurrency: int
+    calibration: Calibration
+    allows_fp8_kv: bool = False
+    allows_quantized: bool = False
+    min_tokens_per_s: float | None = None
+
+    @property
+    def demand(self) -> Demand:
+        return Demand(self.request, self.model, self.context, self.concurrency)
+
+    @property
+    def leaves_utilization_open(self) -> bool:
+        fixed = self.request.settings
+        is_sized = fixed.gpu_memory_utilization or fixed.kv_cache_memory_bytes
+        return self.planner.utilization is not None and not is_sized
+
+    def with_settings(self, **changes: object) -> "Question":
+        settings = self.request.settings.replace(**changes)
+        return self._replace(request=self.request.replace(settings=settings))
 
 
 def ask(

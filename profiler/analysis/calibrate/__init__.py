@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from math import ceil
 from statistics import median
 
-from profiler.analysis.fit import (
+from profiler.analysis.calibrate.fit import (
     constant_from,
     fit,
     scoped,

@@ -7,8 +7,8 @@ from profiler.architecture.model import Architecture, LatentAttention, Moe, Stat
 from profiler.core.request import Request
 from profiler.core.settings import AUTO_FIT, SETTING_NAMES, Settings
 from profiler.core.units import GIB
+from profiler.engines.vllm.command_line import values_of
 from profiler.engines.vllm.releases import NEWEST_RELEASE, BudgetRule, Traits, traits_of
-from profiler.engines.vllm.serve_line import values_of
 from profiler.engines.vllm.weights import context_limits
 from profiler.engines.vllm.weights.rules import rules_of
 from profiler.hardware import Gpu

@@ -3,8 +3,7 @@ import pytest
 from profiler.core.errors import InputError
 from profiler.core.settings import SWITCHES, Settings
 from profiler.engines.vllm.arguments import LEFT_OUT, REFUSED
-from profiler.engines.vllm.flags import serve_flags
-from profiler.engines.vllm.serve_line import parse_serve_line, unmodelled
+from profiler.engines.vllm.command_line import parse_serve_line, serve_flags, unmodelled
 
 
 def test_a_pasted_line():

@@ -10,7 +10,7 @@ from profiler.core.constants import Factors
 from profiler.core.figures import Outcome
 from profiler.core.units import MIB, format_bytes
 from profiler.engines.base.model import Headroom
-from profiler.engines.tgi.sizing.start import Start, cached_heads, mlp_width
+from profiler.engines.tgi.defaults import Start, cached_heads, mlp_width
 
 ELEMENT_BYTES = 2
 _NF4 = schemes.NF4._replace(scale_bytes=1)

@@ -1,0 +1,241 @@
+"""Which runs are the same configuration, and what differs between two that are compared."""
+
+import json
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, cached_property
+from statistics import median_low
+from typing import NamedTuple
+
+from packaging.version import InvalidVersion, Version
+
+from profiler.analysis.compare.capacity import capacity_of
+from profiler.core.errors import InputError, did_you_mean
+from profiler.core.figures import Outcome
+from profiler.core.record import Record
+from profiler.core.search import LIMIT
+from profiler.core.settings import SETTING_NAMES, canonical_name
+from profiler.core.thresholds import CAPACITY
+from profiler.core.units import GIB
+from profiler.hardware import find_gpu
+
+Asked = Mapping[str, object]
+
+_OTHER_KEYS = ("model", "engine", "gpu", "env", "extra_args", "workload", "compile_cache")
+_SAME_AS_UNSET = {
+    "tensor_parallel_size": 1,
+    "pipeline_parallel_size": 1,
+    "dtype": "auto",
+    "kv_cache_dtype": "auto",
+    "load_format": "auto",
+    "enforce_eager": False,
+    "trust_remote_code": False,
+    "compile_cache": "shared",
+}
+"""In every release. A default that changes between releases is not here."""
+_OWN_VERSION = "kvscope"
+
+
+def asked_of(record: Record) -> dict[str, object]:
+    asked = {
+        "model": record.model,
+        "engine": record.engine,
+        "gpu": _usual_name(record.gpu) if record.gpu else record.device,
+        **record.settings,
+        **{f"env.{name}": value for name, value in record.env.items()},
+        "extra_args": shlex.join(record.extra_args) or None,
+        "workload": record.workload and record.workload.summary,
+        "compile_cache": record.compile_cache_requested,
+    }
+    if record.search:  # the value is then a result
+        asked |= {record.search.setting: None, "find": record.search.setting}
+    return {
+        name: value
+        for name, value in asked.items()
+        if value is not None and value != _SAME_AS_UNSET.get(name)
+    }
+
+
+@cache
+def _usual_name(gpu: str) -> str:
+    """`--gpu h100` and NVML's name for the same card are one GPU."""
+    with suppress(InputError):
+        return find_gpu(gpu).name
+    return gpu
+
+
+def identity(asked: Asked) -> str:
+    return json.dumps(asked, sort_keys=True)
+
+
+def without(asked: Asked, ignored: frozenset[str]) -> dict[str, object]:
+    return {
+        name: value
+        for name, value in asked.items()
+        if name not in ignored and name.partition(".")[0] not in ignored
+    }
+
+
+def parse_ignored(keys: Iterable[str]) -> frozenset[str]:
+    """Each item may hold several keys, with commas between them."""
+    known = {*_OTHER_KEYS, *SETTING_NAMES, "engine_version"}
+    ignored = set()
+    for key in filter(None, (part.strip() for each in keys for part in each.split(","))):
+        name = key if key.startswith("env.") else canonical_name(key)
+        name = {"hardware": "gpu", "device": "gpu"}.get(name, name)
+        if name not in known and not key.startswith("env."):
+            raise InputError(f"--ignore: runs have no key '{key}'. {did_you_mean(name, known)}")
+        ignored.add(name)
+    return frozenset(ignored)
+
+
+@cache
+def release_order(version: str | None) -> Version:
+    """An unknown version comes first."""
+    try:
+        return Version(version or "0")
+    except InvalidVersion:
+        return Version("0")
+
+
+@dataclass(frozen=True)
+class Repeats:
+    asked: Asked
+    records: Sequence[Record]
+
+    @property
+    def version(self) -> str | None:
+        return self.records[0].engine_version
+
+    @cached_property
+    def variant(self) -> str:
+        return _variant(self.asked, self.records[0])
+
+    @property
+    def started(self) -> list[Record]:
+        return [each for each in self.records if each.outcome is Outcome.OK]
+
+    @property
+    def sized(self) -> Sequence[Record]:
+        """Those whose figures count: the ones that started, if any did."""
+        return self.started or self.records
+
+    @cached_property
+    def typical(self) -> Record:
+        """The one of median capacity. It is a real run, so its figures add up."""
+        if len(self.records) == 1:
+            return self.records[0]
+        known = [each for each in self.sized if capacity_of(each)] or self.sized
+        ordered = sorted(known, key=lambda each: figure_of(each, CAPACITY) or 0)
+        return ordered[(len(ordered) - 1) // 2]
+
+    def values(self, figure: str) -> list[float]:
+        return [value for each in self.sized if (value := figure_of(each, figure)) is not None]
+
+    def median(self, figure: str) -> float | None:
+        return median_low(values) if (values := self.values(figure)) else None
+
+    def spread(self, figure: str) -> float:
+        values = self.values(figure) if len(self.records) > 1 else []
+        return max(values) - min(values) if values else 0
+
+    def in_cache_state(self, state: str) -> "Repeats":
+        """Without the starts that were in another state. Failures stay."""
+        kept = (r for r in self.records if r.compile_cache == state or r.outcome is not Outcome.OK)
+        return Repeats(self.asked, list(kept))
+
+
+def figure_of(record: Record, figure: str) -> float | None:
+    if figure == CAPACITY:
+        return capacity.tokens if (capacity := capacity_of(record)) else None
+    if figure == LIMIT:
+        return record.search.limit if record.search else None
+    value: float | None = getattr(record.observed, figure)
+    return value
+
+
+def _variant(asked: Asked, record: Record) -> str:
+    """A log may hide its settings and its GPU, but starts on other budgets are no repeats."""
+    sizes = (
+        () if record.made_by == "run" else (record.observed.budget_bytes, record.gpu_total_bytes)
+    )
+    return " ".join([identity(asked), *(f"{(size or 0) / GIB:.1f}" for size in sizes if size)])
+
+
+def group_repeats(records: Iterable[Record]) -> list[Repeats]:
+    groups: dict[tuple[str, str | None], tuple[Asked, list[Record]]] = {}
+    for record in records:
+        if record.search and not record.search.conclusion:
+            continue  # a try on the way to a limit
+        asked = asked_of(record)
+        groups.setdefault((_variant(asked, record), record.engine_version), (asked, []))[1].append(
+            record
+        )
+    return [Repeats(*group) for group in groups.values()]
+
+
+def in_like_cache_state(base: Repeats, new: Repeats) -> tuple[Repeats, Repeats]:
+    """The first repeat often compiles, and its smaller pool is no noise."""
+    old, now = ({each.compile_cache for each in side.started} for side in (base, new))
+    shared = next((state for state in ("warm", "cold") if state in old & now), None)
+    if shared and len(old | now) > 1:
+        return base.in_cache_state(shared), new.in_cache_state(shared)
+    return _warm_if_mixed(base, old), _warm_if_mixed(new, now)
+
+
+def _warm_if_mixed(side: Repeats, states: set[str | None]) -> Repeats:
+    return side.in_cache_state("warm") if {"warm", "cold"} <= states else side
+
+
+class Difference(NamedTuple):
+    name: str
+    base: object
+    new: object
+    kind: str
+    """`asked`, `default` for a setting that the engine chose, or `environment`."""
+
+
+def differences_between(base: Repeats, new: Repeats) -> list[Difference]:
+    old, now = base.typical, new.typical
+    asked = [
+        Difference(name, base.asked.get(name), new.asked.get(name), "asked")
+        for name in {**base.asked, **new.asked}
+        if base.asked.get(name) != new.asked.get(name)
+    ]
+    named = {each.name for each in asked}
+    chosen = _known_and_unequal(_chosen(old), _chosen(now), "default")
+    environment = _known_and_unequal(_environment(old), _environment(now), "environment")
+    return [*environment, *asked, *(each for each in chosen if each.name not in named)]
+
+
+def _known_and_unequal(
+    old: dict[str, object], now: dict[str, object], kind: str
+) -> list[Difference]:
+    """What one side does not show may well be the same."""
+    return [
+        Difference(name, value, now[name], kind)
+        for name, value in old.items()
+        if None not in (value, now.get(name)) and value != now[name]
+    ]
+
+
+def _chosen(record: Record) -> dict[str, object]:
+    """The prediction holds the defaults of that release, which a log need not print."""
+    defaults = record.prediction.settings if record.prediction else {}
+    shown = {name: value for name, value in defaults.items() if name not in record.assumed_settings}
+    return shown | record.effective_settings
+
+
+def _environment(record: Record) -> dict[str, object]:
+    machine, total = record.machine, record.gpu_total_bytes
+    return {
+        record.engine: record.engine_version,
+        **{name: text for name, text in record.versions.items() if name != _OWN_VERSION},
+        "driver": machine and machine.driver_version,
+        "driver's CUDA": machine and machine.cuda_version,
+        "GPU total": total and f"{total / GIB:.2f} GiB",
+        "CPU": machine.cpu if machine and record.on_cpu else None,
+        "compile cache": record.compile_cache,
+    }
