@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 
-from profiler.analysis.plan import Plan, ask, make_plan
+from profiler.analysis.plan import PlanResult, make_plan, read_plan_request
 from profiler.analysis.plan.request import engine_of_target, offers_for
 from profiler.api.arguments import OnMessage, ignore
 from profiler.api.estimates import parse_command
@@ -61,9 +61,11 @@ def plan(
     target: str | None = None,
     calibration: Path | None = None,
     on_message: OnMessage = ignore,
-) -> Plan:
+) -> PlanResult:
     """Find the hardware on which the request fits, cheapest first."""
-    question = ask(request, context, concurrency, load_calibration(calibration))._replace(
+    plan_request = read_plan_request(
+        request, context, concurrency, load_calibration(calibration)
+    )._replace(
         allows_fp8_kv=allow_fp8_kv,
         allows_quantized=allow_quantized,
         min_tokens_per_s=min_tokens_per_s,
@@ -72,18 +74,20 @@ def plan(
     for note in notes:
         on_message(note)
     quoted = quoted_bytes_per_token(kv_quote) if kv_quote else None
-    deployment = question.planner.targets.get(target or "")
-    return make_plan(question, deployment.select_offers(offers) if deployment else offers, quoted)
+    deployment = plan_request.planner.targets.get(target or "")
+    return make_plan(
+        plan_request, deployment.select_offers(offers) if deployment else offers, quoted
+    )
 
 
-def emit(result: Plan, target: str, on_message: OnMessage = ignore) -> str:
+def emit(result: PlanResult, target: str, on_message: OnMessage = ignore) -> str:
     """Return the first option as a deployment, or as a scenario that verifies it."""
     from profiler.report.deployment import emit as write_option  # it loads the YAML library
 
     if not result.options:
         raise InputError("No option fits, so there is nothing to emit. Try a change listed above.")
     option = result.options[0]
-    text = write_option(target, result.question, option)
+    text = write_option(target, result.plan_request, option)
     on_message(f"This is for {option.offer.title}. Use --instance or --gpu to choose another.")
     for warning in option.prediction.warnings if option.prediction else ():
         on_message(warning)

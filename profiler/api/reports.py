@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from profiler.analysis.compare import Gate, Rules, run_gate
+from profiler.analysis.compare import Gate, GateRules, run_gate
 from profiler.analysis.compare.pairing import parse_ignored
 from profiler.api.arguments import OnMessage, check_writable, ignore, path_list
 from profiler.core.errors import InputError, sentence
@@ -81,7 +81,7 @@ def compare(
         limits = parse_thresholds({**(thresholds or {}), **capacity})
     except ValueError as error:
         raise InputError(sentence(str(error))) from error
-    rules = Rules(limits, parse_ignored(ignored), allow_missing)
+    rules = GateRules(limits, parse_ignored(ignored), allow_missing)
     before, after, problems = load_sides(base, new, Overrides.parse(**overrides))
     gate = run_gate(before, after, rules, problems)
     if out:

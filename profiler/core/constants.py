@@ -44,7 +44,7 @@ class Constant(NamedTuple):
     runs: int
     models: int
     is_scaled: bool = False
-    """The runs fixed only a common factor for this constant and its fellows."""
+    """The runs fixed only a common factor for this constant and the others of its formula."""
 
     def distance_to(self, asked: Setup) -> float:
         own = self.setup

@@ -147,7 +147,7 @@ def predict_run(
         return None, f"No prediction: {error}"
 
 
-def why_hopeless(
+def certain_failure(
     request: Request, config: Config | None, calibration: Calibration | None = None
 ) -> str | None:
     """None if it may start, or if the model cannot be sure."""
@@ -159,8 +159,8 @@ def why_hopeless(
         return None
     if request.extra_args or not architecture_of(request, config).is_exact:
         return None  # a flag can make room that the model knows nothing of
-    kinder, _ = predict_run(_with_more_room(request, prediction), config, calibration)
-    if kinder is None or kinder.outcome not in _CERTAIN:
+    best_case, _ = predict_run(_with_more_room(request, prediction), config, calibration)
+    if best_case is None or best_case.outcome not in _CERTAIN:
         return None
     return f"Predicted {prediction.outcome}, even at best. {prediction.reason}"
 

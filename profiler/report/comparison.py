@@ -9,7 +9,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from profiler.analysis.compare import Comparison, Gate, Status
 from profiler.analysis.compare.causes import LOG_STEP_BYTES, ROUNDING_BYTES
-from profiler.analysis.compare.gate import Movement
+from profiler.analysis.compare.gate import FigureChange
 from profiler.analysis.compare.pairing import Difference, Repeats, release_order
 from profiler.core.figures import FIGURE_NAMES, LABELS, Outcome
 from profiler.core.thresholds import CAPACITY
@@ -55,7 +55,7 @@ def headline(comparison: Comparison) -> str:
     parts = [*_about_outcomes(comparison, base, new), *_about_capacity(comparison)]
     parts += (
         _about_figure(each)
-        for name, each in comparison.movements.items()
+        for name, each in comparison.changes.items()
         if name != CAPACITY and each.status is not Status.UNCHANGED
     )
     return "; ".join(parts)
@@ -119,7 +119,7 @@ def _cause(comparison: Comparison, cause: str) -> str:
     return f"{CAUSE_LABELS[cause]} {amount}"
 
 
-def _about_figure(moved: Movement) -> str:
+def _about_figure(moved: FigureChange) -> str:
     label = LABELS[moved.figure]
     if moved.change is None:
         return f"{label} is unknown in the new run"
@@ -172,7 +172,7 @@ def as_json(comparison: Comparison, fails: bool) -> dict[str, Any]:
         "new": _side(comparison.new, capacity and capacity.new),
         "figures": {
             name: each._asdict() | {"threshold": each.threshold.text, "status": each.status}
-            for name, each in comparison.movements.items()
+            for name, each in comparison.changes.items()
         },
         "differences": [each._asdict() for each in comparison.differences],
     }

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ruamel.yaml import YAML
 
-from profiler.analysis.plan import SCENARIO, Question, Trial
+from profiler.analysis.plan import SCENARIO, Candidate, PlanRequest
 from profiler.core.errors import InputError
 from profiler.core.redaction import Redactor
 from profiler.core.request import Request
@@ -15,13 +15,15 @@ from profiler.report.text import printable
 _STEPS_TOGETHER = 16
 
 
-def emit(target: str, question: Question, option: Trial) -> str:
-    _refuse_secrets(question.request)
+def emit(target: str, plan_request: PlanRequest, option: Candidate) -> str:
+    _refuse_secrets(plan_request.request)
     if target == SCENARIO:
-        return _verifying_scenario(question, option)
+        return _verifying_scenario(plan_request, option)
     assert option.prediction is not None
-    demand = question.demand._replace(request=question.request.replace(settings=option.settings))
-    return question.planner.targets[target].write(demand, option.offer, option.prediction)
+    demand = plan_request.demand._replace(
+        request=plan_request.request.replace(settings=option.settings)
+    )
+    return plan_request.planner.targets[target].write(demand, option.offer, option.prediction)
 
 
 def _refuse_secrets(request: Request) -> None:
@@ -34,14 +36,14 @@ def _refuse_secrets(request: Request) -> None:
         )
 
 
-def _verifying_scenario(question: Question, option: Trial) -> str:
-    request, context, prediction = question.request, question.context, option.prediction
+def _verifying_scenario(plan_request: PlanRequest, option: Candidate) -> str:
+    request, context, prediction = plan_request.request, plan_request.context, option.prediction
     assert prediction is not None
     engine = {"name": request.engine, "version": request.engine_version}
-    if image := question.planner.image(question.demand.version):
+    if image := plan_request.planner.image(plan_request.demand.version):
         engine["image"] = image
     # The first request must still be decoding when the last one's prompt has been read.
-    steps = ceil(question.concurrency * context / prediction.settings["max_num_batched_tokens"])
+    steps = ceil(plan_request.concurrency * context / prediction.settings["max_num_batched_tokens"])
     output_tokens = max(min(steps + _STEPS_TOGETHER, context // 2), 1)
     path = Path(request.model).expanduser()
     scenario = {
@@ -51,7 +53,7 @@ def _verifying_scenario(question: Question, option: Trial) -> str:
         "env": dict(request.env),
         "extra_args": list(request.extra_args),
         "workload": {
-            "concurrency": question.concurrency,
+            "concurrency": plan_request.concurrency,
             "prompt_tokens": context - output_tokens,
             "output_tokens": output_tokens,
         },

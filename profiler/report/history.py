@@ -71,7 +71,7 @@ def describe_step(point: Point) -> str:
         return f"{change.base.typical.outcome} → {point.repeats.typical.outcome}"
     if CAPACITY in point.stepped:
         return capacity_change(change)
-    sizes = ((name, change.movements[name].change or 0) for name in point.stepped)
+    sizes = ((name, change.changes[name].change or 0) for name in point.stepped)
     return ", ".join(
         f"{LABELS[name]} {signed(show_figure(name, abs(size)), size)}" for name, size in sizes
     )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from profiler.analysis.plan import Plan, Trial
+from profiler.analysis.plan import Candidate, PlanResult
 from profiler.analysis.plan.rules import RulePick
 from profiler.analysis.plan.search import UNKNOWN_CAPABILITY
 from profiler.core.units import GB, GIB
@@ -12,11 +12,11 @@ from profiler.report.layout import Section, with_content
 from profiler.report.text import UNKNOWN, numbered_remarks, show_value
 
 
-def plan_sections(plan: Plan) -> list[Section]:
-    question, request = plan.question, plan.question.request
+def plan_sections(plan: PlanResult) -> list[Section]:
+    plan_request, request = plan.plan_request, plan.plan_request.request
     title = (
         f"{request.model} on {get_engine(request.engine).title} {request.engine_version}: "
-        f"{question.concurrency:,} × {question.context:,} tokens"
+        f"{plan_request.concurrency:,} × {plan_request.context:,} tokens"
     )
     cheapest = {(each.offer.gpu, each.offer.gpu_count): each for each in reversed(plan.options)}
     shown = [
@@ -35,12 +35,12 @@ def plan_sections(plan: Plan) -> list[Section]:
     return with_content(sections)
 
 
-def _priced(trial: Trial) -> str:
-    price = trial.offer.usd_per_hour
-    return trial.offer.title + ("" if price is None else f" at ${price:,.2f}/h")
+def _priced(candidate: Candidate) -> str:
+    price = candidate.offer.usd_per_hour
+    return candidate.offer.title + ("" if price is None else f" at ${price:,.2f}/h")
 
 
-def _verdict(options: Sequence[Trial]) -> str:
+def _verdict(options: Sequence[Candidate]) -> str:
     if not options:
         return "Nothing on offer fits."
     best = options[0]
@@ -48,45 +48,45 @@ def _verdict(options: Sequence[Trial]) -> str:
     return f"The {least} that fits is {_priced(best)}. --emit writes its deployment."
 
 
-def _caveats(plan: Plan) -> Iterator[str]:
+def _caveats(plan: PlanResult) -> Iterator[str]:
     """What may change the purchase, and so cannot wait until after the tables."""
     if plan.options:
         cheaper = (m for m in plan.misses if m.offer.expense < plan.options[0].offer.expense)
-        if eased := next((each for each in cheaper if each.fits_with), None):
-            yield f"With {eased.fits_with}, {_priced(eased)} fits too."
-    words = plan.question.request.extra_args
+        if relaxed := next((each for each in cheaper if each.fits_with), None):
+            yield f"With {relaxed.fits_with}, {_priced(relaxed)} fits too."
+    words = plan.plan_request.request.extra_args
     if flags := [each.partition("=")[0] for each in words if each.startswith("--")]:
         yield f"Not options of plan, and passed on to the engine: {' '.join(flags)}"
 
 
-def _why_not(plan: Plan) -> list[str]:
-    objections = {each.objection for each in plan.misses}
-    if not plan.options and len(objections) == 1 < len(plan.misses):
-        return [f"Even on the largest machines: {objections.pop()}"]
-    return [f"{_priced(each)}: {each.objection}" for each in plan.misses]
+def _why_not(plan: PlanResult) -> list[str]:
+    reasons = {each.why_not for each in plan.misses}
+    if not plan.options and len(reasons) == 1 < len(plan.misses):
+        return [f"Even on the largest machines: {reasons.pop()}"]
+    return [f"{_priced(each)}: {each.why_not}" for each in plan.misses]
 
 
-def _options(numbered: Sequence[tuple[int, Trial]], hidden: int) -> Section:
+def _options(numbered: Sequence[tuple[int, Candidate]], hidden: int) -> Section:
     rows = [
         {
             "#": str(number),
-            "instance": trial.offer.instance or UNKNOWN,
-            "GPUs": trial.offer.cards,
+            "instance": candidate.offer.instance or UNKNOWN,
+            "GPUs": candidate.offer.cards,
             "USD/h": UNKNOWN if price is None else f"{price:,.2f}",
-            "requests": f"{int(trial.requests):,}",
-            "headroom": f"{trial.headroom_bytes / GIB:,.1f} GiB",
+            "requests": f"{int(candidate.requests):,}",
+            "headroom": f"{candidate.headroom_bytes / GIB:,.1f} GiB",
         }
-        for number, trial in numbered
-        for price in [trial.offer.usd_per_hour]
+        for number, candidate in numbered
+        for price in [candidate.offer.usd_per_hour]
     ]
     header = [name for name in (rows[0] if rows else "#") if any(r[name] != UNKNOWN for r in rows)]
     lines = [
-        "requests: how many of full length the KV pool holds, at the cautious end of the interval; "
+        "requests: how many of full length the KV pool holds, in the worst case of the interval; "
         "max_num_seqs may admit fewer. headroom: what that pool has to spare on each GPU.",
         *numbered_remarks(
             (number, UNKNOWN_CAPABILITY)
-            for number, trial in numbered
-            if trial.offer.gpu.compute_capability is None
+            for number, candidate in numbered
+            if candidate.offer.gpu.compute_capability is None
         ),
         *_about_prices(numbered),
         *[f"Other instances with the same GPUs: {hidden}. --json lists them."] * bool(hidden),
@@ -96,9 +96,9 @@ def _options(numbered: Sequence[tuple[int, Trial]], hidden: int) -> Section:
     return Section("Options", header or ["#"], cells, lines, texts)
 
 
-def _about_prices(numbered: Sequence[tuple[int, Trial]]) -> Iterator[str]:
-    def source(trial: Trial) -> str:
-        offer = trial.offer
+def _about_prices(numbered: Sequence[tuple[int, Candidate]]) -> Iterator[str]:
+    def source(candidate: Candidate) -> str:
+        offer = candidate.offer
         if offer.usd_per_hour is None:
             return "The price is unknown."
         if offer.has_ec2_price:
@@ -108,8 +108,8 @@ def _about_prices(numbered: Sequence[tuple[int, Trial]]) -> Iterator[str]:
     yield from numbered_remarks((n, source(each)) for n, each in numbered if each.offer.instance)
 
 
-def _speeds(numbered: Sequence[tuple[int, Trial]]) -> Section:
-    given = [trial.settings.given() for _, trial in numbered]
+def _speeds(numbered: Sequence[tuple[int, Candidate]]) -> Section:
+    given = [candidate.settings.given() for _, candidate in numbered]
     shared = (
         {k: v for k, v in given[0].items() if all(s.get(k) == v for s in given)} if given else {}
     )
@@ -122,11 +122,11 @@ def _speeds(numbered: Sequence[tuple[int, Trial]]) -> Section:
     rows = [
         [
             str(number),
-            _bound("≥ {:,.2f} s", trial.bounds.min_first_token_s),
-            _bound("≤ {:,.1f}", trial.bounds.max_tokens_per_s),
+            _bound("≥ {:,.2f} s", candidate.bounds.min_first_token_s),
+            _bound("≤ {:,.1f}", candidate.bounds.max_tokens_per_s),
             _pairs({name: value for name, value in own.items() if name not in shared}),
         ]
-        for (number, trial), own in zip(numbered, given, strict=True)
+        for (number, candidate), own in zip(numbered, given, strict=True)
     ]
     header = ["#", "first token", "tokens/s", "settings"]
     if not any(row[-1] for row in rows):
@@ -143,17 +143,23 @@ def _bound(pattern: str, value: float | None) -> str:
     return UNKNOWN if value is None else pattern.format(value)
 
 
-def _rules(picks: Sequence[RulePick], told: Sequence[Trial]) -> Section:
+def _rules(picks: Sequence[RulePick], shown_misses: Sequence[Candidate]) -> Section:
     """Each machine is explained once."""
-    explained, lines = {each.offer for each in told}, []
+    explained, lines = {each.offer for each in shown_misses}, []
     for (rule, size), group in groupby(picks, key=lambda each: (each.rule, each.size_bytes)):
-        trials = [each.trial for each in group if each.trial]
+        candidates = [each.candidate for each in group if each.candidate]
         start = f"{rule} = {size / GB:,.0f} GB"
-        lines.append(f"{start} picks:" if trials else f"{start}: nothing on offer is that large.")
-        for trial in trials:
-            verdict = f"It holds {int(trial.requests):,}." if trial.has_room else "It falls short."
-            if not trial.fits and trial.offer not in explained:
-                verdict += f" {trial.objection}"
-            explained.add(trial.offer)
-            lines.append(f"• {_priced(trial)}. {verdict}")
+        lines.append(
+            f"{start} picks:" if candidates else f"{start}: nothing on offer is that large."
+        )
+        for candidate in candidates:
+            verdict = (
+                f"It holds {int(candidate.requests):,}."
+                if candidate.has_room
+                else "It falls short."
+            )
+            if not candidate.fits and candidate.offer not in explained:
+                verdict += f" {candidate.why_not}"
+            explained.add(candidate.offer)
+            lines.append(f"• {_priced(candidate)}. {verdict}")
     return Section("Rules of thumb", lines=lines)

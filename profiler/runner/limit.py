@@ -20,7 +20,7 @@ from profiler.runner.planned_run import PlannedRun
 _CONTEXT = "max_model_len"
 _WITHOUT_A_PREDICTION = {_CONTEXT: 4096, "max_num_seqs": 256}
 _LARGEST = {_CONTEXT: 2**24, "max_num_seqs": 2**16}
-_BLIND_FACTOR = 4
+_GUESS_FACTOR = 4
 _WHATEVER_THE_VALUE = (Outcome.OOM_LOAD, Outcome.INSUFFICIENT_FREE_MEMORY)
 
 
@@ -47,11 +47,11 @@ def _range(run: PlannedRun, search: Search) -> tuple[int, int]:
     if search.largest == _CONTEXT:
         if workload := run.spec.workload:
             least = workload.longest_request
-        most = min(most, _models_length(run) or most)
+        most = min(most, _model_context_limit(run) or most)
     return least, max(least, most)
 
 
-def _models_length(run: PlannedRun) -> int | None:
+def _model_context_limit(run: PlannedRun) -> int | None:
     if run.config is None:
         return None
     with suppress(InputError):
@@ -67,13 +67,13 @@ class _Bracket:
     most: int
     works: int = 0
     fails: int | None = None
-    is_hopeless: bool = False
-    blind_steps: int = 0
+    fails_at_any_value: bool = False
+    guesses: int = 0
     tried: dict[int, Record] = field(default_factory=dict)
 
     @property
     def open_range(self) -> range:
-        end = 0 if self.is_hopeless else self.fails or self.most + 1
+        end = 0 if self.fails_at_any_value else self.fails or self.most + 1
         return range(max(self.works + 1, self.least), end)
 
     def note(self, value: int, record: Record) -> None:
@@ -82,20 +82,20 @@ class _Bracket:
             self.works = value
         elif record.is_final:
             self.fails = value
-            self.is_hopeless = not self.works and record.outcome in _WHATEVER_THE_VALUE
+            self.fails_at_any_value = not self.works and record.outcome in _WHATEVER_THE_VALUE
 
     def next_value(self, last: int, hint: int | None) -> int:
         untried = self.open_range
         if hint and min(hint, self.most) in untried:
             return min(hint, self.most)
-        if last == self.works and not self.blind_steps and (hint == last or not self.fails):
-            self.blind_steps += 1
+        if last == self.works and not self.guesses and (hint == last or not self.fails):
+            self.guesses += 1
             return untried[0]  # one more must fail, or the hint or the prediction was not the limit
-        self.blind_steps += 1
+        self.guesses += 1
         if self.works and self.fails:
             value = sqrt(self.works * self.fails)
         else:
-            value = last * _BLIND_FACTOR if self.works else last / _BLIND_FACTOR
+            value = last * _GUESS_FACTOR if self.works else last / _GUESS_FACTOR
         return min(max(round(value), untried[0]), untried[-1])
 
 
@@ -108,18 +108,18 @@ def search_limit(
     while record := obtain(run):
         value = getattr(run.spec.settings, setting)
         bracket.note(value, record)
-        is_spent = len(bracket.tried) >= search.max_starts
-        if not record.is_final or not bracket.open_range or is_spent:
+        is_out_of_starts = len(bracket.tried) >= search.max_starts
+        if not record.is_final or not bracket.open_range or is_out_of_starts:
             answer = bracket.works or value
             step = SearchStep(setting=setting)
-            last_word = SearchStep(
+            final_step = SearchStep(
                 setting=setting,
                 conclusion=_conclusion(bracket, search, value),
                 limit=bracket.works or None,
                 least_failing=bracket.fails,
                 is_exact=not bracket.open_range,
             )
-            return [(r, last_word if v == answer else step) for v, r in bracket.tried.items()]
+            return [(r, final_step if v == answer else step) for v, r in bracket.tried.items()]
         run = run.with_setting(setting, bracket.next_value(value, _hint(run, record, setting)))
     return []
 

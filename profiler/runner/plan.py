@@ -11,7 +11,7 @@ from profiler.core.errors import InputError, KvscopeError, MachineError
 from profiler.core.machine import Machine
 from profiler.core.search import Search
 from profiler.engines.registry import get_engine
-from profiler.estimate.prediction import why_hopeless
+from profiler.estimate.prediction import certain_failure
 from profiler.runner.limit import first_try
 from profiler.runner.planned_run import PlannedRun
 from profiler.scenario import Scenario
@@ -84,7 +84,7 @@ def plan_sweep(
         if scenario.search:
             run = first_try(run, scenario.search)
         elif scenario.skips_hopeless and not run.obstacle:
-            run = replace(run, obstacle=why_hopeless(run.request(), run.config, calibration))
+            run = replace(run, obstacle=certain_failure(run.request(), run.config, calibration))
         runs.setdefault(run.id, run)
         notes |= dict.fromkeys(filter(None, (collapse_note, *choice.notes, *run.launch.notes)))
     notes |= dict.fromkeys(_unused_gpu_notes(machine, runs.values()))

@@ -14,7 +14,7 @@ from profiler.estimate import load_calibration, predict, read_request
 from profiler.estimate.calibration_file import calibration_text
 from profiler.scenario import load_scenario
 from tests.support.cli import ROOT
-from tests.support.vllm_model import problem_of
+from tests.support.vllm_model import start_of
 
 MIB = 2**20
 TYPICAL = {
@@ -120,7 +120,7 @@ def test_nothing_is_fitted_on_an_assumed_cache_state(tmp_path):
 
 
 def test_the_nearest_set_up_lends_its_constant():
-    asked = problem_of(read_request(REQUESTS[0] | {"engine_version": "0.12.0"})).setup
+    asked = start_of(read_request(REQUESTS[0] | {"engine_version": "0.12.0"})).setup
 
     def constant(value, **changes):
         setup = asked._replace(**changes)

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from profiler.analysis.compare import Rules, run_gate
+from profiler.analysis.compare import GateRules, run_gate
 from profiler.analysis.compare.pairing import parse_ignored
 from profiler.core.errors import InputError
 from profiler.core.thresholds import parse_thresholds
@@ -15,7 +15,7 @@ TOKENS_PER_GIB = 8192
 
 def gate(base, new, ignore=(), allows_missing=False, **thresholds):
     base, new = (side if isinstance(side, list) else [side] for side in (base, new))
-    rules = Rules(parse_thresholds(thresholds), parse_ignored(ignore), allows_missing)
+    rules = GateRules(parse_thresholds(thresholds), parse_ignored(ignore), allows_missing)
     return run_gate(base, new, rules)
 
 

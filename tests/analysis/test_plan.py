@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from profiler.analysis.measurements import read_measurements
-from profiler.analysis.plan import ask, make_plan, search
+from profiler.analysis.plan import make_plan, read_plan_request, search
 from profiler.analysis.plan.request import offers_for
 from profiler.analysis.plan.roofline import bounds_of
 from profiler.analysis.plan.search import try_settings
@@ -24,7 +24,7 @@ INSTANCES, _ = offers_for((), (), ())
 
 def question(model=LLAMA_8B, context=8192, concurrency=1, request=None, **allowed):
     asked = read_request({"model": model, "gpu": ""} | (request or {}))
-    return ask(asked, context, concurrency, load_calibration())._replace(**allowed)
+    return read_plan_request(asked, context, concurrency, load_calibration())._replace(**allowed)
 
 
 def on(gpu, count, asked):
@@ -60,7 +60,7 @@ def promises(row):
         if start.outcome == "ok" and not held:
             continue  # its log states no capacity
         try:
-            asked = ask(GIVEN[row](start.request), None, 1, load_calibration())
+            asked = read_plan_request(GIVEN[row](start.request), None, 1, load_calibration())
         except InputError:  # a context beyond the model's
             continue
         gpu = find_gpu(start.request.gpu, start.request.gpu_total_bytes)
@@ -146,12 +146,12 @@ def test_a_tight_warm_up_gets_room_unless_the_utilization_is_given():
     trial = on("t4", 2, asked)
     assert trial.fits
     assert trial.settings.gpu_memory_utilization < 0.9
-    assert "warm-up" in on("t4", 2, asked.with_settings(gpu_memory_utilization=0.9)).objection
+    assert "warm-up" in on("t4", 2, asked.with_settings(gpu_memory_utilization=0.9)).why_not
 
 
 def test_fp16_is_suggested_only_where_vllm_takes_it():
-    assert "--dtype float16" in on("t4", 8, question()).objection
-    assert "refuses FP16" in on("t4", 8, question("google/gemma-3-27b-it")).objection
+    assert "--dtype float16" in on("t4", 8, question()).why_not
+    assert "refuses FP16" in on("t4", 8, question("google/gemma-3-27b-it")).why_not
 
 
 def test_heads_that_tensor_parallelism_cannot_split_get_pipeline_stages():
@@ -160,7 +160,7 @@ def test_heads_that_tensor_parallelism_cannot_split_get_pipeline_stages():
 
 
 @pytest.mark.parametrize(
-    ("gpu", "request_", "objection"),
+    ("gpu", "request_", "why_not"),
     [
         ("t4", {}, "no BF16"),
         ("v100-32gb", {"engine_version": "0.10.0"}, "no BF16"),
@@ -169,9 +169,9 @@ def test_heads_that_tensor_parallelism_cannot_split_get_pipeline_stages():
         ("t4", {"settings": {"dtype": "float16"}}, None),
     ],
 )
-def test_compute_capability(gpu, request_, objection):
-    found = on(gpu, 4, question(request=request_)).objection
-    assert objection in found if objection else found is None
+def test_compute_capability(gpu, request_, why_not):
+    found = on(gpu, 4, question(request=request_)).why_not
+    assert why_not in found if why_not else found is None
 
 
 def test_precision_is_given_up_only_where_allowed_and_needed():
@@ -208,15 +208,13 @@ def test_experts_that_a_token_does_not_use_are_not_read():
 def test_an_unknown_rate_is_never_guessed():
     assert on("a10g", 1, question()).bounds.min_first_token_s is None
     assert on("rtx pro 6000 server", 1, question()).bounds.max_tokens_per_s is None
-    assert "unknown" in on("rtx pro 6000 server", 1, question(min_tokens_per_s=1)).objection
+    assert "unknown" in on("rtx pro 6000 server", 1, question(min_tokens_per_s=1)).why_not
 
 
 def test_a_least_speed_drops_slow_options_and_says_so():
     plan = make_plan(question(min_tokens_per_s=30), INSTANCES)
     assert plan.options[0].offer.instance == "g5.xlarge"
-    assert "at most 18." in next(
-        m.objection for m in plan.misses if m.offer.instance == "g6.xlarge"
-    )
+    assert "at most 18." in next(m.why_not for m in plan.misses if m.offer.instance == "g6.xlarge")
 
 
 def test_when_nothing_fits_it_says_what_would():

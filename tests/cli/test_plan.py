@@ -40,7 +40,7 @@ def test_the_manual_shows_real_output(kvscope):
         "• p4d.24xlarge (8 × A100 SXM 40GB) at $21.96/h. It holds 2."
     ) in output
     assert (
-        "2 × A100 SXM 80GB. It falls short. A request could have 0 tokens at the cautious end, and "
+        "2 × A100 SXM 80GB. It falls short. A request could have 0 tokens in the worst case, and "
         "25,536 as predicted. With --gpu-memory-utilization 0.95, 16,320 and 52,160."
     ) in output
     assert "SageMaker's differs" in output

@@ -5,7 +5,7 @@ import pytest
 from profiler.analysis.measurements import read_measurements
 from profiler.architecture import load_config
 from profiler.estimate import predict, read_request
-from profiler.estimate.prediction import why_hopeless
+from profiler.estimate.prediction import certain_failure
 from tests.support.cli import ROOT, STAND_IN_COMMAND
 
 
@@ -13,14 +13,14 @@ def verdict(**fields):
     request = read_request(
         {"model": "Qwen/Qwen3-8B", "gpu": "l4", "engine_version": "0.19.0"} | fields
     )
-    return predict(request), why_hopeless(request, load_config(request.model))
+    return predict(request), certain_failure(request, load_config(request.model))
 
 
 def test_no_published_start_that_worked_would_be_skipped():
     skipped = Counter(
         row.outcome == "ok"
         for row in read_measurements(ROOT / "results" / "published" / "vllm.jsonl")
-        if why_hopeless(row.request, load_config(row.request.model))
+        if certain_failure(row.request, load_config(row.request.model))
     )
     assert (skipped[True], skipped[False] > 5) == (0, True)
 
@@ -44,7 +44,7 @@ def test_what_the_model_does_not_know_is_tried(doubt):
     request = read_request(
         {"model": "Qwen/Qwen3-14B", "gpu": "l4", "engine_version": "0.19.0"} | doubt
     )
-    assert why_hopeless(request, load_config(request.model)) is None
+    assert certain_failure(request, load_config(request.model)) is None
 
 
 @pytest.mark.slow

@@ -3,9 +3,9 @@
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from profiler.engines.vllm.sizing.budget import solve
+from profiler.engines.vllm.sizing.budget import evaluate
 from profiler.estimate import load_calibration, predict, read_request
-from tests.support.vllm_model import problem_of
+from tests.support.vllm_model import start_of
 
 GIB = 2**30
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=80)
@@ -56,13 +56,13 @@ def test_the_parts_sum_to_the_budget(request):
     prediction = ask(request)
     assume(prediction.outcome == "ok")
     figures, version = prediction.predicted, request["engine_version"]
-    stage = solve(problem_of(read_request(request)), load_calibration()).limiting_stage
+    stage = evaluate(start_of(read_request(request)), load_calibration()).limiting_stage
     parts = figures.weights_bytes + figures.activation_bytes + figures.non_torch_bytes
     parts += figures.kv_cache_bytes
-    rounding = stage.problem.block_bytes
+    rounding = stage.formulas.block_bytes
     if version == "0.35.0":
         parts += figures.cuda_graph_bytes + stage.charges["margin_bytes"]
-        rounding += 2 * 2**20 * len(stage.problem.weights.layers)
+        rounding += 2 * 2**20 * len(stage.formulas.weights.layers)
     elif version >= "0.20":
         parts += figures.cuda_graph_estimate_bytes or 0
     assert 0 <= figures.budget_bytes - parts < rounding

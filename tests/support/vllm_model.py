@@ -1,8 +1,8 @@
 """The inside of vLLM's memory model, for the tests that check its terms."""
 
-from profiler.engines.vllm.sizing.formulas import pose
+from profiler.engines.vllm.sizing.formulas import build_formulas
 from profiler.estimate.prediction import architecture_of, gpu_of
 
 
-def problem_of(request):
-    return pose(request, architecture_of(request), gpu_of(request))
+def start_of(request):
+    return build_formulas(request, architecture_of(request), gpu_of(request))

@@ -80,7 +80,7 @@ def calibrate(observations: Sequence[Observation], base: Calibration) -> Calibra
         *_rule_factors(after),
         *_margins(by_model),
     ]
-    # A few set-ups say less about strangers than the shipped margins do.
+    # A few set-ups say less about other set-ups than the shipped margins do.
     if not base.constants:
         constants += _transfer_margins(_held_out(observations, base, _setup_of), by_model)
     return Calibrated(
@@ -170,13 +170,13 @@ def _transfer_margins(by_setup: Scores, by_model: Scores) -> Iterator[Constant]:
     for prefix, is_parallel in (("transfer_margin", False), ("parallel_transfer_margin", True)):
         alike = [pair for pair in by_setup if bool(pair[0].setup.layout) is is_parallel]
         for figure in MARGIN_FIGURES:
-            # Every set-up has one vote, however many of its starts were published.
-            votes = [
+            # Every set-up counts once, however many of its starts were published.
+            by_setup_errors = [
                 (residuals[0][0], _p90(residual for _, residual in residuals))
                 for residuals in _residuals(alike, figure).values()
             ]
-            if len(votes) >= _FEWEST_SETUPS_FOR_A_MARGIN:
-                yield _margin(f"{prefix}.{figure}", _ANYWHERE, votes)
+            if len(by_setup_errors) >= _FEWEST_SETUPS_FOR_A_MARGIN:
+                yield _margin(f"{prefix}.{figure}", _ANYWHERE, by_setup_errors)
     if error := error_of(by_model, "activation_bytes"):
         support = [observation for observation, _ in by_model]
         yield constant_from("relative_margin.activation_bytes", error.p90, _ANYWHERE, support)

@@ -115,14 +115,14 @@ def _fit_graphs(
             constants += fitted
         else:
             sparse[setup] = own
-    lender = Calibration(constants).over(current)
+    nearest = Calibration(constants).over(current)
     for setup, own in sparse.items():
         factor = median(
-            each.size_bytes / max(each.formula.evaluate(lender, setup), 1) for each in own
+            each.size_bytes / max(each.formula.evaluate(nearest, setup), 1) for each in own
         )
         support = [each.observation for each in own]
         constants += [
-            constant_from(name, factor * lender.value(name, setup), setup, support)._replace(
+            constant_from(name, factor * nearest.value(name, setup), setup, support)._replace(
                 is_scaled=True
             )
             for name in own[0].formula.fitted
@@ -164,14 +164,14 @@ def _fit_figure(
             axis=1
         )
         values = robust_fit(relative[:, chosen], (target - rest) / scale, weights)
-        absurd = [
+        negative = [
             column
             for column, value in zip(chosen, values, strict=True)
             if value < 0 and not specs[unknowns[column][0]].may_be_negative
         ]
-        if not absurd:
+        if not negative:
             break
-        chosen.remove(absurd[-1])
+        chosen.remove(negative[-1])
     return [
         constant_from(
             name, value, setup, [equations[row].observation for row in support[name, setup]]
@@ -208,12 +208,12 @@ def independent_columns(matrix: Array, candidates: Sequence[int]) -> list[int]:
 def robust_fit(matrix: Array, target: Array, weights: Array) -> Array:
     """Huber's estimate: nearly a median, so that one odd start does not move a constant."""
     scale = np.linalg.norm(matrix, axis=0)
-    scaled, trust = matrix / scale, weights
+    scaled, robust_weights = matrix / scale, weights
     solution = np.zeros(matrix.shape[1])
     for _ in range(_ROUNDS):
-        weighted = scaled.T * trust
+        weighted = scaled.T * robust_weights
         solution = np.linalg.solve(weighted @ scaled, weighted @ target)
         residuals = np.abs(scaled @ solution - target)
-        trust = weights / np.maximum(residuals / _FULL_WEIGHT_RESIDUAL, 1)
+        robust_weights = weights / np.maximum(residuals / _FULL_WEIGHT_RESIDUAL, 1)
     result: Array = solution / scale
     return result

@@ -1,5 +1,5 @@
-"""Sets runs against earlier ones, and says what changed and why."""
+"""Compares runs with earlier ones, and says what changed and why."""
 
-from profiler.analysis.compare.gate import Comparison, Gate, Rules, Status, run_gate
+from profiler.analysis.compare.gate import Comparison, Gate, GateRules, Status, run_gate
 
-__all__ = ["Comparison", "Gate", "Rules", "Status", "run_gate"]
+__all__ = ["Comparison", "Gate", "GateRules", "Status", "run_gate"]

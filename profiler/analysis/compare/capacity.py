@@ -60,17 +60,17 @@ def count_is_capacity(record: Record) -> bool:
 
     The prediction shows that too, where the log has rounded the concurrency or lost it.
     """
-    accounts = filter(None, (record.observed, record.predicted))
-    return bool(record.observed.kv_cache_tokens) and all(_agrees(each, record) for each in accounts)
+    both = filter(None, (record.observed, record.predicted))
+    return bool(record.observed.kv_cache_tokens) and all(_agrees(each, record) for each in both)
 
 
 def _agrees(figures: Figures, record: Record) -> bool:
     tokens, requests, length = figures.kv_cache_tokens, figures.max_concurrency, full_length(record)
     if not (tokens and requests and length):
         return True
-    doubt = _LOGGED_STEP / 2 * _is_rounded(figures)
+    error = _LOGGED_STEP / 2 * _is_rounded(figures)
     padded = length + _padding(record)
-    return (requests - doubt) * length - 1 <= tokens <= (requests + doubt) * padded + 1
+    return (requests - error) * length - 1 <= tokens <= (requests + error) * padded + 1
 
 
 def _padding(record: Record) -> int:

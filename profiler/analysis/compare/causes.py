@@ -148,10 +148,10 @@ def _rate(record: Record, capacity: Capacity) -> tuple[float, float] | None:
     """The rate, and by what share it may be off."""
     pool = record.observed.kv_cache_bytes
     if pool and pool > 0:
-        doubt = capacity.resolution / 2 / capacity.tokens
+        error = capacity.resolution / 2 / capacity.tokens
         if record.sources.get("kv_cache_bytes") != "probe":  # rounded, and not all of it in blocks
-            doubt += LOG_STEP_BYTES / 2 / pool + _LARGEST_USUAL_BLOCK / capacity.tokens
-        return pool / capacity.tokens, doubt
+            error += LOG_STEP_BYTES / 2 / pool + _LARGEST_USUAL_BLOCK / capacity.tokens
+        return pool / capacity.tokens, error
     # This much of a prediction is arithmetic on the config, with no fitted constant.
     stated = record.observed.kv_bytes_per_token
     per_token = stated or (record.predicted and record.predicted.kv_bytes_per_token)

@@ -19,9 +19,9 @@ from profiler.analysis.compare.pairing import (
     Repeats,
     differences_between,
     group_repeats,
-    identity,
     in_like_cache_state,
     release_order,
+    run_key,
     without,
 )
 from profiler.core.errors import InputError
@@ -50,7 +50,7 @@ class Status(StrEnum):
     UNCHANGED = "unchanged"
 
 
-class Movement(NamedTuple):
+class FigureChange(NamedTuple):
     """One figure, against its threshold."""
 
     figure: str
@@ -80,7 +80,7 @@ class Comparison:
     status: Status
     base: Repeats | None
     new: Repeats | None
-    movements: Mapping[str, Movement] = field(default_factory=dict)
+    changes: Mapping[str, FigureChange] = field(default_factory=dict)
     split: Split = Split({})  # noqa: RUF009
     shifts: Shifts = Shifts({})  # noqa: RUF009
     differences: tuple[Difference, ...] = ()
@@ -92,8 +92,8 @@ class Comparison:
         return subject
 
     @property
-    def capacity(self) -> Movement | None:
-        return self.movements.get(CAPACITY)
+    def capacity(self) -> FigureChange | None:
+        return self.changes.get(CAPACITY)
 
     @property
     def token_change(self) -> int | None:
@@ -109,25 +109,25 @@ def compare_repeats(base: Repeats, new: Repeats, thresholds: Mapping[str, Thresh
     base, new = in_like_cache_state(base, new)
     old, now = base.typical, new.typical
     shifts = shifts_between(old, now)
-    movements, split = {}, Split({})
+    changes, split = {}, Split({})
     if _has_figures(base) and _has_figures(new):
-        movements = {name: _movement(name, base, new, each) for name, each in thresholds.items()}
+        changes = {name: _figure_change(name, base, new, each) for name, each in thresholds.items()}
         if old.search and now.search:
-            limit = _movement(LIMIT, base, new, thresholds[CAPACITY])
-            doubts = (each.doubt for each in (old.search, now.search))
-            movements[LIMIT] = limit._replace(noise=max(limit.noise, *doubts))
+            limit = _figure_change(LIMIT, base, new, thresholds[CAPACITY])
+            gaps = (each.doubt for each in (old.search, now.search))
+            changes[LIMIT] = limit._replace(noise=max(limit.noise, *gaps))
         before, after = like_capacities(old, now)
-        movements[CAPACITY] = movements[CAPACITY]._replace(
+        changes[CAPACITY] = changes[CAPACITY]._replace(
             base=before and before.tokens,
             new=after and after.tokens,
-            noise=max(movements[CAPACITY].noise, *(c.resolution for c in (before, after) if c), 0),
+            noise=max(changes[CAPACITY].noise, *(c.resolution for c in (before, after) if c), 0),
         )
         if before and after:
             split = split_change(old, now, before, after, shifts)
-    found = {by_outcome, *(each.status for each in movements.values())}
+    found = {by_outcome, *(each.status for each in changes.values())}
     status = next(each for each in Status if each in found)
     differences = tuple(differences_between(base, new))
-    return Comparison(status, base, new, movements, split, shifts, differences)
+    return Comparison(status, base, new, changes, split, shifts, differences)
 
 
 def _was_skipped(side: Repeats) -> bool:
@@ -141,31 +141,31 @@ def _has_figures(side: Repeats) -> bool:
 
 
 def _by_outcome(base: Repeats, new: Repeats) -> Status:
-    told = [each for each in base.records if each.outcome.is_result]
-    if not told:  # the base broke or was cut short, which says nothing of its settings
+    results = [each for each in base.records if each.outcome.is_result]
+    if not results:  # the base broke or was cut short, which says nothing of its settings
         if _has_figures(base):
             return Status.UNCHANGED if _has_figures(new) else Status.REGRESSED
         return Status.ADDED
     if not base.started and not any(each.outcome.is_result for each in new.records):
         return Status.REMOVED
     tried = [each for each in new.records if each.outcome is not Outcome.SKIPPED]
-    gain = len(new.started) / len(tried) - len(base.started) / len(told)
+    gain = len(new.started) / len(tried) - len(base.started) / len(results)
     return Status.UNCHANGED if not gain else Status.IMPROVED if gain > 0 else Status.REGRESSED
 
 
-def _movement(figure: str, base: Repeats, new: Repeats, threshold: Threshold) -> Movement:
+def _figure_change(figure: str, base: Repeats, new: Repeats, threshold: Threshold) -> FigureChange:
     # Only half for the new side, or starts that have turned erratic would excuse themselves.
     noise = max(base.spread(figure), new.spread(figure) / 2)
     if any(side.typical.assumed_settings for side in (base, new)):
         noise = min(noise, _MOST_NOISE_IN_LOGS * abs(base.median(figure) or 0))
-    witnesses = {each.typical.sources.get(figure) for each in (base, new)}
-    if figure.endswith("_bytes") and "log" in witnesses and len(witnesses) > 1:
+    sources = {each.typical.sources.get(figure) for each in (base, new)}
+    if figure.endswith("_bytes") and "log" in sources and len(sources) > 1:
         noise = max(noise, LOG_STEP_BYTES)
-    return Movement(figure, base.median(figure), new.median(figure), noise, threshold)
+    return FigureChange(figure, base.median(figure), new.median(figure), noise, threshold)
 
 
 @dataclass(frozen=True)
-class Rules:
+class GateRules:
     thresholds: Mapping[str, Threshold] = field(default_factory=dict)
     """These win over those that a run has from its scenario."""
     ignored: frozenset[str] = frozenset()
@@ -189,7 +189,7 @@ class Gate:
 
 
 def run_gate(
-    base: Sequence[Record], new: Sequence[Record], rules: Rules, damage: Sequence[str] = ()
+    base: Sequence[Record], new: Sequence[Record], rules: GateRules, damage: Sequence[str] = ()
 ) -> Gate:
     """Raises InputError where passing would mean that nothing was checked."""
     olds, news = group_repeats(base), group_repeats(new)
@@ -207,7 +207,7 @@ def run_gate(
     return gate
 
 
-def _thresholds(new: Repeats, rules: Rules) -> dict[str, Threshold]:
+def _thresholds(new: Repeats, rules: GateRules) -> dict[str, Threshold]:
     record = new.records[-1]
     try:
         own = parse_thresholds(record.thresholds)
@@ -219,11 +219,11 @@ def _thresholds(new: Repeats, rules: Rules) -> dict[str, Threshold]:
 def _pairs(
     olds: Sequence[Repeats], news: Sequence[Repeats], ignored: frozenset[str]
 ) -> Iterator[tuple[Repeats | None, Repeats | None]]:
-    is_single = all(len({identity(each.asked) for each in side}) == 1 for side in (olds, news))
+    is_single = all(len({run_key(each.asked) for each in side}) == 1 for side in (olds, news))
     groups: dict[str, tuple[list[Repeats], list[Repeats]]] = defaultdict(lambda: ([], []))
     for index, side in ((1, news), (0, sorted(olds, key=lambda each: release_order(each.version)))):
         for each in side:
-            groups["" if is_single else identity(without(each.asked, ignored))][index].append(each)
+            groups["" if is_single else run_key(without(each.asked, ignored))][index].append(each)
     for group in groups.values():
         yield from _pairs_within(*group)
 
@@ -234,8 +234,8 @@ def _pairs_within(
     """Of runs that are alike but for versions and ignored keys. The base is oldest first."""
     by_version = {(old.variant, old.version): old for old in olds}
     by_variant = {old.variant: old for old in olds}
-    newest = {identity(old.asked): old.version for old in olds}
-    current = [old for old in olds if old.version == newest[identity(old.asked)]]
+    newest = {run_key(old.asked): old.version for old in olds}
+    current = [old for old in olds if old.version == newest[run_key(old.asked)]]
     present = {now.variant for now in news}
     unmet = [old for old in current if old.variant not in present]
     is_open = any(now.variant not in by_variant for now in news)
@@ -245,10 +245,10 @@ def _pairs_within(
             f"{first} and {second} differ, and either could be the base of a new run. Ignore "
             "fewer keys, or give one of them as BASE."
         )
-    stand_in = next(iter(unmet or (current if len(current) == 1 else ())), None)
+    substitute = next(iter(unmet or (current if len(current) == 1 else ())), None)
     for now in news:
         exact = by_version.get((now.variant, now.version)) or by_variant.get(now.variant)
-        yield exact or stand_in, now
+        yield exact or substitute, now
     yield from ((old, None) for old in ([] if is_open else unmet))
 
 
@@ -271,16 +271,16 @@ def _why_no_pairs(olds: Sequence[Repeats], news: Sequence[Repeats], ignored: fro
 
 def _refuse_empty_pass(comparisons: Sequence[Comparison]) -> None:
     was_checked: dict[str, bool] = defaultdict(bool)
-    for movement in (each for pair in comparisons for each in pair.movements.values()):
-        was_checked[movement.figure] |= movement.change is not None
+    for change in (each for pair in comparisons for each in pair.changes.values()):
+        was_checked[change.figure] |= change.change is not None
     if not any(was_checked.values()) and not any(map(_is_judged_by_outcome, comparisons)):
         raise InputError(
             "No pair of runs shows its KV capacity on both sides, so nothing was checked. "
             "`kvscope report` says what each side holds."
         )
-    if blind := [name for name, seen in was_checked.items() if not seen and name != CAPACITY]:
+    if unknown := [name for name, seen in was_checked.items() if not seen and name != CAPACITY]:
         raise InputError(
-            f"There is a threshold for {' and '.join(blind)}, which the base's runs do not show. "
+            f"There is a threshold for {' and '.join(unknown)}, which the base's runs do not show. "
             "Remove the threshold; a record's `unknown` says why the figure is missing."
         )
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from profiler.analysis.compare.causes import ROUNDING_BYTES
 from profiler.analysis.compare.gate import Comparison, Status, compare_repeats
-from profiler.analysis.compare.pairing import Asked, Repeats, group_repeats, identity, release_order
+from profiler.analysis.compare.pairing import Asked, Repeats, group_repeats, release_order, run_key
 from profiler.core.record import Record
 from profiler.core.thresholds import CAPACITY, parse_thresholds
 from profiler.core.units import MIB
@@ -42,7 +42,7 @@ class History(NamedTuple):
     points: Sequence[Point]
 
 
-class _Moment(NamedTuple):
+class _Entry(NamedTuple):
     group: str
     repeats: Repeats
 
@@ -57,40 +57,40 @@ def histories(found: Sequence[Found], order: str | None = None) -> list[History]
     for each in found:
         if each.record.model != "unknown" and each.record.outcome.is_result:
             by_group[each.group].append(each.record)
-    series: dict[str, list[_Moment]] = defaultdict(list)
+    series: dict[str, list[_Entry]] = defaultdict(list)
     for group, records in by_group.items():
         for repeats in group_repeats(records):
-            series[identity(repeats.asked)].append(_Moment(group, repeats))
-    return [_history(moments, order) for moments in series.values() if _is_a_series(moments)]
+            series[run_key(repeats.asked)].append(_Entry(group, repeats))
+    return [_history(entries, order) for entries in series.values() if _is_a_series(entries)]
 
 
-def _is_a_series(moments: Sequence[_Moment]) -> bool:
+def _is_a_series(entries: Sequence[_Entry]) -> bool:
     """Two starts in one set and version differ in something that their logs do not show."""
-    return 1 < len(moments) == len({(each.group, each.repeats.version) for each in moments})
+    return 1 < len(entries) == len({(each.group, each.repeats.version) for each in entries})
 
 
-def _history(moments: list[_Moment], order: str | None) -> History:
-    recurs = len({each.repeats.version for each in moments}) < len(moments)
-    moments.sort(key=lambda each: each.time.timestamp() if each.time else 0)
+def _history(entries: list[_Entry], order: str | None) -> History:
+    recurs = len({each.repeats.version for each in entries}) < len(entries)
+    entries.sort(key=lambda each: each.time.timestamp() if each.time else 0)
     by_date = order == "date" or (order is None and recurs)
     if not by_date:
-        moments.sort(key=lambda each: release_order(each.repeats.version))
-    labels = _labels(moments, with_dates=by_date or recurs)
-    points = [Point(labels[0], moments[0].repeats, None, ())]
-    for label, (earlier, later) in zip(labels[1:], pairwise(moments), strict=True):
+        entries.sort(key=lambda each: release_order(each.repeats.version))
+    labels = _labels(entries, with_dates=by_date or recurs)
+    points = [Point(labels[0], entries[0].repeats, None, ())]
+    for label, (earlier, later) in zip(labels[1:], pairwise(entries), strict=True):
         change = compare_repeats(earlier.repeats, later.repeats, _STEPS)
         points.append(Point(label, later.repeats, change, _stepped(change)))
-    return History(moments[0].repeats.asked, points)
+    return History(entries[0].repeats.asked, points)
 
 
-def _labels(moments: Sequence[_Moment], with_dates: bool) -> list[str]:
-    versions = [each.repeats.version or "unknown" for each in moments]
+def _labels(entries: Sequence[_Entry], with_dates: bool) -> list[str]:
+    versions = [each.repeats.version or "unknown" for each in entries]
     if not with_dates:
         return versions
     for pattern in ("%Y-%m-%d", "%Y-%m-%d %H:%M", None):
         labels = [
             f"{each.time.strftime(pattern) if each.time and pattern else each.group} ({version})"
-            for each, version in zip(moments, versions, strict=True)
+            for each, version in zip(entries, versions, strict=True)
         ]
         if len(set(labels)) == len(labels):
             break
@@ -102,7 +102,7 @@ def _stepped(change: Comparison) -> tuple[str, ...]:
     base, new = change.base.typical, change.subject.typical
     moved = [
         name
-        for name, each in change.movements.items()
+        for name, each in change.changes.items()
         if each.change and each.status is not Status.UNCHANGED
         if name == CAPACITY or abs(each.change) > _least_step(name, base, new)
     ]

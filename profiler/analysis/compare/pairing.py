@@ -66,7 +66,7 @@ def _usual_name(gpu: str) -> str:
     return gpu
 
 
-def identity(asked: Asked) -> str:
+def run_key(asked: Asked) -> str:
     return json.dumps(asked, sort_keys=True)
 
 
@@ -161,7 +161,7 @@ def _variant(asked: Asked, record: Record) -> str:
     sizes = (
         () if record.made_by == "run" else (record.observed.budget_bytes, record.gpu_total_bytes)
     )
-    return " ".join([identity(asked), *(f"{(size or 0) / GIB:.1f}" for size in sizes if size)])
+    return " ".join([run_key(asked), *(f"{(size or 0) / GIB:.1f}" for size in sizes if size)])
 
 
 def group_repeats(records: Iterable[Record]) -> list[Repeats]:

@@ -1,9 +1,9 @@
-"""From a record to what went wrong and what would mend it. It is pure, and needs no network."""
+"""Says why a start failed and how to fix it. It is pure, and needs no network."""
 
 from collections.abc import Iterator
 from contextlib import suppress
 
-from profiler.analysis.diagnose.checks import Model, Trial, trial_of
+from profiler.analysis.diagnose.checks import CorrectedModel, Predictor, correct_model
 from profiler.analysis.diagnose.facts import describe_pool, facts_of
 from profiler.analysis.diagnose.remedies import remedies_by_figures, remedies_by_model
 from profiler.architecture import Config
@@ -72,18 +72,21 @@ def diagnose(
                 ),
             ),
         )
-    trial, fixes = None, get_engine(record.engine).fixes
+    corrected, fixes = None, get_engine(record.engine).fixes
     if request is not None and config is not None:
-        trial = trial_of(Model(request, config, calibration, fixes), facts)
-    facts = trial.facts if trial else facts
-    changes = list(remedies_by_model(trial) if trial else remedies_by_figures(facts, fixes))
-    shortfall, how_much = _shortfall(facts, trial)
-    sentences = [f"{_what_happened(facts, stage)}{how_much}.", *_caveats(record, trial, changes)]
+        corrected = correct_model(Predictor(request, config, calibration, fixes), facts)
+    facts = corrected.facts if corrected else facts
+    changes = list(remedies_by_model(corrected) if corrected else remedies_by_figures(facts, fixes))
+    shortfall, how_much = _shortfall(facts, corrected)
+    sentences = [
+        f"{_what_happened(facts, stage)}{how_much}.",
+        *_caveats(record, corrected, changes),
+    ]
     return Diagnosis(
         stage=stage,
         summary=" ".join(sentences),
         shortfall_bytes=shortfall,
-        remedies=(*changes, *_beyond_the_settings(facts, fixes, trial, bool(changes))),
+        remedies=(*changes, *_other_remedies(facts, fixes, corrected, bool(changes))),
     )
 
 
@@ -116,16 +119,16 @@ def _what_happened(facts: Facts, stage: Phase) -> str:
     return f"{text}, with the pool in place" if facts.outcome in LATE_FAILURES else text
 
 
-def _shortfall(facts: Facts, trial: Trial | None) -> tuple[int | None, str]:
+def _shortfall(facts: Facts, corrected: CorrectedModel | None) -> tuple[int | None, str]:
     """The bytes, and the end of a sentence that gives them."""
     short = facts.shortfall
-    if trial and facts.outcome in POOL_FAILURES and not facts.request:
-        pool = trial.observed_pool
-        if pool is not None and pool < trial.failed.request:
-            short = trial.failed.request - pool
+    if corrected and facts.outcome in POOL_FAILURES and not facts.request:
+        pool = corrected.observed_pool
+        if pool is not None and pool < corrected.failed.request:
+            short = corrected.failed.request - pool
             return short, f": it is {format_bytes(short)} short of one request"
     is_modelled = facts.outcome not in (Outcome.INVALID_SETTINGS, Outcome.INSUFFICIENT_FREE_MEMORY)
-    modelled = -trial.room_at_failure if trial and is_modelled else 0
+    modelled = -corrected.room_at_failure if corrected and is_modelled else 0
     if modelled > (short or 0) and not (short and facts.outcome in POOL_FAILURES):
         return modelled, f": by the model, it is {format_bytes(modelled)} short"
     if short:
@@ -134,38 +137,47 @@ def _shortfall(facts: Facts, trial: Trial | None) -> tuple[int | None, str]:
     return None, f": it holds {facts.longest:,}" if facts.longest else ""
 
 
-def _caveats(record: Record, trial: Trial | None, changes: list[Remedy]) -> Iterator[str]:
+def _caveats(
+    record: Record, corrected: CorrectedModel | None, changes: list[Remedy]
+) -> Iterator[str]:
     if record.outcome in LATE_FAILURES and any(each.checked_by for each in changes):
         yield "What it would have gone on to need is unknown, so the changes add a margin."
-    if trial and _is_a_surprise(trial):
+    if corrected and _was_unexpected(corrected):
         yield (
-            f"The model had expected {format_bytes(trial.room_at_failure)} to spare, and the "
+            f"The model had expected {format_bytes(corrected.room_at_failure)} to spare, and the "
             "changes allow for that gap."
         )
     touched = {name for each in changes for name in each.settings} | {"max_model_len"}
-    if trial and (assumed := [name for name in record.assumed_settings if name in touched]):
+    if corrected and (assumed := [name for name in record.assumed_settings if name in touched]):
         yield f"Taken at the default, since the evidence does not show it: {', '.join(assumed)}."
 
 
-def _is_a_surprise(trial: Trial) -> bool:
-    return trial.facts.outcome is not Outcome.INSUFFICIENT_FREE_MEMORY and trial.room_at_failure > 0
+def _was_unexpected(corrected: CorrectedModel) -> bool:
+    return (
+        corrected.facts.outcome is not Outcome.INSUFFICIENT_FREE_MEMORY
+        and corrected.room_at_failure > 0
+    )
 
 
-def _beyond_the_settings(
-    facts: Facts, fixes: Fixes, trial: Trial | None, has_changes: bool
+def _other_remedies(
+    facts: Facts, fixes: Fixes, corrected: CorrectedModel | None, has_changes: bool
 ) -> Iterator[Remedy]:
     if facts.outcome is Outcome.INVALID_SETTINGS:
         return
-    engines_own = [Remedy(text=text) for text in fixes.other_advice(facts)]
+    from_engine = [Remedy(text=text) for text in fixes.other_advice(facts)]
     if facts.on_cpu:
-        yield from engines_own
-        if not trial:
+        yield from from_engine
+        if not corrected:
             yield _MORE_HOST_MEMORY
         return
     if taken := facts.taken_by_others:
         yield Remedy(text=f"Free the {format_bytes(taken)} in other use; nvidia-smi shows whose.")
-    elif trial and _is_a_surprise(trial) and trial.room_at_failure > 4 * facts.cushion:
+    elif (
+        corrected
+        and _was_unexpected(corrected)
+        and corrected.room_at_failure > 4 * facts.safety_margin
+    ):
         yield Remedy(text="See with nvidia-smi whether another process uses the GPU.")
     elif not has_changes:
         yield Remedy(text="Use a GPU with more free memory, or a smaller model.")
-    yield from engines_own
+    yield from from_engine

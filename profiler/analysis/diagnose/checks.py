@@ -95,13 +95,13 @@ def _holds_a_request(facts: Facts, fixes: Fixes, setting: str, value: Any) -> bo
 
 def _makes_room(facts: Facts, setting: str, value: Any) -> bool | None:
     gain = _pool_gain(facts, setting, value)
-    freed = facts.cushion if gain is None else -gain
+    freed = facts.safety_margin if gain is None else -gain
     if facts.pool is not None and facts.pool - freed <= (facts.request or 0):
         return False
-    return None if gain is None else freed >= facts.cushion
+    return None if gain is None else freed >= facts.safety_margin
 
 
-class Model(NamedTuple):
+class Predictor(NamedTuple):
     request: Request
     config: Config
     calibration: Calibration | None
@@ -119,10 +119,10 @@ class Model(NamedTuple):
         return None
 
 
-class Trial(NamedTuple):
-    """The model is only ever corrected downward, so it accepts whatever this accepts."""
+class CorrectedModel(NamedTuple):
+    """The memory model, with less room where the failed start showed less. Never with more."""
 
-    model: Model
+    model: Predictor
     facts: Facts
     failed: Headroom
     """What the model makes of the start that failed."""
@@ -174,7 +174,7 @@ class Trial(NamedTuple):
         """A smaller peak also leaves less of torch's memory in unusable pieces."""
         gain = room.spare - self.failed.spare
         gain += round(FRAGMENTED_SHARE_OF_PEAK * (self.failed.activation - room.activation))
-        return gain >= self.facts.cushion + max(-self.failed.spare, 0)
+        return gain >= self.facts.safety_margin + max(-self.failed.spare, 0)
 
     def _unseen_bytes(self, room: Headroom) -> float:
         """What the failed start took beyond the model, as it would be after the change."""
@@ -182,7 +182,7 @@ class Trial(NamedTuple):
         if facts.outcome is Outcome.INVALID_SETTINGS:
             return 0
         if facts.outcome in (Outcome.OOM_LOAD, Outcome.OOM_PROFILE):
-            unseen = max(left + facts.cushion if left >= 0 else 0, facts.taken_by_others)
+            unseen = max(left + facts.safety_margin if left >= 0 else 0, facts.taken_by_others)
             is_in_the_peak = facts.outcome is Outcome.OOM_PROFILE and not facts.taken_by_others
             return unseen * (room.activation / (failed.activation or 1) if is_in_the_peak else 1)
         if self.observed_pool is not None:
@@ -194,7 +194,7 @@ class Trial(NamedTuple):
         return 0
 
 
-def trial_of(model: Model, facts: Facts) -> Trial | None:
+def correct_model(model: Predictor, facts: Facts) -> CorrectedModel | None:
     """None where the model does not apply, or has the start end sooner than it did."""
     estimate = model.estimate({})
     if estimate is None or (outcome := estimate.prediction.outcome) is None:
@@ -215,4 +215,4 @@ def trial_of(model: Model, facts: Facts) -> Trial | None:
         capability=(gpu.compute_capability if gpu else None) or facts.capability,
         is_quantized=facts.is_quantized or model.architecture.quantization is not None,
     )
-    return Trial(model, facts, estimate.headroom or Headroom(0, 0, 0))
+    return CorrectedModel(model, facts, estimate.headroom or Headroom(0, 0, 0))

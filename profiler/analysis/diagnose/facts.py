@@ -16,7 +16,7 @@ _LARGEST = 2**44
 _AGREEMENT = 0.02
 
 
-def credible(value: Any) -> Any:
+def plausible(value: Any) -> Any:
     """`value` if it is a positive number of a size that a machine could have, or else None."""
     return value if isinstance(value, int | float) and 0 < value < _LARGEST else None
 
@@ -27,13 +27,13 @@ def facts_of(record: Record) -> Facts:
     pool = details.kv_available_bytes
     pool = observed.kv_cache_bytes if pool is None else pool
     pool = pool if pool is not None and abs(pool) < _LARGEST else None
-    request = credible(details.kv_needed_bytes)
-    if request is None and credible(pool) and (credible(observed.max_concurrency) or 0) >= 0.01:
+    request = plausible(details.kv_needed_bytes)
+    if request is None and plausible(pool) and (plausible(observed.max_concurrency) or 0) >= 0.01:
         request = round((pool or 0) / (observed.max_concurrency or 1))
     accounting = accounting_of(record)
     longest = details.longest_request_tokens
     if longest is None and accounting.states_only_tokens:
-        longest = credible(observed.kv_cache_tokens)
+        longest = plausible(observed.kv_cache_tokens)
     return Facts(
         outcome=record.outcome,
         accounting=accounting,
@@ -41,8 +41,8 @@ def facts_of(record: Record) -> Facts:
         on_cpu=record.on_cpu,
         settings=settings,
         details=details,
-        total=credible(details.device_total_bytes) or credible(record.gpu_total_bytes),
-        weights=credible(observed.weights_bytes),
+        total=plausible(details.device_total_bytes) or plausible(record.gpu_total_bytes),
+        weights=plausible(observed.weights_bytes),
         pool=pool,
         request=request,
         longest=longest,
@@ -61,7 +61,7 @@ def _valid(settings: dict[str, Any]) -> dict[str, Any]:
 
 def describe_pool(record: Record, facts: Facts) -> str | None:
     """None if the evidence says nothing of it."""
-    pool, used = credible(facts.pool), credible(record.observed.kv_cache_used_peak_bytes)
+    pool, used = plausible(facts.pool), plausible(record.observed.kv_cache_used_peak_bytes)
     if not facts.accounting.reserves_pool:
         return pool and f"No pool is reserved. The KV cache took {format_bytes(pool)}."
     sentences = []
@@ -74,7 +74,7 @@ def describe_pool(record: Record, facts: Facts) -> str | None:
         )
     if capacity := _capacity(record, facts):
         sentences.append(f"{'It' if pool else 'The reserved KV pool'} holds {capacity}.")
-    peak = credible(record.peak_kv_usage)
+    peak = plausible(record.peak_kv_usage)
     if pool and used and used <= pool:
         sentences.append(f"At the peak, {format_bytes(used)} ({used / pool:.1%}) was in use.")
     elif sentences and peak and peak <= 1:
@@ -84,7 +84,7 @@ def describe_pool(record: Record, facts: Facts) -> str | None:
 
 def _capacity(record: Record, facts: Facts) -> str | None:
     observed, length = record.observed, facts.settings.get("max_model_len")
-    tokens, requests = credible(observed.kv_cache_tokens), credible(observed.max_concurrency)
+    tokens, requests = plausible(observed.kv_cache_tokens), plausible(observed.max_concurrency)
     if length and requests:
         full = f"{requests:,.2f} requests of {length:,}"
         # Logs round the requests to two decimals.
@@ -97,5 +97,5 @@ def _capacity(record: Record, facts: Facts) -> str | None:
     if tokens:
         full = f": {tokens / length:,.2f} requests of {length:,}" if length else ""
         return f"{tokens:,} tokens{full}"
-    blocks = credible(observed.kv_cache_blocks)
+    blocks = plausible(observed.kv_cache_blocks)
     return f"{blocks:,} blocks" if blocks else None

@@ -1,10 +1,10 @@
-"""Searches each adjustment for the smallest change that makes the start fit, and words it."""
+"""Finds the smallest value of each adjustment that makes the start fit, and describes it."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
-from profiler.analysis.diagnose.checks import Trial, would_start
+from profiler.analysis.diagnose.checks import CorrectedModel, would_start
 from profiler.core.diagnosis import Remedy
 from profiler.core.figures import Outcome
 from profiler.engines.base.fixes import (
@@ -22,14 +22,14 @@ _SHORTEST_USEFUL_CONTEXT = 2048
 _POOL_SIZES = ("gpu_memory_utilization", "kv_cache_memory_bytes")
 
 
-def remedies_by_model(trial: Trial) -> Iterator[Remedy]:
-    facts, fixes = trial.facts, trial.model.fixes
+def remedies_by_model(corrected: CorrectedModel) -> Iterator[Remedy]:
+    facts, fixes = corrected.facts, corrected.model.fixes
     context = shorter_context(facts)
 
     def search(adjustment: Adjustment, base: _Changes) -> _Changes | None:
         value = _first(
             adjustment,
-            lambda value: trial.would_start(base | _changes(facts, fixes, adjustment, value)),
+            lambda value: corrected.would_start(base | _changes(facts, fixes, adjustment, value)),
         )
         return None if value is None else base | _changes(facts, fixes, adjustment, value)
 
@@ -39,7 +39,8 @@ def remedies_by_model(trial: Trial) -> Iterator[Remedy]:
         if found is None and needs_more and adjustment.setting != "max_model_len":
             # Once the change lets it get further, the context may be what does not fit.
             pairs = (
-                search(context, {adjustment.setting: value}) for value in _few_of(adjustment, facts)
+                search(context, {adjustment.setting: value})
+                for value in _values_to_pair(adjustment, facts)
             )
             useful = (
                 each for each in pairs if each and each["max_model_len"] >= _SHORTEST_USEFUL_CONTEXT
@@ -58,15 +59,15 @@ def remedies_by_model(trial: Trial) -> Iterator[Remedy]:
 def remedies_by_figures(facts: Facts, fixes: Fixes) -> Iterator[Remedy]:
     for adjustment in fixes.adjustments(facts):
 
-        def verdict(value: Any, setting: str = adjustment.setting) -> bool | None:
+        def check(value: Any, setting: str = adjustment.setting) -> bool | None:
             return would_start(facts, fixes, setting, value)
 
-        if (value := _first(adjustment, verdict)) is not None:
+        if (value := _first(adjustment, check)) is not None:
             yield _remedy(fixes, adjustment, _changes(facts, fixes, adjustment, value), "figures")
         elif facts.outcome is not Outcome.INVALID_SETTINGS and (
-            verdict(adjustment.values[0]) is None
+            check(adjustment.values[0]) is None
             if adjustment.values
-            else adjustment.setting not in facts.settings and verdict(1) is None
+            else adjustment.setting not in facts.settings and check(1) is None
         ):
             yield _direction(facts, fixes, adjustment)
 
@@ -78,7 +79,7 @@ def _first(adjustment: Adjustment, works: Callable[[Any], bool | None]) -> Any:
     return adjustment.values[index] if index < len(adjustment.values) else None
 
 
-def _few_of(adjustment: Adjustment, facts: Facts) -> list[Any]:
+def _values_to_pair(adjustment: Adjustment, facts: Facts) -> list[Any]:
     """The values to pair with a shorter context: of a fine scale, the one that helps it most."""
     values = list(adjustment.values)
     if facts.outcome in LATE_FAILURES:

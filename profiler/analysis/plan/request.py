@@ -19,7 +19,7 @@ SCENARIO = "scenario"
 _MOST_REQUESTS = 10_000
 
 
-class Question(NamedTuple):
+class PlanRequest(NamedTuple):
     request: Request
     """The model, the engine and the settings that the user has fixed. It names no GPU."""
     planner: Planner
@@ -41,14 +41,14 @@ class Question(NamedTuple):
         is_sized = fixed.gpu_memory_utilization or fixed.kv_cache_memory_bytes
         return self.planner.utilization is not None and not is_sized
 
-    def with_settings(self, **changes: object) -> "Question":
+    def with_settings(self, **changes: object) -> "PlanRequest":
         settings = self.request.settings.replace(**changes)
         return self._replace(request=self.request.replace(settings=settings))
 
 
-def ask(
+def read_plan_request(
     request: Request, context: object, concurrency: object, calibration: Calibration
-) -> Question:
+) -> PlanRequest:
     """`context` may be None, for the request's max_model_len or else the model's own."""
     engine = get_engine(request.engine)
     if engine.planner is None:
@@ -73,9 +73,9 @@ def ask(
         raise InputError(
             f"A plan is for one server. Give --concurrency at most {_MOST_REQUESTS:,}."
         )
-    question = Question(request, engine.planner, model, length, requests, calibration)
-    engine.planner.check(question.demand)
-    return question
+    plan_request = PlanRequest(request, engine.planner, model, length, requests, calibration)
+    engine.planner.check(plan_request.demand)
+    return plan_request
 
 
 def engine_of_target(target: str) -> str | None:

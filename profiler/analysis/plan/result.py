@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from profiler.analysis.plan.request import Question
+from profiler.analysis.plan.request import PlanRequest
 from profiler.analysis.plan.rules import RulePick, rule_picks
 from profiler.analysis.plan.search import (
-    Trial,
+    Candidate,
     fit,
     refuse_impossible_layout,
     search,
@@ -23,48 +23,54 @@ _GPUS_IN_A_HOST = 8
 _SHORTEST_USEFUL_CONTEXT = 256
 
 
-class Plan(NamedTuple):
-    question: Question
-    options: Sequence[Trial]
+class PlanResult(NamedTuple):
+    plan_request: PlanRequest
+    options: Sequence[Candidate]
     """Those that fit, cheapest first."""
-    misses: Sequence[Trial]
+    misses: Sequence[Candidate]
     """The near misses, and the obvious candidates that do not fit."""
     rules: Sequence[RulePick]
     remedies: Sequence[str]
 
 
 def make_plan(
-    question: Question, offers: Sequence[Offer], quoted_kv_bytes_per_token: float | None = None
-) -> Plan:
-    refuse_impossible_layout(question, offers)
+    plan_request: PlanRequest,
+    offers: Sequence[Offer],
+    quoted_kv_bytes_per_token: float | None = None,
+) -> PlanResult:
+    refuse_impossible_layout(plan_request, offers)
     offers = sorted(offers, key=lambda each: each.expense)
     cheapest = {_cards(each): each for each in reversed(offers)}
-    tried = {cards: search(question, offer) for cards, offer in cheapest.items()}
+    tried = {cards: search(plan_request, offer) for cards, offer in cheapest.items()}
     options = [
-        trial._replace(offer=offer)
+        candidate._replace(offer=offer)
         for offer in offers
-        if (trial := tried[_cards(offer)]) and trial.fits
+        if (candidate := tried[_cards(offer)]) and candidate.fits
     ]
 
     @cache
-    def explained(offer: Offer) -> Trial:
-        trial = tried.get(_cards(offer)) or fit(question, offer)
-        return _with_advice(question, trial._replace(offer=offer))
+    def explained(offer: Offer) -> Candidate:
+        candidate = tried.get(_cards(offer)) or fit(plan_request, offer)
+        return _with_advice(plan_request, candidate._replace(offer=offer))
 
     misses = {cheapest[cards]: each for cards, each in tried.items() if not (each and each.fits)}
-    told = list(map(explained, _worth_telling(misses, options)))
-    picks = rule_picks(question, offers, explained, quoted_kv_bytes_per_token)
-    easings = (
-        () if options else remedies(question, sorted(misses, key=lambda each: each.expense), told)
+    shown_misses = list(map(explained, _near_misses(misses, options)))
+    picks = rule_picks(plan_request, offers, explained, quoted_kv_bytes_per_token)
+    advice = (
+        ()
+        if options
+        else remedies(plan_request, sorted(misses, key=lambda each: each.expense), shown_misses)
     )
-    return Plan(question, options, told, list(picks), list(easings))
+    return PlanResult(plan_request, options, shown_misses, list(picks), list(advice))
 
 
 def _cards(offer: Offer) -> tuple[Gpu, int]:
     return offer.gpu, offer.gpu_count
 
 
-def _worth_telling(misses: Mapping[Offer, Trial | None], options: Sequence[Trial]) -> list[Offer]:
+def _near_misses(
+    misses: Mapping[Offer, Candidate | None], options: Sequence[Candidate]
+) -> list[Offer]:
     """Of each kind of GPU, the most that costs less than the best option; and what is too slow."""
     limit = options[0].offer.expense if options else None
     cheaper = [each for each in misses if limit is None or each.expense < limit]
@@ -76,61 +82,77 @@ def _worth_telling(misses: Mapping[Offer, Trial | None], options: Sequence[Trial
     return sorted(nearest[:_MOST_MISSES], key=lambda each: each.expense)
 
 
-def _with_advice(question: Question, trial: Trial) -> Trial:
-    fuller = with_more_of_the_card(question)
-    if trial.fits or trial.prediction is None or trial.headroom_bytes > 0 or fuller is None:
-        return trial
-    other = fit(fuller, trial.offer)
+def _with_advice(plan_request: PlanRequest, candidate: Candidate) -> Candidate:
+    higher = with_higher_utilization(plan_request)
+    if (
+        candidate.fits
+        or candidate.prediction is None
+        or candidate.headroom_bytes > 0
+        or higher is None
+    ):
+        return candidate
+    other = fit(higher, candidate.offer)
     flag = f"--gpu-memory-utilization {HIGHER_UTILIZATION}"
     if other.fits:
-        return trial._replace(objection=f"{trial.objection} With {flag} it fits.", fits_with=flag)
-    if other.longest_context > trial.longest_context and other.headroom_bytes < 0:
+        return candidate._replace(
+            why_not=f"{candidate.why_not} With {flag} it fits.", fits_with=flag
+        )
+    if other.longest_context > candidate.longest_context and other.headroom_bytes < 0:
         more = f"With {flag}, {other.longest_context:,} and {other.expected_context:,}."
-        if not trial.expected_context:
-            more = f"With {flag}: {other.objection}"
-        return trial._replace(objection=f"{trial.objection} {more}")
-    return trial
+        if not candidate.expected_context:
+            more = f"With {flag}: {other.why_not}"
+        return candidate._replace(why_not=f"{candidate.why_not} {more}")
+    return candidate
 
 
-def with_more_of_the_card(question: Question) -> Question | None:
-    if not question.leaves_utilization_open:
+def with_higher_utilization(plan_request: PlanRequest) -> PlanRequest | None:
+    if not plan_request.leaves_utilization_open:
         return None
-    return question.with_settings(gpu_memory_utilization=HIGHER_UTILIZATION)
+    return plan_request.with_settings(gpu_memory_utilization=HIGHER_UTILIZATION)
 
 
-def remedies(question: Question, offers: Sequence[Offer], misses: Sequence[Trial]) -> Iterator[str]:
+def remedies(
+    plan_request: PlanRequest, offers: Sequence[Offer], misses: Sequence[Candidate]
+) -> Iterator[str]:
     """Each is checked by the model. `offers` are cheapest first, and `misses` are the nearest."""
     found: set[str] = set()
-    for flags, eased in _easings(question, offers):
-        is_news = not any(each in flags for each in found)
-        if is_news and (trial := _first_fit(eased, offers)):
+    for flags, relaxed in _relaxations(plan_request, offers):
+        is_new = not any(each in flags for each in found)
+        if is_new and (candidate := _first_fit(relaxed, offers)):
             found.add(flags)
-            yield f"With {flags}, it fits {trial.offer.title}."
-    if trial := _first_fit(question, list(_larger(offers))):
-        hosts = " across several hosts" if trial.offer.gpu_count > _GPUS_IN_A_HOST else ""
-        yield f"It fits {trial.offer.cards}{hosts}."
-    yield from _smaller_questions(question, misses)
+            yield f"With {flags}, it fits {candidate.offer.title}."
+    if candidate := _first_fit(plan_request, list(_larger(offers))):
+        hosts = " across several hosts" if candidate.offer.gpu_count > _GPUS_IN_A_HOST else ""
+        yield f"It fits {candidate.offer.cards}{hosts}."
+    yield from _smaller_demands(plan_request, misses)
 
 
-def _first_fit(question: Question, offers: Sequence[Offer]) -> Trial | None:
+def _first_fit(plan_request: PlanRequest, offers: Sequence[Offer]) -> Candidate | None:
     return next(
-        (trial for offer in offers if (trial := search(question, offer)) and trial.fits), None
+        (
+            candidate
+            for offer in offers
+            if (candidate := search(plan_request, offer)) and candidate.fits
+        ),
+        None,
     )
 
 
-def _easings(question: Question, offers: Sequence[Offer]) -> Iterator[tuple[str, Question]]:
-    if fuller := with_more_of_the_card(question):
-        yield f"--gpu-memory-utilization {HIGHER_UTILIZATION}", fuller
-    if question.request.settings.dtype is None and any(
-        why_unsupported(question, each.gpu) for each in offers
+def _relaxations(
+    plan_request: PlanRequest, offers: Sequence[Offer]
+) -> Iterator[tuple[str, PlanRequest]]:
+    if higher := with_higher_utilization(plan_request):
+        yield f"--gpu-memory-utilization {HIGHER_UTILIZATION}", higher
+    if plan_request.request.settings.dtype is None and any(
+        why_unsupported(plan_request, each.gpu) for each in offers
     ):
-        yield "--dtype float16", question.with_settings(dtype="float16")
-    if not question.allows_fp8_kv:
-        yield "--allow-fp8-kv", question._replace(allows_fp8_kv=True)
-    if not question.allows_quantized:
-        yield "--allow-quantized", question._replace(allows_quantized=True)
-    if not (question.allows_fp8_kv or question.allows_quantized):
-        both = question._replace(allows_fp8_kv=True, allows_quantized=True)
+        yield "--dtype float16", plan_request.with_settings(dtype="float16")
+    if not plan_request.allows_fp8_kv:
+        yield "--allow-fp8-kv", plan_request._replace(allows_fp8_kv=True)
+    if not plan_request.allows_quantized:
+        yield "--allow-quantized", plan_request._replace(allows_quantized=True)
+    if not (plan_request.allows_fp8_kv or plan_request.allows_quantized):
+        both = plan_request._replace(allows_fp8_kv=True, allows_quantized=True)
         yield "--allow-fp8-kv --allow-quantized", both
 
 
@@ -142,7 +164,7 @@ def _larger(offers: Sequence[Offer]) -> Iterator[Offer]:
         count *= 2
 
 
-def _smaller_questions(question: Question, misses: Sequence[Trial]) -> Iterator[str]:
+def _smaller_demands(plan_request: PlanRequest, misses: Sequence[Candidate]) -> Iterator[str]:
     fastest = max(misses, key=lambda each: each.bounds.max_tokens_per_s or 0)
     if speed := fastest.bounds.max_tokens_per_s:
         yield f"The fastest that fits is {fastest.offer.title}, with at most {speed:,.1f} tokens/s."
@@ -150,20 +172,20 @@ def _smaller_questions(question: Question, misses: Sequence[Trial]) -> Iterator[
     best = max(misses, key=lambda each: (each.requests, each.offer.marketed_bytes))
     guesses = {"concurrency": int(best.requests), "context": best.longest_context}
     for name, guess in guesses.items():
-        if value := _largest_that_fits(question, best.offer, name, guess):
+        if value := _largest_that_fits(plan_request, best.offer, name, guess):
             yield f"With --{name} {value}, it fits {best.offer.title}."
 
 
-def _largest_that_fits(question: Question, offer: Offer, name: str, guess: int) -> int:
+def _largest_that_fits(plan_request: PlanRequest, offer: Offer, name: str, guess: int) -> int:
     """The guess is from the pool as it was, which a smaller batch or context may enlarge."""
 
     def fails(value: int) -> bool:
         changes: dict[str, Any] = {name: value}
-        trial = search(question._replace(**changes), offer)
-        return not (trial and trial.fits)
+        candidate = search(plan_request._replace(**changes), offer)
+        return not (candidate and candidate.fits)
 
     if guess and not fails(guess):
         return guess
     least = _SHORTEST_USEFUL_CONTEXT if name == "context" else 1
-    values = range(least, getattr(question, name), least)
+    values = range(least, getattr(plan_request, name), least)
     return values[bisect_left(values, True, key=fails) - 1] if values and not fails(least) else 0

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from profiler.analysis.plan.request import Question
-from profiler.analysis.plan.search import Trial
+from profiler.analysis.plan.request import PlanRequest
+from profiler.analysis.plan.search import Candidate
 from profiler.core.errors import InputError
 from profiler.core.value_types import DEFAULT_ENGINE
 from profiler.estimate.prediction import estimate_of
@@ -20,21 +20,21 @@ _MOST_USUAL_CARDS = 8
 class RulePick(NamedTuple):
     rule: str
     size_bytes: int
-    trial: Trial | None
+    candidate: Candidate | None
     """None if no machine on offer is that large."""
 
 
 def rule_picks(
-    question: Question,
+    plan_request: PlanRequest,
     offers: Sequence[Offer],
-    fit: Callable[[Offer], Trial],
+    fit: Callable[[Offer], Candidate],
     kv_bytes_per_token: float | None,
 ) -> Iterator[RulePick]:
     """`offers` are cheapest first. `kv_bytes_per_token` is a quoted figure, in place of ours."""
-    settings = question.request.settings.replace(
-        max_model_len=question.context, tensor_parallel_size=None, pipeline_parallel_size=None
+    settings = plan_request.request.settings.replace(
+        max_model_len=plan_request.context, tensor_parallel_size=None, pipeline_parallel_size=None
     )
-    request = question.request.replace(
+    request = plan_request.request.replace(
         gpu=_USUAL_CARD,
         engine=DEFAULT_ENGINE,
         engine_version=None,
@@ -42,12 +42,12 @@ def rule_picks(
         extra_args=(),
     )
     try:
-        need = estimate_of(request, calibration=question.calibration).need
+        need = estimate_of(request, calibration=plan_request.calibration).need
     except InputError:
         return
     if need is None:
         return
-    tokens = question.context * question.concurrency
+    tokens = plan_request.context * plan_request.concurrency
     kv_bytes = (kv_bytes_per_token or need.kv_bytes_per_token) * tokens
     sizes = {
         "parameters × 1.2": parameter_rule(need.parameters, need.bits),
@@ -55,7 +55,8 @@ def rule_picks(
     }
     for rule, size in sizes.items():
         large = (
-            [each for each in group if each.marketed_bytes >= size] for group in _readings(offers)
+            [each for each in group if each.marketed_bytes >= size]
+            for group in _interpretations(offers)
         )
         picks = dict.fromkeys(group[0] for group in large if group)
         yield from [RulePick(rule, size, fit(each)) for each in picks] or [
@@ -63,7 +64,7 @@ def rule_picks(
         ]
 
 
-def _readings(offers: Sequence[Offer]) -> list[Sequence[Offer]]:
+def _interpretations(offers: Sequence[Offer]) -> list[Sequence[Offer]]:
     """The cheapest of all. For renters, also the cheapest with A100s, and the fewest A100s."""
     rented_a100s = [each for each in offers if each.instance and each.gpu.name.startswith("A100")]
     counts = (2**power for power in range(_MOST_USUAL_CARDS.bit_length()))

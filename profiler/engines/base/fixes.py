@@ -15,9 +15,9 @@ POOL_FAILURES = (Outcome.KV_CACHE_TOO_SMALL, Outcome.NO_MEMORY_FOR_CACHE)
 LATE_FAILURES = (Outcome.OOM_GRAPH_CAPTURE, Outcome.OOM_WARMUP, Outcome.OOM_SERVING)
 """Those that come with the pool in place."""
 
-_LEAST_TENANT_BYTES = GIB // 2
-_LEAST_CUSHION_BYTES = GIB // 2
-_CUSHION_SHARE = 0.04
+_LEAST_OTHER_PROCESS_BYTES = GIB // 2
+_LEAST_MARGIN_BYTES = GIB // 2
+_MARGIN_SHARE = 0.04
 _LOWEST_PERCENT = 10
 _MOST_RANKS = 16
 _AMPERE = 8.0
@@ -74,13 +74,13 @@ class Facts(NamedTuple):
         if not self.total or free is None or not (own or self.details.budget_bytes is not None):
             return 0
         taken = self.total - free - own
-        return taken if taken > _LEAST_TENANT_BYTES else 0
+        return taken if taken > _LEAST_OTHER_PROCESS_BYTES else 0
 
     @property
-    def cushion(self) -> int:
+    def safety_margin(self) -> int:
         """The room to make after a failed allocation, which is seldom the last one to come."""
-        share = round(_CUSHION_SHARE * (self.total or 0))
-        return max(_LEAST_CUSHION_BYTES, share, 2 * (self.details.allocation_bytes or 0))
+        share = round(_MARGIN_SHARE * (self.total or 0))
+        return max(_LEAST_MARGIN_BYTES, share, 2 * (self.details.allocation_bytes or 0))
 
 
 class Adjustment(NamedTuple):

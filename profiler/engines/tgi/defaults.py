@@ -24,7 +24,7 @@ _TERAFLOPS = {"L4": 121, "L40S": 363, "A10G": 125, "A100": 312, "H100 SXM": 900}
 """The cards that the launcher knows."""
 
 
-class Start(NamedTuple):
+class Resolved(NamedTuple):
     version: str
     shards: int
     fraction: float
@@ -55,7 +55,7 @@ def is_at_least(version: str, other: str) -> bool:
     return Version(Version(version).base_version) >= Version(other)
 
 
-def resolve(request: Request, model: Architecture, gpu: Gpu) -> Start:
+def resolve(request: Request, model: Architecture, gpu: Gpu) -> Resolved:
     """Raises InputError for a setting that has no meaning in TGI."""
     asked, version = request.settings, request.engine_version or NEWEST_RELEASE
     options = given_options(request.extra_args, request.env)
@@ -78,7 +78,7 @@ def resolve(request: Request, model: Architecture, gpu: Gpu) -> Start:
     has_no_graphs = asked.cudagraph_mode == "NONE" or asked.enforce_eager
     is_ungraphable = (asked.quantization or "").startswith(("bitsandbytes", "exl2"))
     graph_sizes = asked.cudagraph_capture_sizes or (() if is_ungraphable else _GRAPH_SIZES)
-    return Start(
+    return Resolved(
         version=version,
         shards=asked.tensor_parallel_size or 1,
         fraction=asked.gpu_memory_utilization or 1.0,
@@ -113,7 +113,7 @@ def mlp_width(model: Architecture) -> int:
     return max(widths, default=0)
 
 
-def refusal(start: Start, model: Architecture) -> str | None:
+def refusal(start: Resolved, model: Architecture) -> str | None:
     """Why TGI would not accept these settings."""
     heads, kv_heads, _ = cached_heads(model)
     total, prompt, prefill = start.total_tokens, start.input_tokens, start.prefill_tokens

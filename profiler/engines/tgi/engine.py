@@ -59,6 +59,6 @@ class Tgi(Engine):
         return any("text-generation-launcher" in word for word in words)
 
     def parse_command(self, words: Sequence[str]) -> CommandLine:
-        from profiler.engines.tgi.flags import respelled
+        from profiler.engines.tgi.flags import with_setting_names
 
-        return super().parse_command(respelled(words))
+        return super().parse_command(with_setting_names(words))

@@ -131,7 +131,7 @@ def _refuse(cause: str) -> NoReturn:
     raise InputError(f"{cause.strip()} Change or remove the setting.")
 
 
-def respelled(words: Sequence[str]) -> list[str]:
+def with_setting_names(words: Sequence[str]) -> list[str]:
     """TGI's flags under the names of our settings. Other words stay as they are."""
     split: list[str] = []
     for word in words:

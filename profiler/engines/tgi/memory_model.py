@@ -23,8 +23,8 @@ from profiler.engines.base.model import (
 )
 from profiler.engines.tgi.defaults import cached_heads, refusal, resolve
 from profiler.engines.tgi.flags import with_every_setting
-from profiler.engines.tgi.uncertainty import doubts_about, refuse_what_is_not_modelled
-from profiler.engines.tgi.warmup import ELEMENT_BYTES, ON_LINE_SCHEMES, Shard, weights_bytes
+from profiler.engines.tgi.uncertainty import omissions_of, refuse_what_is_not_modelled
+from profiler.engines.tgi.warmup import ELEMENT_BYTES, ONLINE_SCHEMES, Shard, weights_bytes
 from profiler.hardware import Gpu
 
 if TYPE_CHECKING:
@@ -57,8 +57,8 @@ class TgiModel(MemoryModel):
         assert gpu is not None
         refuse_what_is_not_modelled(request, model)
         start = resolve(request, model, gpu)
-        on_line = ON_LINE_SCHEMES.get(request.settings.quantization or "")
-        weights = weights_bytes(model, start.shards, on_line)
+        online = ONLINE_SCHEMES.get(request.settings.quantization or "")
+        weights = weights_bytes(model, start.shards, online)
         # The CUDA context is the same under any engine, so vLLM's measurements serve.
         setup = Setup("0.19.0", "snapshot", gpu.name, gpu.compute_capability)
         outside = calibration.value("context_bytes", setup) + _NCCL_BYTES * (start.shards > 1)
@@ -75,7 +75,7 @@ class TgiModel(MemoryModel):
         )
         if bare.reason:
             return Estimate(bare)
-        stored = model.quantization.weight_bits if model.quantization else on_line and on_line.bits
+        stored = model.quantization.weight_bits if model.quantization else online and online.bits
         need = _need(shard, stored or 8 * ELEMENT_BYTES)
         prediction = _predict(bare, request, shard, gpu)
         size, longest = start.block_size, prediction.longest_context or 0
@@ -90,11 +90,11 @@ class TgiModel(MemoryModel):
 
 
 def _predict(bare: Prediction, request: Request, shard: Shard, gpu: Gpu) -> Prediction:
-    outcome, reason = shard.verdict()
-    figures, doubts = _figures(shard), list(doubts_about(request, shard))
+    outcome, reason = shard.outcome()
+    figures, omissions = _figures(shard), list(omissions_of(request, shard))
     margins = {name: share * figures[name] for name, share in _RELATIVE_MARGINS.items()}
     either_way = sum(margins.values()) - margins["cuda_graph_bytes"]
-    unseen = sum(each.extra_bytes for each in doubts)
+    unseen = sum(each.extra_bytes for each in omissions)
     worst, best = (
         shard._replace(non_torch_bytes=shard.non_torch_bytes + round(extra))
         for extra in (either_way + unseen, -either_way - gpu.total_spread_bytes)
@@ -111,12 +111,12 @@ def _predict(bare: Prediction, request: Request, shard: Shard, gpu: Gpu) -> Pred
         # An idle server has given back the warm-up's peak.
         idle = peak - figures["activation_bytes"] - round(either_way + unseen)
         interval["device_peak_bytes"] = max(idle, 0), min(peak + GIB, gpu.total_bytes)
-    warnings = [*shard.model.warnings, *(each.message for each in doubts)]
-    risks = [Risk(each.risk, each.message) for each in doubts if each.risk]
-    if outcome is Outcome.OK and worst.verdict()[0] is not Outcome.OK:
+    warnings = [*shard.model.warnings, *(each.message for each in omissions)]
+    risks = [Risk(each.risk, each.message) for each in omissions if each.risk]
+    if outcome is Outcome.OK and worst.outcome()[0] is not Outcome.OK:
         warnings.append("At the low end of the interval, it does not start.")
         risks.append(Risk(RiskKind.MAY_NOT_START, warnings[-1]))
-    elif outcome is not Outcome.OK and best.verdict()[0] is Outcome.OK:
+    elif outcome is not Outcome.OK and best.outcome()[0] is Outcome.OK:
         warnings.append("At the high end of the interval, it would start.")
     rank = figures | {"kv_block_bytes": shard.block_bytes}
     return replace(
@@ -141,7 +141,7 @@ def _figures(shard: Shard) -> dict[str, Any]:
         "cuda_graph_bytes": shard.graph_bytes,
         "kv_bytes_per_token": prod(shard.token_factors),
     }
-    if shard.verdict()[0] in (Outcome.OOM_LOAD, Outcome.OOM_PROFILE):
+    if shard.outcome()[0] in (Outcome.OOM_LOAD, Outcome.OOM_PROFILE):
         return figures
     peak = shard.used_bytes + shard.room.pool + shard.graph_bytes
     return (
@@ -158,15 +158,15 @@ def _longest_context(shard: Shard) -> int | None:
     """A longer context makes for a larger warm-up, so the pool's size alone does not tell."""
     lengths = range(2, max(shard.model.max_model_len, shard.context) + 1)
     fitting = bisect_left(
-        lengths, True, key=lambda length: shard.with_context(length).verdict()[0] is not Outcome.OK
+        lengths, True, key=lambda length: shard.with_context(length).outcome()[0] is not Outcome.OK
     )
-    own = shard.context if shard.verdict()[0] is Outcome.OK else 0
+    own = shard.context if shard.outcome()[0] is Outcome.OK else 0
     return max(lengths[fitting - 1] if fitting else 0, own) or None
 
 
 def _settings(shard: Shard) -> dict[str, Any]:
     start = shard.start
-    has_context = start.total_tokens or shard.verdict()[0] is Outcome.OK
+    has_context = start.total_tokens or shard.outcome()[0] is Outcome.OK
     return ({"max_model_len": shard.context} if has_context else {}) | {
         "max_num_batched_tokens": start.prefill_tokens,
         "gpu_memory_utilization": start.fraction,

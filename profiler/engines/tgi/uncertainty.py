@@ -14,14 +14,14 @@ from profiler.core.request import Request
 from profiler.core.units import GIB
 from profiler.engines.tgi.defaults import NEWEST_RELEASE, OLDEST_RELEASE, is_at_least
 from profiler.engines.tgi.flags import given_options
-from profiler.engines.tgi.warmup import ON_LINE_SCHEMES, Shard
+from profiler.engines.tgi.warmup import ONLINE_SCHEMES, Shard
 
 _UNSEEN_BYTES = 2 * GIB
 """Published starts have had less room than the source accounts for, by up to about this much."""
 _VISION_BYTES = 2 * GIB
-_FOREIGN_CODE_SHARE = 0.1
+_TRANSFORMERS_CODE_SHARE = 0.1
 _UNKNOWN_FLAG_SHARE = 0.05
-_HUNGRY_FLAG_SHARE = 0.3
+_LEFT_OUT_FLAG_SHARE = 0.3
 _WITHOUT_FLASH_ATTENTION = ("opt", "bloom", "mpt")
 _OWN_CODE_SINCE = {
     "2.0": "llama mistral mixtral qwen2 gemma phi phi3 cohere starcoder2 gpt_bigcode gpt_neox "
@@ -33,7 +33,7 @@ _OWN_CODE_SINCE = {
 }
 _RUNS_TRANSFORMERS_CODE = "3.1"
 _CHECKPOINT_METHODS = ("awq", "gptq", "marlin", "fp8", "compressed-tensors", "exl2")
-_HUNGRY_FLAGS = ("--speculate", "--lora-adapters")
+_LEFT_OUT_FLAGS = ("--speculate", "--lora-adapters")
 _HARMLESS_FLAG = (
     r"--(max-input-(tokens|length)|enable-prefill-logprobs|sharded|max-batch-total-tokens"
     r"|max-(concurrent-requests|waiting-tokens|client-batch-size|best-of|stop-sequences)"
@@ -67,9 +67,9 @@ def refuse_what_is_not_modelled(request: Request, model: Architecture) -> None:
         )
     if stored and stored not in _CHECKPOINT_METHODS:
         raise InputError(f"A {stored} checkpoint is not modelled for TGI. Try --engine vllm.")
-    if asked and not stored and asked not in ON_LINE_SCHEMES:
+    if asked and not stored and asked not in ONLINE_SCHEMES:
         raise InputError(f"{asked} needs a checkpoint that was quantized with it. Or use eetq.")
-    if asked in ON_LINE_SCHEMES and stored not in (None, asked):
+    if asked in ONLINE_SCHEMES and stored not in (None, asked):
         raise InputError(f"The checkpoint is quantized with {stored}. Leave out --quantize.")
 
 
@@ -80,7 +80,7 @@ def _has_own_code(model: Architecture, version: str) -> bool:
     return any(model.model_type in types for types in known)
 
 
-def doubts_about(request: Request, shard: Shard) -> Iterator[Omission]:
+def omissions_of(request: Request, shard: Shard) -> Iterator[Omission]:
     model, start, budget = shard.model, shard.start, shard.budget_bytes
     yield Omission(
         _UNSEEN_BYTES,
@@ -97,7 +97,7 @@ def doubts_about(request: Request, shard: Shard) -> Iterator[Omission]:
         yield Omission(_VISION_BYTES, "The vision encoder's part in the warm-up is not modelled.")
     if not (model.is_exact and _has_own_code(model, start.version)):
         yield Omission(
-            _FOREIGN_CODE_SHARE * budget,
+            _TRANSFORMERS_CODE_SHARE * budget,
             f"kvscope knows of no code in TGI for {model.name}. It is taken to run through "
             "Transformers with a KV pool, and may not run at all.",
         )
@@ -106,11 +106,11 @@ def doubts_about(request: Request, shard: Shard) -> Iterator[Omission]:
             _UNKNOWN_FLAG_SHARE * budget,
             f"TGI {start.version} is given the rules of the nearest release from 2.2 to 3.3.",
         )
-    variables = (flag for flag in given_options((), request.env) if flag in _HUNGRY_FLAGS)
+    variables = (flag for flag in given_options((), request.env) if flag in _LEFT_OUT_FLAGS)
     for flag in dict.fromkeys([*given_options(request.extra_args, {}), *variables]):
-        if flag in _HUNGRY_FLAGS:
+        if flag in _LEFT_OUT_FLAGS:
             warning = f"{flag} takes memory that is not modelled."
-            yield Omission(_HUNGRY_FLAG_SHARE * budget, warning, RiskKind.UNMODELLED_MEMORY)
+            yield Omission(_LEFT_OUT_FLAG_SHARE * budget, warning, RiskKind.UNMODELLED_MEMORY)
         elif not re.fullmatch(_HARMLESS_FLAG, flag):
             warning = f"{flag} is not modelled, and is taken to change nothing."
             yield Omission(_UNKNOWN_FLAG_SHARE * budget, warning)

@@ -10,11 +10,11 @@ from profiler.core.constants import Factors
 from profiler.core.figures import Outcome
 from profiler.core.units import MIB, format_bytes
 from profiler.engines.base.model import Headroom
-from profiler.engines.tgi.defaults import Start, cached_heads, mlp_width
+from profiler.engines.tgi.defaults import Resolved, cached_heads, mlp_width
 
 ELEMENT_BYTES = 2
 _NF4 = schemes.NF4._replace(scale_bytes=1)
-ON_LINE_SCHEMES = {
+ONLINE_SCHEMES = {
     "eetq": schemes.INT8,
     "fp8": schemes.FP8_PER_TENSOR,
     "bitsandbytes-8bit": schemes.INT8,
@@ -31,7 +31,7 @@ _GRAPH_FIXED_BYTES = 64 * MIB
 _GRAPH_BYTES_PER_LAYER = 200_000
 
 
-def weights_bytes(model: Architecture, shards: int, on_line: Scheme | None) -> int:
+def weights_bytes(model: Architecture, shards: int, online: Scheme | None) -> int:
     tensors = [*model.input_tensors, *model.output_tensors]
     if model.tied_embeddings:  # the head loads the embedding a second time
         tensors.append(model.input_tensors[0])
@@ -39,7 +39,7 @@ def weights_bytes(model: Architecture, shards: int, on_line: Scheme | None) -> i
         tensors += [*tower.layer_tensors * tower.layers, *tower.other_tensors]
 
     def size(tensor: Tensor) -> float:
-        scheme = tensor.scheme or (on_line if tensor.modules else None)
+        scheme = tensor.scheme or (online if tensor.modules else None)
         if scheme is None:
             return tensor.elements(shards) * ELEMENT_BYTES
         per_group = (scheme.scale_bytes or ELEMENT_BYTES) + scheme.zero_points * scheme.bits / 8
@@ -52,7 +52,7 @@ def weights_bytes(model: Architecture, shards: int, on_line: Scheme | None) -> i
 
 class Shard(NamedTuple):
     model: Architecture
-    start: Start
+    start: Resolved
     total_bytes: int
     weights_bytes: int
     non_torch_bytes: int
@@ -159,7 +159,7 @@ class Shard(NamedTuple):
             request=ceil((start.total_tokens or 0) / start.block_size) * self.block_bytes,
         )
 
-    def verdict(self) -> tuple[Outcome, str | None]:
+    def outcome(self) -> tuple[Outcome, str | None]:
         room = self.room
         if room.loaded < 0:
             return Outcome.OOM_LOAD, (

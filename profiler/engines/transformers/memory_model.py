@@ -100,7 +100,7 @@ class TransformersModel(MemoryModel):
             "weights_bytes": _weights_range(model, parameters, weights, version),
             "kv_cache_bytes": _Range(job.batch * sequence, job.batch * sequence),
         } | ({"activation_bytes": _Range(activation.low, activation.high)} if activation else {})
-        outcome, cause = _verdict(ranges, job, gpu, settings.gpu_memory_utilization)
+        outcome, cause = _outcome(ranges, job, gpu, settings.gpu_memory_utilization)
         prediction = replace(
             head,
             outcome=outcome,
@@ -147,7 +147,7 @@ def _weights_range(model: Architecture, parameters: int, weights: int, version: 
     return _Range(parameters, weights + _BUFFER_SLACK_BYTES + masks)
 
 
-def _verdict(
+def _outcome(
     ranges: dict[str, _Range], job: Job, gpu: Gpu | None, utilization: float | None
 ) -> tuple[Outcome | None, str | None]:
     """None unless the ends of the ranges agree."""

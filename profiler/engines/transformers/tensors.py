@@ -24,7 +24,7 @@ _TABLE_BYTES = 4 * (16 + 256 + 1)
 """Each 4-bit matrix has a code table for its weights, one for its scales, and their offset."""
 _UNFUSED_ATTENTION = frozenset({"bloom", "falcon", "gemma2", "mpt"})
 """These may write out every attention score, which is not modelled."""
-_DOUBT = 2
+_ERROR_FACTOR = 2
 """Families differ in how many copies they keep alive."""
 _HIDDEN_COPIES = 5
 """The embeddings, the layer's input, the residual, its norm, and one result."""
@@ -128,13 +128,15 @@ def activation_of(
         return round(max(surplus + factor * prefill + scores, factor * decode))
 
     if gpu is None:
-        return Activation(peak(1), peak(1 / _DOUBT), peak(_DOUBT), False)
+        return Activation(peak(1), peak(1 / _ERROR_FACTOR), peak(_ERROR_FACTOR), False)
     # Of PyTorch's fused kernels, only those for 16 bits on Ampere or later take grouped heads.
     has_flash = element_bytes == 2 and (gpu.compute_capability or 0) >= _FIRST_WITH_FLASH_ATTENTION
     is_open = last.kv_heads < last.heads and not has_flash
     scores = 3 * 4 * tokens * last.heads * job.prompt if is_open else 0
     least, most = _CUBLAS_WORKSPACE_BYTES
-    return Activation(peak(1) + least, peak(1 / _DOUBT), peak(_DOUBT, scores) + most, is_open)
+    return Activation(
+        peak(1) + least, peak(1 / _ERROR_FACTOR), peak(_ERROR_FACTOR, scores) + most, is_open
+    )
 
 
 def _copied_elements(layer: Attention, job: Job) -> int:

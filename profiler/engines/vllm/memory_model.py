@@ -15,16 +15,16 @@ from profiler.engines.base.model import Accounting, BlockUse, Estimate, MemoryMo
 from profiler.engines.vllm.arguments import REFUSED
 from profiler.engines.vllm.command_line import parse_serve_line, unmodelled
 from profiler.engines.vllm.releases import NEWEST_RELEASE, OLDEST_RELEASE, release_of, traits_of
-from profiler.engines.vllm.sizing.budget import Solution, longest_context, solve
+from profiler.engines.vllm.sizing.budget import Sizing, evaluate, longest_context
 from profiler.engines.vllm.sizing.explanation import explain
 from profiler.engines.vllm.sizing.formulas import (
-    Problem,
     RefusedSettingsError,
-    at_its_kindest,
-    pose,
-    rests_on_assumed_cold_cache,
+    Start,
+    assumes_cold_cache,
+    best_case,
+    build_formulas,
 )
-from profiler.engines.vllm.sizing.uncertainty import doubts_about, intervals
+from profiler.engines.vllm.sizing.uncertainty import intervals, uncertainty_of
 from profiler.engines.vllm.weights import context_limits
 from profiler.hardware import Gpu
 
@@ -50,7 +50,7 @@ class VllmModel(MemoryModel):
         self, request: Request, model: Architecture, gpu: Gpu | None, calibration: Calibration
     ) -> Estimate:
         try:
-            problem = pose(request, model, gpu)
+            start = build_formulas(request, model, gpu)
         except RefusedSettingsError as refusal:
             return Estimate(
                 Prediction(
@@ -62,13 +62,13 @@ class VllmModel(MemoryModel):
                     settings=request.settings.given(),
                 )
             )
-        solution = solve(problem, calibration)
+        sizing = evaluate(start, calibration)
         return Estimate(
-            _prediction(solution, calibration),
-            solution.need(),
-            solution.headroom(),
-            _block_use(problem),
-            partial(explain, solution, calibration),
+            _prediction(sizing, calibration),
+            sizing.need(),
+            sizing.headroom(),
+            _block_use(start),
+            partial(explain, sizing, calibration),
         )
 
     def context_limits(self, request: Request, model: Architecture) -> ContextLimits:
@@ -80,7 +80,7 @@ class VllmModel(MemoryModel):
         self, request: Request, model: Architecture, gpu: Gpu | None, blocks: int
     ) -> int | None:
         with suppress(RefusedSettingsError):
-            return longest_context(pose(request, model, gpu), blocks)
+            return longest_context(build_formulas(request, model, gpu), blocks)
         return None
 
     def has_measured_intervals(self, version: str) -> bool:
@@ -126,50 +126,50 @@ def _refuse_what_is_not_modelled(request: Request) -> None:
             )
 
 
-def _prediction(solution: Solution, calibration: Calibration) -> Prediction:
-    problem, pool = solution.problem, solution.pool
-    resolved = problem.resolved
-    peak = solution.peak(calibration)
-    is_open = peak and (resolved.sampler_is_assumed or rests_on_assumed_cold_cache(problem, peak))
-    best = solve(at_its_kindest(problem), calibration) if is_open else None
-    doubts = doubts_about(solution, best, calibration)
-    by_stage = [solution.stage_figures(index) for index in range(len(solution.stages))]
-    figures = Figures.of(vars(by_stage[solution.limiting]))
+def _prediction(sizing: Sizing, calibration: Calibration) -> Prediction:
+    start, pool = sizing.start, sizing.pool
+    resolved = start.resolved
+    peak = sizing.peak(calibration)
+    is_open = peak and (resolved.sampler_is_assumed or assumes_cold_cache(start, peak))
+    best = evaluate(best_case(start), calibration) if is_open else None
+    uncertainty = uncertainty_of(sizing, best, calibration)
+    by_stage = [sizing.stage_figures(index) for index in range(len(sizing.stages))]
+    figures = Figures.of(vars(by_stage[sizing.limiting]))
     return Prediction(
-        outcome=solution.outcome,
-        reason=solution.reason,
+        outcome=sizing.outcome,
+        reason=sizing.reason,
         predicted=figures,
-        interval=intervals(solution, figures, doubts),
-        longest_context=longest_context(problem, pool.blocks) if pool else None,
-        is_calibrated=doubts.is_calibrated,
+        interval=intervals(sizing, figures, uncertainty),
+        longest_context=longest_context(start, pool.blocks) if pool else None,
+        is_calibrated=uncertainty.is_calibrated,
         engine_version=resolved.version,
         gpu=resolved.gpu.name if resolved.gpu else CPU,
         gpu_total_bytes=resolved.gpu.total_bytes if resolved.gpu else None,
-        settings=_settings(solution),
+        settings=_settings(sizing),
         ranks=tuple(
             replace(stage, rank=stage.rank + shard) if shard else stage
             for stage in by_stage
             for shard in range(resolved.tensor_parallel_size)
         ),
-        warnings=tuple(doubts.warnings),
-        risks=tuple(doubts.risks),
+        warnings=tuple(uncertainty.warnings),
+        risks=tuple(uncertainty.risks),
     )
 
 
-def _settings(solution: Solution) -> dict[str, object]:
-    problem = solution.problem
-    settings = problem.request.settings.given() | problem.resolved.settings()
-    settings["cudagraph_capture_sizes"] = list(problem.resolved.cudagraph_capture_sizes)
-    settings["block_size"] = problem.layout.block_size
-    if solution.pool:
-        settings["max_model_len"] = solution.pool.max_model_len
+def _settings(sizing: Sizing) -> dict[str, object]:
+    start = sizing.start
+    settings = start.request.settings.given() | start.resolved.settings()
+    settings["cudagraph_capture_sizes"] = list(start.resolved.cudagraph_capture_sizes)
+    settings["block_size"] = start.layout.block_size
+    if sizing.pool:
+        settings["max_model_len"] = sizing.pool.max_model_len
     return settings
 
 
-def _block_use(problem: Problem) -> BlockUse:
-    null_block = problem.resolved.traits.fit_leaves_out_null_block
+def _block_use(start: Start) -> BlockUse:
+    null_block = start.resolved.traits.fit_leaves_out_null_block
     return BlockUse(
-        problem.layout.blocks_per_request,
-        lambda blocks: longest_context(problem, blocks + null_block),
-        reserved=not problem.resolved.is_v0,
+        start.layout.blocks_per_request,
+        lambda blocks: longest_context(start, blocks + null_block),
+        reserved=not start.resolved.is_v0,
     )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from profiler.analysis.compare.capacity import capacity_of
 from profiler.analysis.compare.history import History
-from profiler.analysis.compare.pairing import asked_of, identity, release_order
+from profiler.analysis.compare.pairing import asked_of, release_order, run_key
 from profiler.core.figures import LABELS, Outcome
 from profiler.core.record import Record
 from profiler.core.thresholds import CAPACITY
@@ -69,7 +69,7 @@ def swept_axes(runs: Sequence[Run]) -> dict[str, list[Line]]:
         lines: dict[str, Line] = {}
         for asked, tokens in sized:
             others = {key: value for key, value in asked.items() if key != name}
-            line = lines.setdefault(identity(others), Line(others, {}))
+            line = lines.setdefault(run_key(others), Line(others, {}))
             line.tokens.setdefault(show_value(asked.get(name)), []).append(tokens)
         if swept := [line for line in lines.values() if len(line.tokens) > 1]:
             axes[name] = sorted(swept, key=lambda line: line.span[0] / line.span[1])

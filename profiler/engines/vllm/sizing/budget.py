@@ -11,7 +11,7 @@ from profiler.core.settings import AUTO_FIT
 from profiler.core.units import GIB, MIB, format_bytes
 from profiler.engines.base.model import Headroom, Need
 from profiler.engines.vllm.releases import BudgetRule
-from profiler.engines.vllm.sizing.formulas import Problem, StageProblem
+from profiler.engines.vllm.sizing.formulas import StageFormulas, Start
 from profiler.engines.vllm.weights import context_limits
 
 # vLLM's own numbers for an extensible pool, and the driver's mapping granule.
@@ -19,7 +19,7 @@ _MARGIN_FLOOR_BYTES = GIB
 _MARGIN_SHARE_OF_PEAK = 0.75
 _GRANULE_BYTES = 2 * MIB
 _CHECKS_FREE_MEMORY = (BudgetRule.SNAPSHOT, BudgetRule.CONSUMED)
-_BORROWED_CONTEXT_DOUBT = 0.75
+_BORROWED_CONTEXT_ERROR = 0.75
 _OVERHEAD_FIGURES = (
     "activation_bytes",
     "non_torch_bytes",
@@ -29,7 +29,7 @@ _OVERHEAD_FIGURES = (
 
 
 class StageSizing(NamedTuple):
-    problem: StageProblem
+    formulas: StageFormulas
     sizes: Mapping[str, int]
     """The overheads, by figure."""
     budget_bytes: int | None
@@ -41,7 +41,7 @@ class StageSizing(NamedTuple):
     def resident_bytes(self) -> int:
         """On the device before there is a pool or a graph."""
         sizes = self.sizes
-        return self.problem.weights_bytes + sizes["context_bytes"] + sizes["non_torch_bytes"]
+        return self.formulas.weights_bytes + sizes["context_bytes"] + sizes["non_torch_bytes"]
 
 
 class Pool(NamedTuple):
@@ -51,16 +51,16 @@ class Pool(NamedTuple):
     logged_tokens: int
 
 
-def size_stage(problem: Problem, stage: StageProblem, calibration: Calibration) -> StageSizing:
+def size_stage(start: Start, stage: StageFormulas, calibration: Calibration) -> StageSizing:
     sizes = {
-        figure: max(0, *(formula.evaluate(calibration, problem.setup) for formula in formulas))
+        figure: max(0, *(formula.evaluate(calibration, start.setup) for formula in formulas))
         for figure, formulas in stage.overheads.items()
     }
-    return apply_budget(problem, stage, sizes)
+    return apply_budget(start, stage, sizes)
 
 
-def apply_budget(problem: Problem, stage: StageProblem, sizes: Mapping[str, int]) -> StageSizing:
-    resolved, fixed = problem.resolved, problem.request.settings.kv_cache_memory_bytes
+def apply_budget(start: Start, stage: StageFormulas, sizes: Mapping[str, int]) -> StageSizing:
+    resolved, fixed = start.resolved, start.request.settings.kv_cache_memory_bytes
     if fixed is not None or resolved.gpu is None:
         return StageSizing(stage, sizes, None, {}, fixed or 0)
     total = resolved.gpu.total_bytes
@@ -78,19 +78,19 @@ def apply_budget(problem: Problem, stage: StageProblem, sizes: Mapping[str, int]
     return StageSizing(stage, sizes, budget, charges, budget - sum(charges.values()))
 
 
-def pool_bytes(problem: Problem, stage: StageProblem, blocks: int) -> int:
-    if not problem.resolved.is_extensible or not stage.block_bytes:
+def pool_bytes(start: Start, stage: StageFormulas, blocks: int) -> int:
+    if not start.resolved.is_extensible or not stage.block_bytes:
         return blocks * stage.block_bytes
-    segments = problem.layout.segments(stage.weights.layers)
+    segments = start.layout.segments(stage.weights.layers)
     return segments * ceil(blocks * stage.block_bytes / segments / _GRANULE_BYTES) * _GRANULE_BYTES
 
 
-def blocks_within(problem: Problem, stage: StageProblem, available_bytes: int) -> int:
-    if override := problem.request.settings.num_gpu_blocks_override:
+def blocks_within(start: Start, stage: StageFormulas, available_bytes: int) -> int:
+    if override := start.request.settings.num_gpu_blocks_override:
         return override
     room = max(available_bytes, 0)
-    if problem.resolved.is_extensible:
-        whole = problem.layout.segments(stage.weights.layers) * _GRANULE_BYTES
+    if start.resolved.is_extensible:
+        whole = start.layout.segments(stage.weights.layers) * _GRANULE_BYTES
         room -= room % whole
     return room // stage.block_bytes
 
@@ -98,29 +98,27 @@ def blocks_within(problem: Problem, stage: StageProblem, available_bytes: int) -
 def limiting_stage(stages: tuple[StageSizing, ...]) -> int:
     def room(index: int) -> tuple[float, int]:
         stage = stages[index]
-        blocks = stage.available_bytes / (stage.problem.block_bytes or 1e-9)
-        return blocks, -stage.problem.weights_bytes
+        blocks = stage.available_bytes / (stage.formulas.block_bytes or 1e-9)
+        return blocks, -stage.formulas.weights_bytes
 
     return min(range(len(stages)), key=room)
 
 
-def longest_context(problem: Problem, blocks: int) -> int:
+def longest_context(start: Start, blocks: int) -> int:
     """The longest request that a pool of this size, and the model, can take."""
-    resolved = problem.resolved
+    resolved = start.resolved
     usable = blocks - resolved.traits.fit_leaves_out_null_block
-    limit = max(
-        context_limits(problem.model, resolved.version).longest or 0, resolved.max_model_len
-    )
-    if problem.layout.blocks_per_request(limit) <= usable:
+    limit = max(context_limits(start.model, resolved.version).longest or 0, resolved.max_model_len)
+    if start.layout.blocks_per_request(limit) <= usable:
         return limit
-    return bisect_right(range(1, limit + 1), usable, key=problem.layout.blocks_per_request)
+    return bisect_right(range(1, limit + 1), usable, key=start.layout.blocks_per_request)
 
 
-def fill_pool(problem: Problem, blocks: int) -> Pool:
-    layout, resolved = problem.layout, problem.resolved
+def fill_pool(start: Start, blocks: int) -> Pool:
+    layout, resolved = start.layout, start.resolved
     length = resolved.max_model_len
-    if problem.request.settings.max_model_len == AUTO_FIT:
-        length = min(length, longest_context(problem, blocks)) or length
+    if start.request.settings.max_model_len == AUTO_FIT:
+        length = min(length, longest_context(start, blocks)) or length
     if resolved.is_v0 or not resolved.traits.groups_layers:
         concurrency = blocks * layout.block_size / length
     else:
@@ -133,10 +131,10 @@ def fill_pool(problem: Problem, blocks: int) -> Pool:
 
 
 def failure_before_the_pool(
-    problem: Problem, stages: tuple[StageSizing, ...], doubt_bytes: float
+    start: Start, stages: tuple[StageSizing, ...], context_error: float
 ) -> tuple[Outcome, str] | None:
-    """A failure is foretold only if it holds with a context that is smaller by `doubt_bytes`."""
-    resolved = problem.resolved
+    """A failure is predicted only if it holds with a context that is smaller by `context_error`."""
+    resolved = start.resolved
     if resolved.gpu is None:
         return None
     total = resolved.gpu.total_bytes
@@ -144,18 +142,18 @@ def failure_before_the_pool(
         free = total - stage.sizes["context_bytes"]
         wanted = ceil(total * resolved.gpu_memory_utilization)
         is_checked = resolved.budget_rule in _CHECKS_FREE_MEMORY and not resolved.is_extensible
-        if is_checked and wanted > free + doubt_bytes:
+        if is_checked and wanted > free + context_error:
             return Outcome.INSUFFICIENT_FREE_MEMORY, (
                 f"The budget of {format_bytes(wanted)} is above the {format_bytes(free)} that the "
                 "CUDA context leaves free. Lower gpu_memory_utilization."
             )
-        if stage.problem.weights_bytes > free + doubt_bytes:
+        if stage.formulas.weights_bytes > free + context_error:
             return Outcome.OOM_LOAD, (
-                f"The weights take {format_bytes(stage.problem.weights_bytes)} on a GPU that has "
+                f"The weights take {format_bytes(stage.formulas.weights_bytes)} on a GPU that has "
                 f"{format_bytes(free)} free. Use more GPUs or quantized weights."
             )
     peak = max(stage.resident_bytes + stage.sizes["activation_bytes"] for stage in stages)
-    if peak > total + doubt_bytes:
+    if peak > total + context_error:
         return Outcome.OOM_PROFILE, (
             f"The profile run needs {format_bytes(peak)} of {format_bytes(total)}. "
             "Lower max_num_seqs or max_num_batched_tokens, or use more GPUs."
@@ -163,10 +161,8 @@ def failure_before_the_pool(
     return None
 
 
-def failure_of_the_pool(
-    problem: Problem, stage: StageSizing, pool: Pool
-) -> tuple[Outcome, str] | None:
-    resolved = problem.resolved
+def failure_of_the_pool(start: Start, stage: StageSizing, pool: Pool) -> tuple[Outcome, str] | None:
+    resolved = start.resolved
     more = "Raise kv_cache_memory_bytes" if stage.budget_bytes is None else "Use more GPUs"
     if stage.budget_bytes is not None and resolved.gpu_memory_utilization < 0.95:
         more = "Raise gpu_memory_utilization, use more GPUs"
@@ -175,14 +171,14 @@ def failure_of_the_pool(
             f"{format_bytes(stage.available_bytes)} is left for the KV pool. "
             f"{more}, or lower max_num_seqs."
         )
-    needed = problem.layout.blocks_per_request(pool.max_model_len)
+    needed = start.layout.blocks_per_request(pool.max_model_len)
     if needed > pool.blocks - resolved.traits.fit_leaves_out_null_block:
         return Outcome.KV_CACHE_TOO_SMALL, (
             f"One request of {pool.max_model_len:,} tokens needs a KV pool of "
-            f"{format_bytes(needed * stage.problem.block_bytes)}. {more}, or lower max_model_len "
-            f"to {longest_context(problem, pool.blocks):,}."
+            f"{format_bytes(needed * stage.formulas.block_bytes)}. {more}, or lower max_model_len "
+            f"to {longest_context(start, pool.blocks):,}."
         )
-    has_state = any(group.kind.rule == "state" for group in problem.layout.groups)
+    has_state = any(group.kind.rule == "state" for group in start.layout.groups)
     is_checked = (
         resolved.traits.needs_a_state_block_per_request and "FULL" in resolved.cudagraph_mode
     )
@@ -194,8 +190,8 @@ def failure_of_the_pool(
     return None
 
 
-class Solution(NamedTuple):
-    problem: Problem
+class Sizing(NamedTuple):
+    start: Start
     stages: tuple[StageSizing, ...]
     limiting: int
     pool: Pool | None
@@ -209,60 +205,60 @@ class Solution(NamedTuple):
 
     def peak(self, calibration: Calibration) -> Linear | None:
         """The formula that sets the limiting stage's activation; None on a CPU."""
-        stage = self.limiting_stage.problem
+        stage = self.limiting_stage.formulas
         if not stage.overheads:
             return None
-        return stage.largest("activation_bytes", calibration, self.problem.setup)
+        return stage.largest("activation_bytes", calibration, self.start.setup)
 
     def pool_with(self, extra_bytes: float) -> Pool:
         """The pool if the limiting stage had that much more room."""
         stage = self.limiting_stage
         room = stage.available_bytes + round(extra_bytes)
-        return fill_pool(self.problem, blocks_within(self.problem, stage.problem, room))
+        return fill_pool(self.start, blocks_within(self.start, stage.formulas, room))
 
     def device_bytes(self, stage: StageSizing) -> int | None:
         """What NVML shows once torch has cached a full step's activations."""
         if self.pool is None or not stage.sizes:
             return None
         on_top = ("activation_bytes", "cuda_graph_bytes", "warmup_bytes")
-        pool = pool_bytes(self.problem, stage.problem, self.pool.blocks)
+        pool = pool_bytes(self.start, stage.formulas, self.pool.blocks)
         return stage.resident_bytes + pool + sum(stage.sizes.get(name, 0) for name in on_top)
 
     def spare_bytes(self) -> int | None:
         """What stays free on the fullest device; negative if it overflows."""
-        gpu = self.problem.resolved.gpu
+        gpu = self.start.resolved.gpu
         if gpu is None or self.pool is None:
             return None
         return gpu.total_bytes - max(self.device_bytes(stage) or 0 for stage in self.stages)
 
     def headroom(self) -> Headroom:
-        problem, stage, gpu = self.problem, self.limiting_stage, self.problem.resolved.gpu
-        length = self.pool.max_model_len if self.pool else problem.resolved.max_model_len
-        blocks = problem.layout.blocks_per_request(length)
-        blocks += problem.resolved.traits.fit_leaves_out_null_block
-        override = problem.request.settings.num_gpu_blocks_override
+        start, stage, gpu = self.start, self.limiting_stage, self.start.resolved.gpu
+        length = self.pool.max_model_len if self.pool else start.resolved.max_model_len
+        blocks = start.layout.blocks_per_request(length)
+        blocks += start.resolved.traits.fit_leaves_out_null_block
+        override = start.request.settings.num_gpu_blocks_override
         return Headroom(
             loaded=gpu.total_bytes - stage.resident_bytes if gpu else 0,
             activation=stage.sizes.get("activation_bytes", 0),
             spare=self.spare_bytes() or 0,
-            pool=override * stage.problem.block_bytes if override else stage.available_bytes,
-            request=blocks * stage.problem.block_bytes,
+            pool=override * stage.formulas.block_bytes if override else stage.available_bytes,
+            request=blocks * stage.formulas.block_bytes,
         )
 
     def need(self) -> Need:
-        problem = self.problem
-        model, resolved, layout = problem.model, problem.resolved, problem.layout
+        start = self.start
+        model, resolved, layout = start.model, start.resolved, start.layout
         tp = resolved.tensor_parallel_size
         context = self.pool.max_model_len if self.pool else resolved.max_model_len
         blocks = layout.blocks_per_request(context)
         per_rank = [
-            stage.problem.weights_bytes
+            stage.formulas.weights_bytes
             + sum(size for name, size in stage.sizes.items() if name != "cuda_graph_estimate_bytes")
-            + blocks * stage.problem.block_bytes
+            + blocks * stage.formulas.block_bytes
             for stage in self.stages
         ]
-        on_line = {"fp8": 8, "bitsandbytes": 4}.get(problem.request.settings.quantization or "")
-        stored_bits = model.quantization.weight_bits if model.quantization else on_line
+        online = {"fp8": 8, "bitsandbytes": 4}.get(start.request.settings.quantization or "")
+        stored_bits = model.quantization.weight_bits if model.quantization else online
         return Need(
             parameters=model.parameter_count,
             bits=stored_bits or 8 * resolved.element_bytes,
@@ -272,14 +268,14 @@ class Solution(NamedTuple):
         )
 
     def stage_figures(self, index: int) -> RankFigures:
-        problem, stage, pool = self.problem, self.stages[index], self.pool
-        layers, block_bytes = stage.problem.weights.layers, stage.problem.block_bytes
+        start, stage, pool = self.start, self.stages[index], self.pool
+        layers, block_bytes = stage.formulas.weights.layers, stage.formulas.block_bytes
         figures: dict[str, int | float | None] = {
-            "rank": index * problem.resolved.tensor_parallel_size,
-            "weights_bytes": stage.problem.weights_bytes,
-            "parameter_bytes": stage.problem.weights.parameter_bytes,
+            "rank": index * start.resolved.tensor_parallel_size,
+            "weights_bytes": stage.formulas.weights_bytes,
+            "parameter_bytes": stage.formulas.weights.parameter_bytes,
             "budget_bytes": stage.budget_bytes,
-            "kv_bytes_per_token": problem.layout.bytes_per_token(layers),
+            "kv_bytes_per_token": start.layout.bytes_per_token(layers),
             "kv_block_bytes": block_bytes,
             **{name: stage.sizes.get(name) for name in _OVERHEAD_FIGURES},
         }
@@ -290,7 +286,7 @@ class Solution(NamedTuple):
         elif pool is not None:
             used = self._used_blocks(pool)
             figures |= {
-                "kv_cache_bytes": pool_bytes(problem, stage.problem, pool.blocks),
+                "kv_cache_bytes": pool_bytes(start, stage.formulas, pool.blocks),
                 "kv_cache_blocks": pool.blocks,
                 "kv_cache_tokens": pool.logged_tokens,
                 "max_concurrency": pool.concurrency,
@@ -301,58 +297,56 @@ class Solution(NamedTuple):
 
     def _used_blocks(self, pool: Pool) -> int | None:
         """With the longest requests that fit a batch all at their last token."""
-        workload = self.problem.request.workload
+        workload = self.start.request.workload
         if workload is None or self.outcome is not Outcome.OK:
             return None
-        running = sorted(workload.prompt_lengths, reverse=True)[
-            : self.problem.resolved.max_num_seqs
-        ]
+        running = sorted(workload.prompt_lengths, reverse=True)[: self.start.resolved.max_num_seqs]
         # The last token is returned without being cached.
         lengths = [prompt + workload.output_tokens - 1 for prompt in running]
         blocks = {
-            length: self.problem.layout.blocks_while_decoding(length) for length in set(lengths)
+            length: self.start.layout.blocks_while_decoding(length) for length in set(lengths)
         }
         return min(sum(blocks[length] for length in lengths), pool.blocks - 1)
 
 
-def solve(problem: Problem, calibration: Calibration) -> Solution:
-    stages = tuple(size_stage(problem, stage, calibration) for stage in problem.stages)
+def evaluate(start: Start, calibration: Calibration) -> Sizing:
+    stages = tuple(size_stage(start, stage, calibration) for stage in start.stages)
     limiting = limiting_stage(stages)
-    if failure := failure_before_the_pool(problem, stages, _context_doubt(problem, calibration)):
-        heaviest = max(range(len(stages)), key=lambda index: stages[index].problem.weights_bytes)
-        return Solution(problem, stages, heaviest, None, *failure)
-    settings = problem.request.settings
+    if failure := failure_before_the_pool(start, stages, _context_error(start, calibration)):
+        heaviest = max(range(len(stages)), key=lambda index: stages[index].formulas.weights_bytes)
+        return Sizing(start, stages, heaviest, None, *failure)
+    settings = start.request.settings
     is_fixed = settings.kv_cache_memory_bytes or settings.num_gpu_blocks_override
-    if problem.resolved.gpu is None and not is_fixed:
-        return Solution(problem, stages, limiting, None, None)
+    if start.resolved.gpu is None and not is_fixed:
+        return Sizing(start, stages, limiting, None, None)
 
     stage = stages[limiting]
-    pool = fill_pool(problem, blocks_within(problem, stage.problem, stage.available_bytes))
-    started = Solution(problem, stages, limiting, pool, Outcome.OK)
-    failure = failure_of_the_pool(problem, stage, pool) or _overflow(started, calibration)
-    return Solution(problem, stages, limiting, pool, *failure) if failure else started
+    pool = fill_pool(start, blocks_within(start, stage.formulas, stage.available_bytes))
+    started = Sizing(start, stages, limiting, pool, Outcome.OK)
+    failure = failure_of_the_pool(start, stage, pool) or _overflow(started, calibration)
+    return Sizing(start, stages, limiting, pool, *failure) if failure else started
 
 
-def _context_doubt(problem: Problem, calibration: Calibration) -> float:
+def _context_error(start: Start, calibration: Calibration) -> float:
     """A context that was measured on another GPU generation may be several times too large."""
-    formulas = problem.stages[0].overheads.get("context_bytes", ())
-    found = (calibration.nearest(name, problem.setup) for each in formulas for name in each.fitted)
-    return _BORROWED_CONTEXT_DOUBT * sum(
+    formulas = start.stages[0].overheads.get("context_bytes", ())
+    found = (calibration.nearest(name, start.setup) for each in formulas for name in each.fitted)
+    return _BORROWED_CONTEXT_ERROR * sum(
         constant.value
         for constant, _ in filter(None, found)
-        if constant.setup.compute_capability != problem.setup.compute_capability
+        if constant.setup.compute_capability != start.setup.compute_capability
     )
 
 
-def _overflow(solution: Solution, calibration: Calibration) -> tuple[Outcome, str] | None:
+def _overflow(sizing: Sizing, calibration: Calibration) -> tuple[Outcome, str] | None:
     """Graphs and the context lie outside the budget of most releases, and may not fit beside it."""
-    spare, sizes = solution.spare_bytes(), solution.limiting_stage.sizes
-    doubt = calibration.value("transfer_margin.cuda_graph_bytes", solution.problem.setup)
-    doubt = min(doubt, sizes.get("cuda_graph_bytes", 0) / 2)
-    if spare is None or -spare <= doubt + _context_doubt(solution.problem, calibration):
+    spare, sizes = sizing.spare_bytes(), sizing.limiting_stage.sizes
+    margin = calibration.value("transfer_margin.cuda_graph_bytes", sizing.start.setup)
+    margin = min(margin, sizes.get("cuda_graph_bytes", 0) / 2)
+    if spare is None or -spare <= margin + _context_error(sizing.start, calibration):
         return None
     in_capture = 0 < -spare - sizes["activation_bytes"] <= sizes.get("cuda_graph_bytes", 0)
-    is_fixed = solution.limiting_stage.budget_bytes is None
+    is_fixed = sizing.limiting_stage.budget_bytes is None
     return Outcome.OOM_GRAPH_CAPTURE if in_capture else Outcome.OOM_WARMUP, (
         f"With the pool in place the device is {format_bytes(-spare)} short. "
         f"Lower {'kv_cache_memory_bytes' if is_fixed else 'gpu_memory_utilization'}."

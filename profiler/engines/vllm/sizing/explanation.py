@@ -7,7 +7,7 @@ from profiler.core.constants import Calibration, Factors, Linear, Setup
 from profiler.core.figures import LABELS
 from profiler.core.units import counted, format_bytes
 from profiler.engines.base.model import Explanation
-from profiler.engines.vllm.sizing.budget import Solution
+from profiler.engines.vllm.sizing.budget import Sizing
 
 _LABELS = LABELS | {
     "context_bytes": "context",
@@ -17,15 +17,16 @@ _LABELS = LABELS | {
 _Row = list[str]
 
 
-def explain(solution: Solution, calibration: Calibration) -> list[Explanation]:
-    stage, setup = solution.limiting_stage, solution.problem.setup
+def explain(sizing: Sizing, calibration: Calibration) -> list[Explanation]:
+    stage, setup = sizing.limiting_stage, sizing.start.setup
     weights = [
-        [term.label, term.formula, format_bytes(term.bytes)] for term in stage.problem.weights.terms
+        [term.label, term.formula, format_bytes(term.bytes)]
+        for term in stage.formulas.weights.terms
     ]
     overheads = []
     used: dict[str, None] = {}
-    for figure, formulas in stage.problem.overheads.items():
-        largest = stage.problem.largest(figure, calibration, setup)
+    for figure, formulas in stage.formulas.overheads.items():
+        largest = stage.formulas.largest(figure, calibration, setup)
         for formula in formulas:
             label = _LABELS[figure]
             if len(formulas) > 1:
@@ -37,7 +38,7 @@ def explain(solution: Solution, calibration: Calibration) -> list[Explanation]:
     tables = [
         Explanation("Weights", weights),
         Explanation("Overheads", overheads),
-        Explanation("The KV pool", list(_pool_rows(solution))),
+        Explanation("The KV pool", list(_pool_rows(sizing))),
         Explanation("Fitted constants", origins, ("constant", "fitted on")),
     ]
     return [table for table in tables if table.rows]
@@ -66,9 +67,9 @@ def _origin(name: str, calibration: Calibration, setup: Setup) -> _Row:
     return [name, f"{where} ({counted(constant.runs, 'run')})"]
 
 
-def _pool_rows(solution: Solution) -> Iterator[_Row]:
-    problem, stage, pool = solution.problem, solution.limiting_stage, solution.pool
-    resolved, layout, layers = problem.resolved, problem.layout, stage.problem.weights.layers
+def _pool_rows(sizing: Sizing) -> Iterator[_Row]:
+    start, stage, pool = sizing.start, sizing.limiting_stage, sizing.pool
+    resolved, layout, layers = start.resolved, start.layout, stage.formulas.weights.layers
     if stage.budget_bytes is not None and resolved.gpu is not None:
         share = f"{resolved.gpu_memory_utilization:g} × {format_bytes(resolved.gpu.total_bytes)}"
         yield ["budget", share, format_bytes(stage.budget_bytes)]
@@ -78,14 +79,14 @@ def _pool_rows(solution: Solution) -> Iterator[_Row]:
     formula = " + ".join(f"{count} layers × {size:,} B" for size, count in per_token.items())
     yield ["per token", formula, f"{layout.bytes_per_token(layers):,} B"]
     pages = layout.segments(layers)
-    page = f"{stage.problem.block_bytes // max(pages, 1):,} B per {layout.block_size} tokens"
-    yield ["per block", f"{pages} layers in a group × {page}", f"{stage.problem.block_bytes:,} B"]
+    page = f"{stage.formulas.block_bytes // max(pages, 1):,} B per {layout.block_size} tokens"
+    yield ["per block", f"{pages} layers in a group × {page}", f"{stage.formulas.block_bytes:,} B"]
     if pool is None:
         return
     division = (
-        f"{max(stage.available_bytes, 0):,} B ÷ {stage.problem.block_bytes:,} B, rounded down"
+        f"{max(stage.available_bytes, 0):,} B ÷ {stage.formulas.block_bytes:,} B, rounded down"
     )
-    if problem.request.settings.num_gpu_blocks_override:
+    if start.request.settings.num_gpu_blocks_override:
         division = "num_gpu_blocks_override"
     yield [
         "blocks",

@@ -29,7 +29,7 @@ class RefusedSettingsError(Exception):
     """vLLM would not accept these settings. That is a prediction, not a fault of the request."""
 
 
-class StageProblem(NamedTuple):
+class StageFormulas(NamedTuple):
     weights: StageWeights
     block_bytes: int
     overheads: Overheads
@@ -42,16 +42,16 @@ class StageProblem(NamedTuple):
         return max(self.overheads[figure], key=lambda formula: formula.evaluate(calibration, setup))
 
 
-class Problem(NamedTuple):
+class Start(NamedTuple):
     request: Request
     model: Architecture
     resolved: Resolved
     layout: KvLayout
-    stages: tuple[StageProblem, ...]
+    stages: tuple[StageFormulas, ...]
     setup: Setup
 
 
-def pose(request: Request, model: Architecture, gpu: Gpu | None) -> Problem:
+def build_formulas(request: Request, model: Architecture, gpu: Gpu | None) -> Start:
     """Raises RefusedSettingsError, or InputError for what is not modelled."""
     resolved = resolve(request, model, gpu)
     if predates(resolved.version, model):
@@ -72,34 +72,34 @@ def pose(request: Request, model: Architecture, gpu: Gpu | None) -> Problem:
         raise RefusedSettingsError(refusal)
     layout, is_cold = lay_out(model, resolved), request.compile_cache != "warm"
     stages = tuple(
-        StageProblem(
+        StageFormulas(
             weights,
             layout.block_bytes(weights.layers),
             overheads_of(Stage(model, resolved, weights.layers, is_cold)) if gpu else {},
         )
         for weights in stage_weights(model, loading)
     )
-    return Problem(request, model, resolved, layout, stages, _setup(resolved))
+    return Start(request, model, resolved, layout, stages, _setup(resolved))
 
 
-def rests_on_assumed_cold_cache(problem: Problem, formula: Linear) -> bool:
+def assumes_cold_cache(start: Start, formula: Linear) -> bool:
     is_cold_only = any(CONSTANTS[name].needs_cold_cache for name in formula.fitted)
-    return is_cold_only and problem.request.compile_cache is None
+    return is_cold_only and start.request.compile_cache is None
 
 
-def at_its_kindest(problem: Problem) -> Problem:
+def best_case(start: Start) -> Start:
     """The same start, with the lighter case of all that the request leaves open."""
-    resolved = problem.resolved
+    resolved = start.resolved
     if resolved.sampler_is_assumed:
         resolved = resolved._replace(sampler="flashinfer")
-    is_cold = problem.request.compile_cache == "cold"
+    is_cold = start.request.compile_cache == "cold"
     stages = (
         stage._replace(
-            overheads=overheads_of(Stage(problem.model, resolved, stage.weights.layers, is_cold))
+            overheads=overheads_of(Stage(start.model, resolved, stage.weights.layers, is_cold))
         )
-        for stage in problem.stages
+        for stage in start.stages
     )
-    return problem._replace(stages=tuple(stages))
+    return start._replace(stages=tuple(stages))
 
 
 def _setup(resolved: Resolved) -> Setup:

@@ -1,4 +1,4 @@
-"""How far a prediction can be trusted: 90% intervals, and warnings that name each doubt.
+"""How far a prediction can be trusted: 90% intervals, and warnings that say why they are wide.
 
 The measured part of a margin comes from held-out residuals, which `calibrate` stores. The shares
 below are judgement, for what no measurement covers.
@@ -14,7 +14,7 @@ from profiler.engines.base.calibration import FEWEST_MODELS, MARGIN_FIGURES
 from profiler.engines.base.model import FRAGMENTED_SHARE_OF_PEAK
 from profiler.engines.vllm.command_line import unmodelled
 from profiler.engines.vllm.releases import NEWEST_RELEASE, release_of
-from profiler.engines.vllm.sizing.budget import Solution, pool_bytes
+from profiler.engines.vllm.sizing.budget import Sizing, pool_bytes
 
 CALIBRATION_SCENARIO = "gpu-calibrate"
 
@@ -23,13 +23,13 @@ _DOUBLING_DISTANCE = 3.0
 _UNMEASURED_WARMUP_BYTES = GIB // 2
 _UNMEASURED_PEAK_SHARE = 0.3
 _UNKNOWN_FLAG_SHARE = 0.05
-_HUNGRY_FLAG_SHARE = 0.3
+_LEFT_OUT_FLAG_SHARE = 0.3
 _NEWER_RELEASE_SHARE = 0.05
 _GENERIC_LAYOUT_SHARE = 0.25
 
 
 @dataclass
-class Doubts:
+class Uncertainty:
     margins: dict[str, float] = field(default_factory=dict)
     """Either way, by figure."""
     more_room: float = 0
@@ -45,177 +45,183 @@ class Doubts:
         self.warnings.append(message)
 
 
-def doubts_about(solution: Solution, kindest: Solution | None, calibration: Calibration) -> Doubts:
-    """`kindest` is the same start with the lighter case of what the request leaves open."""
-    problem, stage = solution.problem, solution.limiting_stage
-    weights = stage.problem.weights
-    doubts = Doubts(warnings=[*problem.model.warnings, *weights.warnings])
-    if problem.resolved.gpu is not None:
-        _add_measured_margins(doubts, solution, calibration)
-        _add_unmeasured_parts(doubts, solution, calibration)
-    elif solution.outcome is None:
-        doubts.warnings.append(
+def uncertainty_of(sizing: Sizing, best: Sizing | None, calibration: Calibration) -> Uncertainty:
+    """`best` is the same start with the lighter case of what the request leaves open."""
+    start, stage = sizing.start, sizing.limiting_stage
+    weights = stage.formulas.weights
+    uncertainty = Uncertainty(warnings=[*start.model.warnings, *weights.warnings])
+    if start.resolved.gpu is not None:
+        _add_measured_margins(uncertainty, sizing, calibration)
+        _add_unmeasured_parts(uncertainty, sizing, calibration)
+    elif sizing.outcome is None:
+        uncertainty.warnings.append(
             "On a CPU the pool depends on the host's free memory. Give kv_cache_memory_bytes."
         )
-    doubts.margins["weights_bytes"] = weights.uncertainty * weights.total_bytes
+    uncertainty.margins["weights_bytes"] = weights.uncertainty * weights.total_bytes
     if stage.budget_bytes is None:
-        doubts.margins["kv_cache_bytes"] = doubts.more_room = doubts.less_room = 0
+        uncertainty.margins["kv_cache_bytes"] = uncertainty.more_room = uncertainty.less_room = 0
     else:
-        doubts.margins["kv_cache_bytes"] += doubts.margins["weights_bytes"]
-    _add_what_is_not_modelled(doubts, solution)
-    if kindest is not None:
-        _add_what_is_left_open(doubts, solution, kindest)
-    _warn_of_a_close_call(doubts, solution)
-    doubts.warnings = list(dict.fromkeys(doubts.warnings))
-    return doubts
+        uncertainty.margins["kv_cache_bytes"] += uncertainty.margins["weights_bytes"]
+    _add_what_is_not_modelled(uncertainty, sizing)
+    if best is not None:
+        _add_what_is_left_open(uncertainty, sizing, best)
+    _warn_if_borderline(uncertainty, sizing)
+    uncertainty.warnings = list(dict.fromkeys(uncertainty.warnings))
+    return uncertainty
 
 
-def _add_measured_margins(doubts: Doubts, solution: Solution, calibration: Calibration) -> None:
-    setup, stage = solution.problem.setup, solution.limiting_stage
-    (non_torch,) = stage.problem.overheads["non_torch_bytes"]
+def _add_measured_margins(
+    uncertainty: Uncertainty, sizing: Sizing, calibration: Calibration
+) -> None:
+    setup, stage = sizing.start.setup, sizing.limiting_stage
+    (non_torch,) = stage.formulas.overheads["non_torch_bytes"]
     found = [calibration.nearest(name, setup) for name in non_torch.fitted]
     distance = max(each[1] if each else _DOUBLING_DISTANCE for each in found)
-    resolved = solution.problem.resolved
+    resolved = sizing.start.resolved
     is_own_setup = distance <= SAME_SETUP and 1 in (
         resolved.tensor_parallel_size,
         resolved.pipeline_parallel_size,
     )
     models = found[0][0].models if found[0] else 0
-    doubts.is_calibrated = is_own_setup and models >= FEWEST_MODELS
+    uncertainty.is_calibrated = is_own_setup and models >= FEWEST_MODELS
     growth = 1 + min(distance / _DOUBLING_DISTANCE, 1)
     for figure in MARGIN_FIGURES:
         own = calibration.nearest(f"margin.{figure}", setup)
-        if own and own[1] <= SAME_SETUP and doubts.is_calibrated:
-            doubts.margins[figure] = own[0].value
+        if own and own[1] <= SAME_SETUP and uncertainty.is_calibrated:
+            uncertainty.margins[figure] = own[0].value
             continue
         margin = calibration.value(f"transfer_margin.{figure}", setup)
         if setup.layout:
             margin = max(margin, calibration.value(f"parallel_transfer_margin.{figure}", setup))
-        doubts.margins[figure] = growth * margin
-    if "cuda_graph_estimate_bytes" in stage.charges and not doubts.is_calibrated:
-        doubts.margins["kv_cache_bytes"] += doubts.margins["cuda_graph_estimate_bytes"]
+        uncertainty.margins[figure] = growth * margin
+    if "cuda_graph_estimate_bytes" in stage.charges and not uncertainty.is_calibrated:
+        uncertainty.margins["kv_cache_bytes"] += uncertainty.margins["cuda_graph_estimate_bytes"]
     # A batch far larger than any measured has an error in proportion.
     scaled = calibration.value("relative_margin.activation_bytes", setup)
     for figure in ("activation_bytes", "kv_cache_bytes"):
-        doubts.margins[figure] = max(
-            doubts.margins[figure], scaled * stage.sizes["activation_bytes"]
+        uncertainty.margins[figure] = max(
+            uncertainty.margins[figure], scaled * stage.sizes["activation_bytes"]
         )
-    if doubts.is_calibrated or not found[0] or resolved.is_extensible:
+    if uncertainty.is_calibrated or not found[0] or resolved.is_extensible:
         return
     layout = f" with {resolved.tensor_parallel_size * resolved.pipeline_parallel_size} ranks"
     nearest = max(filter(None, found), key=lambda each: each[1])[0].setup
     state = f"has not been calibrated. The nearest set-up is {nearest.version} on {nearest.gpu}"
     if is_own_setup:
         state = f"is calibrated on {counted(models, 'model')} only"
-    doubts.warnings.append(
+    uncertainty.warnings.append(
         f"vLLM {setup.version} on {setup.gpu}{layout if setup.layout else ''} {state}, "
         "so the interval is wider."
     )
 
 
-def _add_unmeasured_parts(doubts: Doubts, solution: Solution, calibration: Calibration) -> None:
-    problem, stage = solution.problem, solution.limiting_stage
-    resolved, margins = problem.resolved, doubts.margins
-    peak_doubt = _UNMEASURED_PEAK_SHARE * stage.sizes["activation_bytes"]
+def _add_unmeasured_parts(
+    uncertainty: Uncertainty, sizing: Sizing, calibration: Calibration
+) -> None:
+    start, stage = sizing.start, sizing.limiting_stage
+    resolved, margins = start.resolved, uncertainty.margins
+    peak_margin = _UNMEASURED_PEAK_SHARE * stage.sizes["activation_bytes"]
     if resolved.gpu is not None:
-        doubts.more_room += resolved.gpu.total_spread_bytes * resolved.gpu_memory_utilization
+        uncertainty.more_room += resolved.gpu.total_spread_bytes * resolved.gpu_memory_utilization
     if resolved.is_extensible:
-        warmup = calibration.nearest("warmup_bytes", problem.setup)
-        if not (warmup and warmup[1] <= SAME_SETUP and doubts.is_calibrated):
-            doubts.is_calibrated = False
-            margins["activation_bytes"] += peak_doubt
-            margins["kv_cache_bytes"] += peak_doubt
+        warmup = calibration.nearest("warmup_bytes", start.setup)
+        if not (warmup and warmup[1] <= SAME_SETUP and uncertainty.is_calibrated):
+            uncertainty.is_calibrated = False
+            margins["activation_bytes"] += peak_margin
+            margins["kv_cache_bytes"] += peak_margin
             graphs = stage.sizes.get("cuda_graph_bytes", 0)
-            doubts.more_room += graphs / 2
-            doubts.less_room += _UNMEASURED_WARMUP_BYTES + (graphs and margins["cuda_graph_bytes"])
-            doubts.warnings.append(
+            uncertainty.more_room += graphs / 2
+            uncertainty.less_room += _UNMEASURED_WARMUP_BYTES + (
+                graphs and margins["cuda_graph_bytes"]
+            )
+            uncertainty.warnings.append(
                 f"These figures are uncalibrated: vLLM {resolved.version} sizes its pool after "
-                f"warm-up, and that has not been calibrated on {problem.setup.gpu}. To "
+                f"warm-up, and that has not been calibrated on {start.setup.gpu}. To "
                 f"calibrate, run scenarios/{CALIBRATION_SCENARIO}.yaml (`kvscope init "
                 f"{CALIBRATION_SCENARIO}`), then `kvscope calibrate`."
             )
-    tower = problem.model.vision
+    tower = start.model.vision
     if tower is not None:
-        peak = stage.problem.largest("activation_bytes", calibration, problem.setup)
+        peak = stage.formulas.largest("activation_bytes", calibration, start.setup)
         if peak.label == "vision encoder" or not tower.tokens_per_item:
-            margins["activation_bytes"] += 2 * peak_doubt
-            margins["kv_cache_bytes"] += 2 * peak_doubt
-            doubts.warnings.append(
+            margins["activation_bytes"] += 2 * peak_margin
+            margins["kv_cache_bytes"] += 2 * peak_margin
+            uncertainty.warnings.append(
                 "The vision encoder may set the peak activation, and its formula is uncalibrated."
             )
 
 
-def _add_what_is_not_modelled(doubts: Doubts, solution: Solution) -> None:
-    problem, stage = solution.problem, solution.limiting_stage
+def _add_what_is_not_modelled(uncertainty: Uncertainty, sizing: Sizing) -> None:
+    start, stage = sizing.start, sizing.limiting_stage
     whole = stage.budget_bytes or 0
-    request = problem.request
+    request = start.request
     for flag, row in unmodelled(request.settings, request.extra_args, request.env).items():
         if row:
             # A draft model has cache layers too, so even a fixed pool holds fewer tokens.
-            doubts.less_room = max(
-                doubts.less_room, _HUNGRY_FLAG_SHARE * (whole or stage.available_bytes)
+            uncertainty.less_room = max(
+                uncertainty.less_room, _LEFT_OUT_FLAG_SHARE * (whole or stage.available_bytes)
             )
-            doubts.add_risk(
+            uncertainty.add_risk(
                 RiskKind.UNMODELLED_MEMORY,
                 f"{flag} takes memory that is not modelled. The figures leave it out, so expect "
                 "the lower part of the interval.",
             )
         else:
-            _widen(doubts, _UNKNOWN_FLAG_SHARE * whole)
-            doubts.warnings.append(f"{flag} is not modelled, and is taken to change nothing.")
-    if release_of(problem.resolved.version).release[:2] > release_of(NEWEST_RELEASE).release[:2]:
-        _widen(doubts, _NEWER_RELEASE_SHARE * (whole or stage.available_bytes))
-        doubts.warnings.append(
-            f"vLLM {problem.resolved.version} is newer than this kvscope, which applies the rules "
+            _widen(uncertainty, _UNKNOWN_FLAG_SHARE * whole)
+            uncertainty.warnings.append(f"{flag} is not modelled, and is taken to change nothing.")
+    if release_of(start.resolved.version).release[:2] > release_of(NEWEST_RELEASE).release[:2]:
+        _widen(uncertainty, _NEWER_RELEASE_SHARE * (whole or stage.available_bytes))
+        uncertainty.warnings.append(
+            f"vLLM {start.resolved.version} is newer than this kvscope, which applies the rules "
             f"of {NEWEST_RELEASE}."
         )
-    if not problem.model.is_exact:
-        _widen(doubts, _GENERIC_LAYOUT_SHARE * max(stage.available_bytes, 0))
+    if not start.model.is_exact:
+        _widen(uncertainty, _GENERIC_LAYOUT_SHARE * max(stage.available_bytes, 0))
 
 
-def _widen(doubts: Doubts, size_bytes: float) -> None:
-    doubts.margins["kv_cache_bytes"] = max(doubts.margins["kv_cache_bytes"], size_bytes)
+def _widen(uncertainty: Uncertainty, size_bytes: float) -> None:
+    uncertainty.margins["kv_cache_bytes"] = max(uncertainty.margins["kv_cache_bytes"], size_bytes)
 
 
-def _add_what_is_left_open(doubts: Doubts, solution: Solution, kindest: Solution) -> None:
-    gain = kindest.limiting_stage.available_bytes - solution.limiting_stage.available_bytes
+def _add_what_is_left_open(uncertainty: Uncertainty, sizing: Sizing, best: Sizing) -> None:
+    gain = best.limiting_stage.available_bytes - sizing.limiting_stage.available_bytes
     if gain <= 0:
         return
-    doubts.less_activation = gain
-    doubts.more_room += gain
+    uncertainty.less_activation = gain
+    uncertainty.more_room += gain
     lighter = "This is a first start. A warm compile cache adds"
-    if solution.problem.resolved.sampler_is_assumed:
+    if sizing.start.resolved.sampler_is_assumed:
         lighter = (
             "This is with PyTorch's sampler. FlashInfer's, which this release takes wherever it is "
             "installed (--env VLLM_USE_FLASHINFER_SAMPLER=1), adds"
         )
     if gain > GIB // 10:
-        doubts.warnings.append(f"{lighter} {format_bytes(gain)} to the pool.")
+        uncertainty.warnings.append(f"{lighter} {format_bytes(gain)} to the pool.")
 
 
-def _warn_of_a_close_call(doubts: Doubts, solution: Solution) -> None:
-    pool, problem = solution.pool, solution.problem
+def _warn_if_borderline(uncertainty: Uncertainty, sizing: Sizing) -> None:
+    pool, start = sizing.pool, sizing.start
     if pool is None:
         return
-    needed = problem.layout.blocks_per_request(pool.max_model_len)
-    margin = doubts.margins["kv_cache_bytes"]
-    if solution.outcome is Outcome.OK:
-        if solution.pool_with(-margin - doubts.less_room).blocks < needed:
-            doubts.add_risk(
+    needed = start.layout.blocks_per_request(pool.max_model_len)
+    margin = uncertainty.margins["kv_cache_bytes"]
+    if sizing.outcome is Outcome.OK:
+        if sizing.pool_with(-margin - uncertainty.less_room).blocks < needed:
+            uncertainty.add_risk(
                 RiskKind.MAY_NOT_START, "At the low end of the interval, one request does not fit."
             )
-        _warn_of_a_tight_warmup(doubts, solution)
-    elif pool.blocks <= needed < solution.pool_with(margin + doubts.more_room).blocks:
-        doubts.warnings.append("At the high end of the interval, it would start.")
+        _warn_of_a_tight_warmup(uncertainty, sizing)
+    elif pool.blocks <= needed < sizing.pool_with(margin + uncertainty.more_room).blocks:
+        uncertainty.warnings.append("At the high end of the interval, it would start.")
 
 
-def _warn_of_a_tight_warmup(doubts: Doubts, solution: Solution) -> None:
-    spare, sizes = solution.spare_bytes(), solution.limiting_stage.sizes
-    if spare is None or solution.problem.resolved.is_extensible:
+def _warn_of_a_tight_warmup(uncertainty: Uncertainty, sizing: Sizing) -> None:
+    spare, sizes = sizing.spare_bytes(), sizing.limiting_stage.sizes
+    if spare is None or sizing.start.resolved.is_extensible:
         return
-    spare -= round(min(doubts.margins["cuda_graph_bytes"], sizes.get("cuda_graph_bytes", 0)))
+    spare -= round(min(uncertainty.margins["cuda_graph_bytes"], sizes.get("cuda_graph_bytes", 0)))
     if spare < FRAGMENTED_SHARE_OF_PEAK * sizes["activation_bytes"]:
-        doubts.add_risk(
+        uncertainty.add_risk(
             RiskKind.TIGHT_WARMUP,
             f"As little as {format_bytes(max(spare, 0))} stays free, and fragmentation can then "
             "fail the warm-up. A smaller pool is safer.",
@@ -223,9 +229,9 @@ def _warn_of_a_tight_warmup(doubts: Doubts, solution: Solution) -> None:
 
 
 def intervals(
-    solution: Solution, figures: Figures, doubts: Doubts
+    sizing: Sizing, figures: Figures, uncertainty: Uncertainty
 ) -> dict[str, tuple[int | float, int | float]]:
-    known, margins = figures.known(), doubts.margins
+    known, margins = figures.known(), uncertainty.margins
     bounds = {
         name: (max(value - round(margin), min(value, 0)), value + round(margin))
         for name, value in known.items()
@@ -233,13 +239,16 @@ def intervals(
     }
     if "activation_bytes" in bounds:
         low, high = bounds["activation_bytes"]
-        bounds["activation_bytes"] = max(low - round(doubts.less_activation), 0), high
+        bounds["activation_bytes"] = max(low - round(uncertainty.less_activation), 0), high
     if "kv_cache_blocks" not in known:
         return bounds
     room = margins["kv_cache_bytes"]
-    ends = solution.pool_with(-room - doubts.less_room), solution.pool_with(room + doubts.more_room)
-    stage = solution.limiting_stage.problem
-    low_bytes, high_bytes = (pool_bytes(solution.problem, stage, end.blocks) for end in ends)
+    ends = (
+        sizing.pool_with(-room - uncertainty.less_room),
+        sizing.pool_with(room + uncertainty.more_room),
+    )
+    stage = sizing.limiting_stage.formulas
+    low_bytes, high_bytes = (pool_bytes(sizing.start, stage, end.blocks) for end in ends)
     bounds |= {
         "kv_cache_bytes": (low_bytes, high_bytes),
         "kv_cache_blocks": (ends[0].blocks, ends[1].blocks),
@@ -249,7 +258,7 @@ def intervals(
             max(ends[1].concurrency, known["max_concurrency"]),
         ),
     }
-    if gpu := solution.problem.resolved.gpu:
+    if gpu := sizing.start.resolved.gpu:
         # No published run has NVML's total, so every part that makes it up counts in full.
         peak = known["device_peak_bytes"]
         spread = round(
