@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 from profiler.analysis.calibrate import Calibrated
 from profiler.analysis.calibrate import calibrate as fit_and_check
-from profiler.analysis.sources import read_sources
+from profiler.analysis.calibrate.dataset import build_dataset
 from profiler.api.arguments import OnMessage, ignore
 from profiler.core.constants import Calibration
 from profiler.core.errors import InputError
 from profiler.core.files import write_atomically
 from profiler.core.units import counted
 from profiler.estimate.calibration_file import calibration_text, is_calibration, load_calibration
+from profiler.records.load import load_measured_starts
 
 
 class CalibrationResult(NamedTuple):
@@ -35,7 +36,7 @@ def calibrate(
             f"Cannot write the calibration to {out}. Give --out a new file, or an earlier "
             "calibration, in a folder that exists."
         )
-    found = read_sources(sources)
+    found = build_dataset(load_measured_starts(sources))
     for reason, count in found.left_out.items():
         on_message(f"Left out {counted(count, 'run')}: {reason}")
     fit = fit_and_check(found.observations, Calibration() if from_scratch else load_calibration())

@@ -6,12 +6,13 @@ import random
 import pytest
 
 from profiler.analysis.calibrate import calibrate
-from profiler.analysis.sources import read_sources
+from profiler.analysis.calibrate.dataset import build_dataset
 from profiler.core.constants import Calibration, Constant, Setup
 from profiler.core.errors import InputError
 from profiler.engines.vllm.sizing.overheads import CONSTANTS
 from profiler.estimate import load_calibration, predict, read_request
 from profiler.estimate.calibration_file import calibration_text
+from profiler.records.load import load_measured_starts
 from profiler.scenario import load_scenario
 from tests.support.cli import ROOT
 from tests.support.vllm_model import start_of
@@ -40,6 +41,10 @@ REQUESTS = [
     }
     for run in load_scenario(ROOT / "scenarios" / "gpu-calibrate.yaml").runs
 ]
+
+
+def read_sources(paths):
+    return build_dataset(load_measured_starts(paths))
 
 
 def planted(seed):
