@@ -115,7 +115,7 @@ def compare(
     versions are compared.
     """
     from profiler.api import reports
-    from profiler.report.comparison import render_gate, verdict_of
+    from profiler.report.comparison import render_gate, verdict_line
 
     if as_json and form and not out:
         raise InputError("--json and --format both print. Give one of them, or add --out FILE.")
@@ -141,6 +141,6 @@ def compare(
     except BrokenPipeError:  # a closed pipe must not turn a failed gate into exit code 0
         discard(sys.stdout)
     if printed is not GateFormat.TABLE:
-        say("\n".join([*gate.damage, verdict_of(gate)]))
+        say("\n".join([*gate.damage, verdict_line(gate)]))
     if not gate.passes:
         raise GateError

@@ -63,15 +63,15 @@ def run(
 
 
 def _print_dry_run(sweep: "Sweep", as_json: bool) -> None:
-    from profiler.report.dry_run import describe_run, preview_notes, preview_sections
+    from profiler.report.dry_run import describe_run, dry_run_notes, dry_run_sections
 
-    for note in preview_notes(sweep.plan):
+    for note in dry_run_notes(sweep.plan):
         say(note)
     if as_json:
         for each in sweep.plan.runs:
             print_json(describe_run(each))
         return
-    sections, commands = preview_sections(sweep.plan)
+    sections, commands = dry_run_sections(sweep.plan)
     print_sections(sections, end="\n")
     print("Commands (each also gets a free port on loopback)")
     for number, command in enumerate(commands, start=1):

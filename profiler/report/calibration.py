@@ -10,9 +10,9 @@ _MOST_SETUPS_NAMED = 3
 
 
 def calibration_sections(result: Calibrated) -> list[Section]:
-    explanation = "held out: each model, predicted by constants fitted on the other models."
+    explanation = "held out: each model is predicted with constants fitted to the other models."
     if not result.held_out:
-        explanation = "Held-out error needs runs of a second model; `after` flatters without it."
+        explanation = "`after` is optimistic. Add runs of a second model to get a held-out error."
     errors = Section(
         "Error: median / 90th percentile",
         header=["figure", "runs", *_STAGES.values()],
@@ -28,8 +28,8 @@ def calibration_sections(result: Calibrated) -> list[Section]:
         text_columns=frozenset({0}),
     )
     undetermined = Section(
-        "Constants that these runs cannot determine; the nearest calibrated value stays",
-        header=["constant", "for", "runs that would"],
+        "These runs cannot determine these constants, so the nearest calibrated value is kept",
+        header=["constant", "for", "runs needed"],
         rows=[[each.name, _some(each.setups), each.needs] for each in result.undetermined],
         text_columns=frozenset({0, 1, 2}),
     )

@@ -28,7 +28,7 @@ CAUSE_LABELS = {
     "unexplained": "unexplained",
 }
 _NOTABLE_SHARE = 0.1
-"""Of the largest cause. The JSON has them all."""
+"""A summary leaves out causes below this share of the largest. The JSON has them all."""
 _MOST_IN_MARKDOWN = 100
 """A comment on GitHub holds 65,536 characters."""
 _LONGEST_NAME = 1000
@@ -39,8 +39,8 @@ def signed(text: str, value: float) -> str:
     return f"{'−' if value < 0 else '+'}{text}"
 
 
-def name_of(asked: Mapping[str, object]) -> str:
-    """It does not depend on the engine's version, or on what else was run."""
+def configuration_name(asked: Mapping[str, object]) -> str:
+    """The name does not depend on the engine's version, or on the other runs."""
     rest = (
         f"{name}={show_value(asked[name], in_full=True)}"
         for name in sorted(asked.keys() - {"model", "engine", "gpu"})
@@ -52,9 +52,9 @@ def headline(comparison: Comparison) -> str:
     base, new = comparison.base, comparison.new
     if base is None or new is None:
         return f"not in the {'base' if base is None else 'new results'}"
-    parts = [*_about_outcomes(comparison, base, new), *_about_capacity(comparison)]
+    parts = [*_describe_outcomes(comparison, base, new), *_describe_capacity(comparison)]
     parts += (
-        _about_figure(each)
+        _describe_figure(each)
         for name, each in comparison.changes.items()
         if name != CAPACITY and each.status is not Status.UNCHANGED
     )
@@ -62,10 +62,10 @@ def headline(comparison: Comparison) -> str:
 
 
 def capacity_change(comparison: Comparison) -> str:
-    return "; ".join(_about_capacity(comparison))
+    return "; ".join(_describe_capacity(comparison))
 
 
-def _about_outcomes(comparison: Comparison, base: Repeats, new: Repeats) -> Iterator[str]:
+def _describe_outcomes(comparison: Comparison, base: Repeats, new: Repeats) -> Iterator[str]:
     old, now = base.typical.outcome, new.typical.outcome
     shares = [(len(side.started), len(side.records)) for side in (base, new)]
     if now is Outcome.SKIPPED:
@@ -81,7 +81,7 @@ def _about_outcomes(comparison: Comparison, base: Repeats, new: Repeats) -> Iter
         yield "{} of {} starts succeeded, and now {} of {}".format(*shares[0], *shares[1])
 
 
-def _about_capacity(comparison: Comparison) -> Iterator[str]:
+def _describe_capacity(comparison: Comparison) -> Iterator[str]:
     capacity, change = comparison.capacity, comparison.token_change
     if capacity is None:
         return
@@ -92,7 +92,7 @@ def _about_capacity(comparison: Comparison) -> Iterator[str]:
     largest = max(map(abs, tokens.values()))
     notable = [cause for cause in tokens if abs(tokens[cause]) > _NOTABLE_SHARE * largest]
     notable.sort(key=lambda cause: -abs(tokens[cause]))
-    if not change:  # causes that cancel are news; a log's rounding is not
+    if not change:  # report causes that cancel out, unless they are a log's rounding
         is_rounding = "unexplained" in notable and len(notable) <= 2
         notable = [] if is_rounding and _is_rounding(comparison, notable) else notable
     causes = ", ".join(_cause(comparison, cause) for cause in notable)
@@ -119,7 +119,7 @@ def _cause(comparison: Comparison, cause: str) -> str:
     return f"{CAUSE_LABELS[cause]} {amount}"
 
 
-def _about_figure(moved: FigureChange) -> str:
+def _describe_figure(moved: FigureChange) -> str:
     label = LABELS[moved.figure]
     if moved.change is None:
         return f"{label} is unknown in the new run"
@@ -133,7 +133,7 @@ def show_difference(difference: Difference) -> str:
 
 
 def remarks_on(comparison: Comparison) -> Iterator[str]:
-    """What a reader needs in order to trust the verdict, or to act on it."""
+    """Yield the details that explain a comparison's status, and any suggested fix."""
     new, capacity = comparison.new, comparison.capacity
     if comparison.differences:
         yield f"Differs in: {'; '.join(map(show_difference, comparison.differences))}."
@@ -144,14 +144,14 @@ def remarks_on(comparison: Comparison) -> Iterator[str]:
             yield f"Try: {failed.diagnosis.remedies[0].text}"
     if comparison.split.tokens.get("unexplained") and comparison.shifts.unknown:
         unknown = ", ".join(CAUSE_LABELS[cause] for cause in comparison.shifts.unknown)
-        yield f"Not shown on both sides, and so part of what is unexplained: {unknown}."
+        yield f"Counted as unexplained, because one side does not report them: {unknown}."
     if capacity and capacity.change and capacity.base and capacity.noise:
-        is_excused = capacity.threshold.allowance(capacity.base) < abs(capacity.change)
-        if is_excused and capacity.status is Status.UNCHANGED:
+        exceeds_threshold = capacity.threshold.allowance(capacity.base) < abs(capacity.change)
+        if exceeds_threshold and capacity.status is Status.UNCHANGED:
             yield f"That is within the noise floor of {capacity.noise:,.0f} tokens."
     sides = filter(None, (comparison.base, new))
     if any(record.was_shared for side in sides for record in side.records):
-        yield "Someone else was using the GPU in one of these runs."
+        yield "Another process was using the GPU in one of these runs."
 
 
 def as_json(comparison: Comparison, fails: bool) -> dict[str, Any]:
@@ -160,7 +160,7 @@ def as_json(comparison: Comparison, fails: bool) -> dict[str, Any]:
     return {
         "status": comparison.status,
         "fails": fails,
-        "name": name_of(asked),
+        "name": configuration_name(asked),
         "model": record.model,
         "gpu": record.gpu,
         "settings": record.settings,
@@ -189,7 +189,7 @@ def _side(side: Repeats | None, capacity: float | None) -> dict[str, Any] | None
     }
 
 
-def verdict_of(gate: Gate) -> str:
+def verdict_line(gate: Gate) -> str:
     counts = Counter(each.status for each in gate.comparisons)
     parts = [f"{counts[status]:,} {status}" for status in Status if counts[status]]
     parts += [f"{len(gate.damage):,} damaged"] if gate.damage else []
@@ -197,7 +197,7 @@ def verdict_of(gate: Gate) -> str:
 
 
 def gate_sections(gate: Gate, most: int | None = None) -> list[Section]:
-    """The worst come first, and `most` of them are shown."""
+    """Show at most `most` comparisons, the worst first."""
     ranks = list(Status)
     ordered = sorted(gate.comparisons, key=lambda each: ranks.index(each.status))[:most]
     numbered = list(enumerate(ordered, start=1))
@@ -208,7 +208,7 @@ def gate_sections(gate: Gate, most: int | None = None) -> list[Section]:
         lines.append("A missing run fails the gate, unless you give --allow-missing.")
     remarks = ((number, text) for number, each in numbered for text in remarks_on(each))
     sections = [
-        Section(verdict_of(gate), lines=[*gate.damage[:most], *lines]),
+        Section(verdict_line(gate), lines=[*gate.damage[:most], *lines]),
         *([_runs(ordered)] if ordered else []),
         _causes(numbered),
         Section("Details", lines=numbered_remarks(remarks)),
@@ -226,8 +226,8 @@ def _runs(comparisons: Sequence[Comparison]) -> Section:
 
     trailing = {side: [tokens(each, side) for each in comparisons] for side in ("base", "new")}
     trailing["status"] = [each.status for each in comparisons]
-    facts = [{**each.subject.asked, "version": each.subject.version} for each in comparisons]
-    section = runs_section("KV capacity, in tokens", facts, trailing)
+    attributes = [{**each.subject.asked, "version": each.subject.version} for each in comparisons]
+    section = runs_section("KV capacity, in tokens", attributes, trailing)
     last = len(section.header) - 1
     return section._replace(text_columns=section.text_columns - {last - 2, last - 1})
 
@@ -266,7 +266,7 @@ def render_gate(gate: Gate, form: GateFormat, width: int = 80) -> bytes:
 
 def _junit(gate: Gate) -> str:
     suite = Element("testsuite", name="kvscope compare")
-    names = [name_of(each.subject.asked) for each in gate.comparisons]
+    names = [configuration_name(each.subject.asked) for each in gate.comparisons]
     counts = Counter(names)
     for name, each in zip(names, gate.comparisons, strict=True):
         _add_case(suite, f"{name} {each.subject.version}" if counts[name] > 1 else name, each, gate)
@@ -298,13 +298,13 @@ def _add_case(suite: Element, name: str, comparison: Comparison, gate: Gate) -> 
 
 
 def _tracked(gate: Gate) -> dict[str, Repeats]:
-    """The new runs that started. A name has no version, so that its chart goes on over upgrades."""
+    """Return the new runs that started, named without a version so that charts span upgrades."""
     started = (each.new for each in gate.comparisons if each.new and each.new.started)
     ordered = sorted(started, key=lambda each: release_order(each.version))
-    return {_bounded(printable(name_of(each.asked))): each for each in ordered}
+    return {_shortened(printable(configuration_name(each.asked))): each for each in ordered}
 
 
-def _bounded(name: str) -> str:
+def _shortened(name: str) -> str:
     if len(name) <= _LONGEST_NAME:
         return name
     return f"{name[:_LONGEST_NAME]} {hashlib.sha256(name.encode()).hexdigest()[:12]}"
@@ -326,7 +326,7 @@ def _bencher(gate: Gate) -> dict[str, object]:
 
 
 def _bigger_is_better(gate: Gate) -> list[object]:
-    """That action takes one direction for a whole file, so it gets capacity alone."""
+    """github-action-benchmark has one direction for a whole file, so it gets only capacity."""
     return [
         {
             "name": name,

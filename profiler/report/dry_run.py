@@ -31,7 +31,7 @@ def describe_run(run: PlannedRun) -> dict[str, Any]:
     }
 
 
-def preview_notes(plan: Plan) -> list[str]:
+def dry_run_notes(plan: Plan) -> list[str]:
     managed = filter(None, (each.choice.environment for each in plan.runs))
     missing = sorted({each.title for each in managed if not each.ready})
     notes = [*plan.notes, *(f"{each} would be installed first." for each in missing)]
@@ -43,10 +43,10 @@ def preview_notes(plan: Plan) -> list[str]:
     return notes
 
 
-def preview_sections(plan: Plan) -> tuple[list[Section], list[str]]:
-    """The tables, and each run's command on one line, so that it can be pasted."""
+def dry_run_sections(plan: Plan) -> tuple[list[Section], list[str]]:
+    """Return the tables, and each run's command on one line so that it can be pasted."""
     runs = [describe_run(run) for run in plan.runs]
-    facts = [
+    attributes = [
         {
             "model": run["model"],
             "engine": f"{run['engine']}-{run['engine_version'] or 'unknown'}",
@@ -65,7 +65,7 @@ def preview_sections(plan: Plan) -> tuple[list[Section], list[str]]:
         ),
         text_columns=frozenset({len(_SHOWN_FIGURES) + 1}),
     )
-    listing = runs_section("Runs", facts, {"id": [run["id"] for run in runs]})
+    listing = runs_section("Runs", attributes, {"id": [run["id"] for run in runs]})
     return [listing, predictions], [shlex.join(run["command"]) for run in runs]
 
 

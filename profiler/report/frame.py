@@ -27,7 +27,7 @@ def relative_error(observed: float | None, predicted: float | None) -> float | N
 
 
 def _every_rank(record: Record) -> list[RankFigures]:
-    """A log may speak for a stage's first rank alone. Empty if it leaves a whole stage out."""
+    """A log may show only each stage's first rank. Return nothing if a whole stage is missing."""
     settings = record.settings | record.effective_settings
     shards, stages = (
         count if isinstance(count := settings.get(f"{kind}_parallel_size"), int) else 1
@@ -40,7 +40,7 @@ def _every_rank(record: Record) -> list[RankFigures]:
 
 
 def observed_need_bytes(record: Record) -> int | None:
-    """On all ranks together, with a pool cut down to one request of full length."""
+    """The memory that one full-length request needs, summed over all ranks."""
     if not accounting_of(record).reserves_pool and record.observed.max_concurrency != 1:
         return None  # its activation grows with the batch, and was not measured for one request
     total = 0.0
@@ -65,7 +65,7 @@ def baseline_errors(record: Record) -> dict[str, float | None]:
     need = observed_need_bytes(record)
     if need is None or record.prediction is None or record.prediction.baselines is None:
         return {}
-    unobserved = sum(  # our model is judged on the parts that were measured
+    unobserved = sum(  # compare only the parts that were measured
         getattr(predicted, name) or 0
         for predicted, observed in zip(record.prediction.ranks, _every_rank(record), strict=False)
         for name in ("context_bytes", "non_torch_bytes", "cuda_graph_bytes")
@@ -90,7 +90,7 @@ def run_frame(records: Sequence[Record]) -> pd.DataFrame:
             "graph_sampled_bytes": overhead.sampled_bytes,
             "graph_difference_bytes": overhead.difference_bytes,
         }
-        | _circumstances(record)
+        | _workload_and_environment(record)
         for record, overhead in zip(records, graph_overheads(records), strict=True)
     ]
     frame = pd.DataFrame(rows, dtype=object)
@@ -103,14 +103,16 @@ def figure_frame(records: Sequence[Record]) -> pd.DataFrame:
         (run, record.id, name, observed, predicted, relative_error(observed, predicted), source)
         for run, record in enumerate(records)
         for name in FIGURE_NAMES
-        for observed, predicted, source in [_sides(record, name)]
+        for observed, predicted, source in [_observed_and_predicted(record, name)]
     ]
     columns = ["run", "id", "figure", "observed", "predicted", "error", "source"]
     numbers = dict.fromkeys(("observed", "predicted", "error"), "float64")
     return pd.DataFrame(rows, columns=columns).astype(numbers)
 
 
-def _sides(record: Record, name: str) -> tuple[float | None, float | None, str | None]:
+def _observed_and_predicted(
+    record: Record, name: str
+) -> tuple[float | None, float | None, str | None]:
     predicted = getattr(record.predicted or Figures(), name)
     return getattr(record.observed, name), predicted, record.sources.get(name)
 
@@ -134,7 +136,7 @@ def _cell(value: object) -> object:
 def _figures(record: Record) -> dict[str, Any]:
     cells: dict[str, Any] = {}
     for name in FIGURE_NAMES:
-        observed, predicted, _ = _sides(record, name)
+        observed, predicted, _ = _observed_and_predicted(record, name)
         cells[f"observed_{name}"] = observed
         cells[f"predicted_{name}"] = predicted
         cells[f"error_{name}"] = relative_error(observed, predicted)
@@ -146,7 +148,7 @@ def _figures(record: Record) -> dict[str, Any]:
     }
 
 
-def _circumstances(record: Record) -> dict[str, Any]:
+def _workload_and_environment(record: Record) -> dict[str, Any]:
     load = dict(record.workload_result or dict.fromkeys(WorkloadResult.model_fields))
     workload, seen = record.workload, record.watch
     asked = {

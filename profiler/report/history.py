@@ -1,11 +1,11 @@
-"""Each figure over versions or dates, with its steps marked."""
+"""Each figure over versions or dates, with significant changes marked."""
 
 from collections.abc import Iterator, Sequence
 
 from profiler.analysis.compare.history import FIGURES, History, Point, histories
 from profiler.core.figures import LABELS
 from profiler.core.thresholds import CAPACITY
-from profiler.report.comparison import capacity_change, name_of, show_difference, signed
+from profiler.report.comparison import capacity_change, configuration_name, show_difference, signed
 from profiler.report.layout import Section
 from profiler.report.text import show_figure
 from profiler.store import Found
@@ -19,7 +19,7 @@ def history_sections(found: Sequence[Found], order: str | None = None) -> list[S
     sections = list(map(history_section, every[:_MOST_SHOWN]))
     if hidden := every[_MOST_SHOWN:]:
         stepped = sum(map(has_stepped, hidden))
-        note = f"{len(hidden):,} more are not shown, of which {stepped:,} stepped."
+        note = f"{len(hidden):,} more are not shown, of which {stepped:,} changed."
         sections.append(Section("Other histories", lines=[f"{note} `kvscope compare` lists all."]))
     return sections
 
@@ -43,10 +43,11 @@ def shown_figures(history: History) -> list[str]:
 def history_section(history: History) -> Section:
     figures = shown_figures(history)
     return Section(
-        f"History of {name_of(history.asked)}",
+        f"History of {configuration_name(history.asked)}",
         header=["at", *("capacity" if name == CAPACITY else LABELS[name] for name in figures)],
         rows=[[point.label, *(_cell(point, name) for name in figures)] for point in history.points],
-        lines=[f"{_MARK} {step}" for step in steps_of(history)] or ["No figure stepped."],
+        lines=[f"{_MARK} {step}" for step in steps_of(history)]
+        or ["No figure changed significantly."],
         text_columns=frozenset({0}),
     )
 

@@ -22,7 +22,7 @@ class Section(NamedTuple):
     lines: Sequence[str] = ()
     """Sentences under the table."""
     text_columns: frozenset[int] = frozenset()
-    """Aligned left, and wrapped where room is short; the others hold numbers."""
+    """These are aligned left and wrapped if necessary. The other columns hold numbers."""
 
 
 def with_content(sections: Iterable[Section]) -> list[Section]:
@@ -95,7 +95,7 @@ def _row(cells: Sequence[str], widths: Sequence[int], text_columns: frozenset[in
     return lines
 
 
-def facts_of(record: "Record") -> dict[str, object]:
+def run_attributes(record: "Record") -> dict[str, object]:
     return {
         "model": record.model,
         "engine": f"{record.engine}-{record.engine_version or 'unknown'}",
@@ -113,32 +113,34 @@ def _show_origin(origin: str) -> str:
     return origin if "://" in origin else PurePath(origin).name.removesuffix("#1")
 
 
-def split_facts(facts: Sequence[Mapping[str, object]]) -> tuple[list[str], list[str]]:
-    """The names of the facts that vary, and the others as `name=value`."""
-    names = list(dict.fromkeys(name for each in facts for name in each))
+def split_attributes(attributes: Sequence[Mapping[str, object]]) -> tuple[list[str], list[str]]:
+    """Return the names of the attributes that vary, and the others as `name=value`."""
+    names = list(dict.fromkeys(name for each in attributes for name in each))
     varying = [
-        name for name in names if len({show_value(each.get(name), True) for each in facts}) > 1
+        name for name in names if len({show_value(each.get(name), True) for each in attributes}) > 1
     ]
     common = [
-        f"{name}={show_value(facts[0][name])}"
+        f"{name}={show_value(attributes[0][name])}"
         for name in names
-        if name not in varying and facts[0].get(name) is not None
+        if name not in varying and attributes[0].get(name) is not None
     ]
     return varying, common
 
 
 def runs_section(
-    title: str, facts: Sequence[Mapping[str, object]], trailing: Mapping[str, Sequence[str]]
+    title: str, attributes: Sequence[Mapping[str, object]], trailing: Mapping[str, Sequence[str]]
 ) -> Section:
-    """A numbered row per run: the facts that vary, then the `trailing` columns."""
-    varying, common = split_facts(facts)
-    axes = {name: [show_value(each.get(name)) for each in facts] for name in varying}
-    numbers = {"#": [str(number) for number in range(1, len(facts) + 1)]}
+    """Make a numbered row per run: the attributes that vary, then the `trailing` columns."""
+    varying, common = split_attributes(attributes)
+    axes = {name: [show_value(each.get(name)) for each in attributes] for name in varying}
+    numbers = {"#": [str(number) for number in range(1, len(attributes) + 1)]}
     columns = numbers | axes | dict(trailing)
     if sum(max(map(len, [name, *cells])) + 2 for name, cells in columns.items()) > _TABLE_WIDTH:
         joined = [
-            " ".join(f"{name}={cells[row]}" for name, cells in axes.items() if name in facts[row])
-            for row in range(len(facts))
+            " ".join(
+                f"{name}={cells[row]}" for name, cells in axes.items() if name in attributes[row]
+            )
+            for row in range(len(attributes))
         ]
         columns = numbers | ({"settings": joined} if axes else {}) | dict(trailing)
     return Section(

@@ -63,7 +63,7 @@ class _ConsoleProgress(Progress):
 
     def engine_launched(self) -> None:
         if self._ends_with_report:
-            import_module("profiler.report.sections")  # pandas
+            import_module("profiler.report.sections")  # load pandas while the engine starts
 
     def run_advanced(self, run: PlannedRun, phase: Phase, used_bytes: int | None) -> None:
         memory = "unknown" if used_bytes is None else format_bytes(used_bytes)
@@ -98,7 +98,7 @@ class _ConsoleProgress(Progress):
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        if self._live is None:  # a slow reader of stdout must not hold up the runs
+        if self._live is None:  # a slow reader of stdout must not block the runs
             yield
             return
         with self._lock:

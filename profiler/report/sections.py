@@ -11,7 +11,7 @@ from profiler.core.units import GIB, MIB, format_bytes
 from profiler.core.watch import Watch
 from profiler.report.frame import baseline_errors, figure_frame, observed_need_bytes, relative_error
 from profiler.report.graph_overhead import graph_overheads
-from profiler.report.layout import Section, facts_of, runs_section, with_content
+from profiler.report.layout import Section, run_attributes, runs_section, with_content
 from profiler.report.text import (
     UNKNOWN,
     numbered_remarks,
@@ -31,9 +31,9 @@ def report_sections(records: Sequence[Record]) -> list[Section]:
     sections = [
         _runs(records),
         _remarks("Limits", limits_found(numbered)),
-        _split(numbered),
+        _memory_split(numbered),
         _against_prediction(records),
-        _pool_witnesses(numbered),
+        _pool_by_source(numbered),
         workload_section(numbered),
         watch_section(numbered),
         graphs_section(records),
@@ -57,10 +57,10 @@ def _runs(records: Sequence[Record]) -> Section:
         "outcome": [record.outcome.value for record in records],
         "id": [record.id for record in records],
     }
-    return runs_section("Runs", list(map(facts_of, records)), trailing)
+    return runs_section("Runs", list(map(run_attributes, records)), trailing)
 
 
-def _split(numbered: Numbered) -> Section:
+def _memory_split(numbered: Numbered) -> Section:
     sizes = {
         number: [
             *(getattr(record.observed, name) for name in RESIDENT),
@@ -102,23 +102,25 @@ def _against_prediction(records: Sequence[Record]) -> Section:
         runs_by_row[LABELS[name], *shown, show_error(error), row["source"]].append(row["run"] + 1)
     return Section(
         "Observed against predicted",
-        header=["figure", "runs", "observed", "predicted", "error", "witness"],
+        header=["figure", "runs", "observed", "predicted", "error", "source"],
         rows=[[label, show_ranges(runs), *rest] for (label, *rest), runs in runs_by_row.items()],
         text_columns=frozenset({0, 1, 5}),
     )
 
 
-def _pool_witnesses(numbered: Numbered) -> Section:
+def _pool_by_source(numbered: Numbered) -> Section:
     rows = []
     for number, record in numbered:
-        said = {name: figures.get("kv_cache_bytes") for name, figures in record.witnesses.items()}
-        sampled = said.get("nvml", said.get("host"))
-        if record.outcome is Outcome.OK and len(list(filter(None, said.values()))) > 1:
+        reported = {
+            name: figures.get("kv_cache_bytes") for name, figures in record.witnesses.items()
+        }
+        sampled = reported.get("nvml", reported.get("host"))
+        if record.outcome is Outcome.OK and len(list(filter(None, reported.values()))) > 1:
             gap = relative_error(record.observed.kv_cache_bytes, sampled)
-            sizes = said.get("probe"), said.get("log"), sampled
+            sizes = reported.get("probe"), reported.get("log"), sampled
             rows.append([str(number), *map(_size, sizes), show_error(gap)])
     return Section(
-        "The KV pool, by witness", ["#", "probe", "log", "sampled step", "step off by"], rows
+        "The KV pool, by source", ["#", "probe", "log", "sampled increase", "sampling error"], rows
     )
 
 
@@ -157,9 +159,9 @@ def graphs_section(records: Sequence[Record]) -> Section:
     ]
     return Section(
         "CUDA-graph overhead",
-        header=["#", "engine's figure", "NVML step", "against graphs off"],
+        header=["#", "engine's figure", "NVML increase", "against graphs off"],
         rows=[[str(n), *map(_size, row)] for n, row in enumerate(sizes, start=1) if any(row)],
-        lines=["against graphs off: needs the same run with cudagraph_mode NONE."],
+        lines=["The last column needs the same run with cudagraph_mode NONE."],
     )
 
 
@@ -204,7 +206,7 @@ def diagnosis_sections(numbered: Sequence[tuple[int, Record]]) -> list[Section]:
             failures[_heading(record), *_findings(record)].append((number, record))
         elif record.diagnosis:
             pools.append((number, record.diagnosis.summary))
-    sections = [Section("What the pool holds", lines=numbered_remarks(pools))] if pools else []
+    sections = [Section("What fits in the KV pool", lines=numbered_remarks(pools))] if pools else []
     for (heading, *findings), runs in failures.items():
         reasons = dict.fromkeys(f"Reason: {each.reason}" for _, each in runs if each.reason)
         title = f"Run{'s' * (len(runs) > 1)} {show_ranges(n for n, _ in runs)}: {heading}"
@@ -236,8 +238,8 @@ def watch_section(numbered: Sequence[tuple[int, Record]]) -> Section:
         if record.peak_kv_usage
     ]
     lines += [
-        f"#{number}: {total:,} preemptions since the server started: at times its pool is full, "
-        "and requests are computed again."
+        f"#{number}: {total:,} preemptions since the server started. Its KV pool is sometimes "
+        "full, and requests are then recomputed."
         for number, _, watch in watched
         if (total := (watch.preemptions_before or 0) + (watch.preemptions or 0))
     ]
@@ -248,8 +250,8 @@ def watch_section(numbered: Sequence[tuple[int, Record]]) -> Section:
             [
                 str(number),
                 f"{watch.duration_s:,.0f} s",
-                *(_show(share, ".1%") for share in (watch.median_kv_usage, record.peak_kv_usage)),
-                *(_show(count, ",") for count in (watch.peak_running, watch.preemptions)),
+                *(_number(share, ".1%") for share in (watch.median_kv_usage, record.peak_kv_usage)),
+                *(_number(count, ",") for count in (watch.peak_running, watch.preemptions)),
             ]
             for number, record, watch in watched
         ],
@@ -257,17 +259,13 @@ def watch_section(numbered: Sequence[tuple[int, Record]]) -> Section:
     )
 
 
-def _show(value: float | None, pattern: str) -> str:
-    return UNKNOWN if value is None else format(value, pattern)
-
-
 def _bars(watch: Watch) -> str:
-    """A dot stands where no reading was had."""
+    """Draw KV usage over time. A dot marks a period with no reading."""
     count = min(len(watch.timeline), _MOST_BARS)
-    stretches: list[list[float]] = [[] for _ in range(count)]
+    buckets: list[list[float]] = [[] for _ in range(count)]
     for index, moment in enumerate(watch.timeline):
         if moment.kv_usage is not None:
-            stretches[index * count // len(watch.timeline)].append(moment.kv_usage)
-    peak = max(max(each, default=0) for each in stretches) or 1
+            buckets[index * count // len(watch.timeline)].append(moment.kv_usage)
+    peak = max(max(each, default=0) for each in buckets) or 1
     top = len(_BARS) - 1
-    return "".join(_BARS[round(max(each) / peak * top)] if each else "." for each in stretches)
+    return "".join(_BARS[round(max(each) / peak * top)] if each else "." for each in buckets)

@@ -14,10 +14,10 @@ UNKNOWN = "-"
 
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-"""Also what reorders text on a screen, and what XML forbids."""
+"""Control characters, those that reorder text on a screen, and those that XML forbids."""
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
 _LINKED_BY_GITHUB = re.compile(r"[@#](?=\w)|:(?=//)|(?<=www)\.")
-"""A mention, an issue's number or an address. No escape stops these, but a word joiner does."""
+"""GitHub links mentions, issue numbers and URLs even if escaped. A word joiner stops it."""
 _LONGEST_LIST_SHOWN = 4
 
 
@@ -65,7 +65,7 @@ def show_error(error: float | None) -> str:
 
 
 def show_ranges(numbers: Iterable[int]) -> str:
-    """1, 2, 3 and 5 as `1-3,5`."""
+    """Write 1, 2, 3 and 5 as `1-3,5`."""
     spans: list[list[int]] = []
     for number in sorted(set(numbers)):
         if spans and spans[-1][1] == number - 1:
@@ -76,7 +76,7 @@ def show_ranges(numbers: Iterable[int]) -> str:
 
 
 def numbered_remarks(remarks: Iterable[tuple[int, str]]) -> list[str]:
-    """Each remark once, after the numbers of the runs that it is about."""
+    """Return each remark once, prefixed with the numbers of its runs."""
     runs_by_text = defaultdict(list)
     for number, text in remarks:
         runs_by_text[text].append(number)
@@ -84,12 +84,12 @@ def numbered_remarks(remarks: Iterable[tuple[int, str]]) -> list[str]:
 
 
 def discard(stream: TextIO) -> None:
-    """Send a broken stream to nowhere, so that Python's last flush cannot change the exit code."""
+    """Point a broken stream at /dev/null, so that the flush at exit cannot change the exit code."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 class Messages:
-    """A closed pipe or terminal must not end a sweep, or hide why it ended."""
+    """Writes to stderr, and ignores a closed pipe or terminal, which must not end a sweep."""
 
     def write(self, text: str) -> int:
         try:

@@ -84,7 +84,9 @@ def test_a_new_default_utilization_is_the_budget_though_no_log_states_one():
 def test_a_figure_that_one_side_lacks_is_unexplained_and_never_zero():
     comparison = only(sized(observed={"activation_bytes": None}), sized(activation=3))
     assert causes(comparison) == {"unexplained": -TOKENS_PER_GIB}
-    assert "part of what is unexplained: peak activation." in " ".join(remarks_on(comparison))
+    assert "unexplained, because one side does not report them: peak activation." in " ".join(
+        remarks_on(comparison)
+    )
 
 
 starts = st.builds(

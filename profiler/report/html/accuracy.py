@@ -6,7 +6,16 @@ from statistics import median
 from profiler.core.figures import FIGURE_NAMES, LABELS, Outcome
 from profiler.core.units import format_bytes
 from profiler.report.frame import baseline_errors, observed_need_bytes, relative_error
-from profiler.report.html.parts import PALETTE, Chart, Panel, Run, Unit, axis, cloud, scale_for
+from profiler.report.html.parts import (
+    PALETTE,
+    Chart,
+    Panel,
+    Run,
+    Unit,
+    axis,
+    distinct_points,
+    scale_for,
+)
 from profiler.report.layout import Section
 from profiler.report.text import show_error
 
@@ -54,7 +63,7 @@ def accuracy_panel(runs: Sequence[Run]) -> Panel:
     charts = [chart for chart in (_tokens(runs), _needs(needs)) if chart.data[0]["x"]]
     lead = (
         "The error is (predicted − observed) ÷ observed. The rules of thumb give the memory for "
-        "one request of full length, on all devices together; below zero, they promise too much."
+        "one request of full length, on all devices together; below zero, they underestimate it."
     )
     return Panel("accuracy", title, lead, charts, sections=[table])
 
@@ -74,14 +83,14 @@ def _tokens(runs: Sequence[Run]) -> Chart:
         "yaxis": _ERROR_AXIS,
         "showlegend": True,
     }
-    return Chart("KV tokens", [cloud("our model", PALETTE[0], rows)], layout)
+    return Chart("KV tokens", [distinct_points("our model", PALETTE[0], rows)], layout)
 
 
 def _needs(needs: Sequence[tuple[Run, dict[str, float | None]]]) -> Chart:
     sizes = [observed_need_bytes(run.record) or 0 for run, _ in needs]
     unit = Unit.fitting(sizes)
     traces = [
-        cloud(
+        distinct_points(
             label,
             colour,
             [

@@ -23,9 +23,9 @@ COLOURS = {
     "other": GREY,
 }
 MOST_VIEWS = 100
-_MOST_STRETCHES = 200
+_MOST_BUCKETS = 200
 _LEAST_NAMED_SHARE = 0.025
-_ROOM_FOR_NAMES = 1.35
+_HEADROOM_FOR_PHASE_NAMES = 1.35
 _Curve = list[tuple[float, float | None]]
 _KINDS = {"probe": ("probe",), "log": ("metrics", "info", "log"), "sampler": ("nvml", "host")}
 _PEAK = "device_peak_bytes"
@@ -50,17 +50,17 @@ def memory_panel(runs: Sequence[Run]) -> Panel:
     title = "Where the memory went"
     rows = [(run, parts) for run in runs if any((parts := _parts(run.record)).values())]
     if not rows:
-        return Panel("memory", title, "No run states a size in bytes.")
+        return Panel("memory", title, "No run reports a size in bytes.")
     totals = [device_total(run.record) for run, _ in rows]
     sums = [sum(filter(None, parts.values())) for _, parts in rows]
     unit = Unit.fitting([*totals, *sums])
-    lead = ["On the device that limits capacity. A part that a run does not state is not drawn."]
+    lead = ["Each bar is the device that limits capacity. Unreported parts are not drawn."]
     if any(parts["other"] for _, parts in rows):
         lead.append("Other is the rest of the sampled peak.")
     if any(run.record.on_cpu for run, _ in rows):
         lead.append("On a CPU this is host memory, with no device total.")
     if len(rows) < len(runs):
-        lead.append(f"{len(runs) - len(rows):,} of the runs state no size.")
+        lead.append(f"{len(runs) - len(rows):,} of the runs report no size.")
     bars = {
         "unit": unit.name,
         "labels": [_label(run) for run, _ in rows],
@@ -75,26 +75,24 @@ def memory_panel(runs: Sequence[Run]) -> Panel:
 
 
 def _label(run: Run) -> list[str]:
-    """In parts, so that the page can say once what all its bars share."""
+    """Return the label in parts, so that the page can show the shared parts once."""
     outcome = "" if run.record.outcome is Outcome.OK else f" [{run.record.outcome}]"
-    return [f"#{run.number}{outcome}", *map(printable, run.marks)]
+    return [f"#{run.number}{outcome}", *map(printable, run.differences)]
 
 
-def evenly(runs: Sequence[Run]) -> tuple[Sequence[Run], str]:
-    """The runs that get a view of their own, and a sentence if that is not all of them."""
+def _sample_runs(runs: Sequence[Run]) -> tuple[Sequence[Run], str]:
+    """Return the runs that get their own view, and a note if some are left out."""
     shown = runs[:: ceil(len(runs) / MOST_VIEWS) or 1]
-    note = (
-        f" {len(shown)} of {len(runs):,} runs are here; a report on one run's folder has its own."
-    )
+    note = f" {len(shown)} of {len(runs):,} runs are shown. For another, report on its own folder."
     return shown, note if len(shown) < len(runs) else ""
 
 
 def timeline_panel(runs: Sequence[Run]) -> Panel:
     title = "Memory over time"
-    shown, note = evenly([run for run in runs if run.record.phases or run.record.watch])
+    shown, note = _sample_runs([run for run in runs if run.record.phases or run.record.watch])
     views = [View(run.title, [chart]) for run in shown if (chart := _timeline_chart(run))]
     if not views:
-        return Panel("timeline", title, "No run has samples; a log holds none.")
+        return Panel("timeline", title, "No run has samples. Imported logs contain none.")
     lead = "Sampled use above the baseline, by phase, and how much of the KV pool requests used."
     return Panel("timeline", title, lead + note, views=views)
 
@@ -105,7 +103,9 @@ def _timeline_chart(run: Run) -> Chart | None:
     pool = record.observed.kv_cache_bytes
     unit = Unit.fitting([*(size for _, size in memory), pool])
     traces = [_curve("in use", PALETTE[0], memory, unit)] if any(y for _, y in memory) else []
-    headroom = unit.of(_ROOM_FOR_NAMES * max((size or 0 for _, size in memory), default=0))
+    headroom = unit.of(
+        _HEADROOM_FOR_PHASE_NAMES * max((size or 0 for _, size in memory), default=0)
+    )
     layout: dict[str, Any] = {
         "xaxis": axis("seconds", showgrid=False),
         "yaxis": axis(unit.name, rangemode="tozero", autorangeoptions={"include": headroom}),
@@ -145,7 +145,7 @@ def _watched(run: Run) -> tuple[_Curve, _Curve]:
 
 
 def _sampled(run: Run) -> _Curve:
-    """Without its file of samples, a run still has the ends of its phases."""
+    """If the file of samples is missing, use the start and end of each phase."""
     record = run.record
     with suppress(InputError, LookupError):
         if run.folder and record.sampling:
@@ -153,7 +153,7 @@ def _sampled(run: Run) -> _Curve:
             series, baseline = read_samples(run.folder.samples)[device.id], device.baseline_bytes
             if baseline is not None:
                 sizes = (None if size is None else size - baseline for size in series.used_bytes)
-                return _thinned(list(zip(series.times_s, sizes, strict=True)))
+                return _downsampled(list(zip(series.times_s, sizes, strict=True)))
     return [
         end
         for each in record.phases
@@ -161,14 +161,14 @@ def _sampled(run: Run) -> _Curve:
     ]
 
 
-def _thinned(curve: _Curve) -> _Curve:
-    """Each stretch keeps its ends, its peak and any gap."""
-    stride = len(curve) // _MOST_STRETCHES + 1
+def _downsampled(curve: _Curve) -> _Curve:
+    """Keep each bucket's first and last points, its peak and its first gap."""
+    stride = len(curve) // _MOST_BUCKETS + 1
     kept = set()
     for start in range(0, len(curve), stride):
-        stretch = range(start, min(start + stride, len(curve)))
-        gaps = [index for index in stretch if curve[index][1] is None]
-        kept |= {start, stretch[-1], max(stretch, key=lambda i: curve[i][1] or 0), *gaps[:1]}
+        bucket = range(start, min(start + stride, len(curve)))
+        gaps = [index for index in bucket if curve[index][1] is None]
+        kept |= {start, bucket[-1], max(bucket, key=lambda i: curve[i][1] or 0), *gaps[:1]}
     return [curve[index] for index in sorted(kept)]
 
 
@@ -176,7 +176,7 @@ def _kv_usage(run: Run) -> _Curve:
     with suppress(InputError):
         if run.folder and (load := read_evidence(run.folder.evidence).load):
             known = ((t, each.kv_usage) for t, each in load.readings if each.kv_usage is not None)
-            return _thinned(list(known))
+            return _downsampled(list(known))
     return []
 
 
@@ -197,43 +197,47 @@ def _phase_bands(run: Run) -> dict[str, Any]:
     }
 
 
-def _accounts(record: Record) -> dict[str, dict[str, float]]:
+def _sizes_by_source(record: Record) -> dict[str, dict[str, float]]:
     return {
         kind: {
             name: size
-            for witness in witnesses
-            for name, size in record.witnesses.get(witness, {}).items()
+            for source in sources
+            for name, size in record.witnesses.get(source, {}).items()
             if name in (*RESIDENT, _PEAK)
         }
-        for kind, witnesses in _KINDS.items()
+        for kind, sources in _KINDS.items()
     }
 
 
-def witnesses_panel(runs: Sequence[Run]) -> Panel:
-    title = "The three witnesses"
-    heard = [run for run in runs if sum(map(bool, _accounts(run.record).values())) > 1]
-    if not heard:
-        return Panel("witnesses", title, "No run has a second witness; a log is only one.")
-    shown, note = evenly(heard)
+def sources_panel(runs: Sequence[Run]) -> Panel:
+    title = "Figures by source"
+    comparable = [run for run in runs if sum(map(bool, _sizes_by_source(run.record).values())) > 1]
+    if not comparable:
+        return Panel("witnesses", title, "No run has figures from more than one source.")
+    shown, note = _sample_runs(comparable)
     lead = (
-        "The probe reads bytes inside the engine, the log is what the engine says, and the sampler "
-        "sees steps from outside. Unexplained is the sampled peak less weights, non-torch memory, "
-        "graphs and pool: the CUDA context and torch's cache, or on a CPU Python and its libraries."
+        "The probe reads sizes inside the engine, the log is what the engine reports, and the "
+        "sampler measures from outside. Unexplained is the sampled peak minus weights, non-torch "
+        "memory, graphs and KV pool. On a GPU that is the CUDA context and torch's cache; on a "
+        "CPU it is Python and its libraries."
     )
     views = [View(run.title, [_sources_chart(run.record)]) for run in shown]
-    return Panel("witnesses", title, lead + note, views=views, sections=[_table(heard)])
+    return Panel("witnesses", title, lead + note, views=views, sections=[_table(comparable)])
 
 
 def _sources_chart(record: Record) -> Chart:
-    accounts = _accounts(record)
-    sizes = {name: {kind: said.get(name) for kind, said in accounts.items()} for name in RESIDENT}
-    peak, rest = accounts["sampler"].get(_PEAK), record.unexplained_bytes
+    by_source = _sizes_by_source(record)
+    sizes = {
+        name: {kind: reported.get(name) for kind, reported in by_source.items()}
+        for name in RESIDENT
+    }
+    peak, rest = by_source["sampler"].get(_PEAK), record.unexplained_bytes
     unit = Unit.fitting([peak, *(size for each in sizes.values() for size in each.values())])
     traces = [_bar(LABELS[name], COLOURS[name], sizes[name], unit) for name in RESIDENT]
     if peak and rest is not None:
-        seen = sum(accounts["sampler"].get(name, 0) for name in RESIDENT)
+        seen = sum(by_source["sampler"].get(name, 0) for name in RESIDENT)
         others = {"sampler": max(peak - rest - seen, 0)}
-        traces.append(_bar("stated by the engine", "#9ec5e0", others, unit))
+        traces.append(_bar("reported by the engine", "#9ec5e0", others, unit))
         traces.append(_bar("unexplained", GREY, {"sampler": max(rest, 0)}, unit))
     layout = {
         "barmode": "stack",
@@ -256,12 +260,12 @@ def _bar(name: str, colour: str, sizes: Mapping[str, float | None], unit: Unit) 
 
 
 def _table(runs: Sequence[Run]) -> Section:
-    accounts = [_accounts(run.record) for run in runs]
+    by_source = [_sizes_by_source(run.record) for run in runs]
     columns = [
         (name, kind)
         for name in (*RESIDENT, _PEAK)
         for kind in _KINDS
-        if any(name in each[kind] for each in accounts)
+        if any(name in each[kind] for each in by_source)
     ]
     return Section(
         "",
@@ -269,9 +273,9 @@ def _table(runs: Sequence[Run]) -> Section:
         rows=[
             [
                 str(run.number),
-                *(show_figure(name, said[kind].get(name)) for name, kind in columns),
+                *(show_figure(name, reported[kind].get(name)) for name, kind in columns),
                 show_figure(_PEAK, run.record.unexplained_bytes),
             ]
-            for run, said in zip(runs, accounts, strict=True)
+            for run, reported in zip(runs, by_source, strict=True)
         ],
     )

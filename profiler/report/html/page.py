@@ -21,7 +21,7 @@ from profiler.core.version import VERSION
 from profiler.report.frame import baseline_errors, relative_error
 from profiler.report.history import describe_step, stepped_first
 from profiler.report.html.accuracy import ESTIMATORS, accuracy_panel, errors_of
-from profiler.report.html.memory import device_total, memory_panel, timeline_panel, witnesses_panel
+from profiler.report.html.memory import device_total, memory_panel, sources_panel, timeline_panel
 from profiler.report.html.parts import Panel, Run, number_runs
 from profiler.report.html.sweeps import Line, axes_panel, graphs_panel, history_panel, swept_axes
 from profiler.report.layout import Section, with_content
@@ -61,7 +61,7 @@ def html_report(found: Sequence[Found], history_order: str | None, damage: Seque
         axes_panel(axes),
         graphs_panel(runs),
         timeline_panel(runs),
-        witnesses_panel(runs),
+        sources_panel(runs),
         failures_panel(runs),
         runs_panel(runs, common),
         remarks_panel(runs),
@@ -93,7 +93,7 @@ def html_report(found: Sequence[Found], history_order: str | None, damage: Seque
 
 
 def _as_data(value: object) -> Markup:
-    """JSON that cannot end the script element that holds it."""
+    """Return JSON that cannot close the script element around it."""
     text = json.dumps(value, default=vars, separators=(",", ":"))
     return Markup(text.replace("<", "\\u003c"))
 
@@ -143,7 +143,7 @@ def _capacity(started: Sequence[Run], axes: dict[str, list[Line]]) -> Iterator[s
     if spans:
         name, (low, high) = min(spans.items(), key=lambda each: each[1][0] / each[1][1])
         if 1 - low / high > _LEAST_EFFECT:
-            yield f"Of the settings, {name} alone moves it most: from {low:,} to {high:,}."
+            yield f"Of the settings, {name} changes it most: from {low:,} to {high:,}."
     used = [
         (figures.kv_cache_used_peak_bytes, figures.kv_cache_bytes)
         for figures in (run.record.observed for run in started)
@@ -151,14 +151,14 @@ def _capacity(started: Sequence[Run], axes: dict[str, list[Line]]) -> Iterator[s
     ]
     if used:
         most, pool = max(used, key=lambda each: each[0] / each[1])
-        yield f"At their fullest, requests used {most / pool:.1%} of a {format_bytes(pool)} pool."
+        yield f"At the peak, requests used {most / pool:.1%} of a {format_bytes(pool)} pool."
 
 
 def _steps(histories: Sequence[History]) -> Iterator[str]:
     steps = [(each, point) for each in histories for point in each.points if point.stepped]
     if not steps:
         if histories:
-            yield "No figure stepped between versions or result sets."
+            yield "No figure changed significantly between versions or result sets."
         return
 
     def weight(step: int) -> tuple[bool, float]:
@@ -168,7 +168,7 @@ def _steps(histories: Sequence[History]) -> Iterator[str]:
         return "outcome" in point.stepped, abs(share)
 
     history, point = steps[max(range(len(steps)), key=weight)]
-    which = "The one step" if len(steps) == 1 else f"The largest of {len(steps):,} steps"
+    which = "The only change" if len(steps) == 1 else f"The largest of {len(steps):,} changes"
     model = history.asked["model"]
     yield f"{which} in the history is {model} at {point.label}: {describe_step(point)}."
 
@@ -187,7 +187,7 @@ def _accuracy(started: Sequence[Run]) -> Iterator[str]:
             f"{median(abs(each[name] or 0) for each in needs):.1%} for {label}"
             for name, (label, _) in ESTIMATORS.items()
         )
-        yield f"On one request's memory, the median error is {ours}, {first} and {second}."
+        yield f"For one request's memory, the median error is {ours}, {first} and {second}."
 
 
 def limits_panel(runs: Sequence[Run]) -> Panel:
@@ -201,10 +201,10 @@ def failures_panel(runs: Sequence[Run]) -> Panel:
     failed = [run for run in runs if run.record.outcome is not Outcome.OK]
     found = []
     for run in failed:
-        told = diagnosis_sections([(run.number, run.record)])
-        title = told[0].title if told else f"Run {run.number}: {run.record.outcome}"
-        found.append(Section(title, lines=[run.label, *(told[0].lines if told else ())]))
-    lead = "Each with its cause, and changes that would mend it." if failed else "There were none."
+        diagnosed = diagnosis_sections([(run.number, run.record)])
+        title = diagnosed[0].title if diagnosed else f"Run {run.number}: {run.record.outcome}"
+        found.append(Section(title, lines=[run.label, *(diagnosed[0].lines if diagnosed else ())]))
+    lead = "Each is shown with its cause and suggested fixes." if failed else "There were none."
     return Panel("failures", "Failed starts", lead, sections=found)
 
 
@@ -220,7 +220,7 @@ def runs_panel(runs: Sequence[Run], common: Sequence[str]) -> Panel:
     )
     numbered = [(run.number, run.record) for run in runs]
     others = with_content([workload_section(numbered), watch_section(numbered)])
-    lead = "A heading sorts by its column. The error is the model's, and a dash is unknown."
+    lead = "Click a heading to sort. The error is the prediction's; a dash means unknown."
     return Panel("runs", "Runs", lead, sections=[table, *others])
 
 
@@ -248,7 +248,7 @@ def environment_panel(runs: Sequence[Run]) -> Panel:
     numbers = defaultdict(list)
     for run in runs:
         numbers[_environment(run.record)].append(run.number)
-    rows = [[_few(found), *environment] for environment, found in numbers.items()]
+    rows = [[_ranges_or_count(found), *environment] for environment, found in numbers.items()]
     header = ["runs", "engine", "device", "total", "driver", "software", "date"]
     kept = [i for i in range(len(header)) if any(row[i] != UNKNOWN for row in rows)]
     table = Section(
@@ -260,7 +260,7 @@ def environment_panel(runs: Sequence[Run]) -> Panel:
     return Panel("environment", "Environment", "", sections=[table])
 
 
-def _few(numbers: Sequence[int]) -> str:
+def _ranges_or_count(numbers: Sequence[int]) -> str:
     ranges = show_ranges(numbers)
     return ranges if len(ranges) <= _LONGEST_RANGES else f"{len(numbers):,} runs"
 

@@ -1,4 +1,4 @@
-"""What a page is made of. A chart is the JSON that plotly.js takes."""
+"""The building blocks of the HTML page. A chart is the JSON that plotly.js takes."""
 
 import html
 from collections.abc import Iterable, Sequence
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from profiler.core.record import Record
 from profiler.core.units import GIB, MIB
-from profiler.report.layout import Section, facts_of, split_facts
+from profiler.report.layout import Section, run_attributes, split_attributes
 from profiler.report.text import printable, show_value
 from profiler.store import Found, RunFolder
 
@@ -15,19 +15,19 @@ Trace = dict[str, Any]
 PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#7a5195", "#8c6d31")
 """The first six are Okabe and Ito's, which colour-blind readers can tell apart."""
 GREY = "#8b949e"
-_BARE_FACTS = ("model", "engine", "device", "from")
+_SHOWN_WITHOUT_NAME = ("model", "engine", "device", "from")
 
 
 class Run(NamedTuple):
     number: int
     record: Record
-    marks: Sequence[str]
-    """The facts that set it apart from the others."""
+    differences: Sequence[str]
+    """The attributes in which it differs from the other runs."""
     folder: RunFolder | None
 
     @property
     def label(self) -> str:
-        return " ".join(self.marks) or self.record.model
+        return " ".join(self.differences) or self.record.model
 
     @property
     def title(self) -> str:
@@ -55,7 +55,7 @@ class Chart:
 
 @dataclass(frozen=True)
 class View:
-    """One of several that a reader chooses from."""
+    """A group of charts that the reader picks from a list."""
 
     name: str
     charts: Sequence[Chart]
@@ -72,7 +72,7 @@ class Panel:
     views: Sequence[View] = ()
     sections: Sequence[Section] = ()
     bars: dict[str, Any] | None = None
-    """Of the one chart that is paged."""
+    """The data of the bar chart that is split into pages."""
 
     @property
     def is_empty(self) -> bool:
@@ -80,30 +80,32 @@ class Panel:
 
 
 def number_runs(found: Sequence[Found]) -> tuple[list[Run], list[str]]:
-    """The runs, and the facts that they all share."""
+    """Return the runs, and the attributes that they all share."""
     has_sets = len({each.group for each in found if each.folder}) > 1
-    facts = [
-        facts_of(each.record) | ({"set": each.group} if has_sets and each.folder else {})
+    attributes = [
+        run_attributes(each.record) | ({"set": each.group} if has_sets and each.folder else {})
         for each in found
     ]
-    varying, common = split_facts(facts)
+    varying, common = split_attributes(attributes)
     runs = [
-        Run(number, each.record, marks_of(own, varying), each.folder)
-        for number, (each, own) in enumerate(zip(found, facts, strict=True), start=1)
+        Run(number, each.record, attribute_labels(own, varying), each.folder)
+        for number, (each, own) in enumerate(zip(found, attributes, strict=True), start=1)
     ]
     return runs, common
 
 
-def marks_of(facts: dict[str, object], names: Iterable[str]) -> list[str]:
+def attribute_labels(attributes: dict[str, object], names: Iterable[str]) -> list[str]:
     return [
-        show_value(facts[name]) if name in _BARE_FACTS else f"{name}={show_value(facts[name])}"
+        show_value(attributes[name])
+        if name in _SHOWN_WITHOUT_NAME
+        else f"{name}={show_value(attributes[name])}"
         for name in names
-        if name in facts
+        if name in attributes
     ]
 
 
-def plain(text: str, width: int = 44) -> str:
-    """plotly.js reads tags in its labels, and does not wrap them."""
+def chart_label(text: str, width: int = 44) -> str:
+    """Escape and wrap a label: plotly.js interprets tags and does not wrap."""
     lines = [""]
     for word in printable(text).split():
         if lines[-1] and len(lines[-1]) + len(word) >= width:
@@ -113,11 +115,11 @@ def plain(text: str, width: int = 44) -> str:
 
 
 def axis(title: str, **options: object) -> dict[str, Any]:
-    return {"title": {"text": plain(title)}, **options}
+    return {"title": {"text": chart_label(title)}, **options}
 
 
 def scale_for(values: Iterable[float]) -> dict[str, Any]:
-    """A log scale where the values span more than a linear one can show."""
+    """Use a log scale if the values span too much for a linear one."""
     known = list(values)
     if known and min(known) > 0 and max(known) / min(known) > 30:
         return {"type": "log", "dtick": 1 if max(known) / min(known) > 300 else "D2"}
@@ -125,22 +127,24 @@ def scale_for(values: Iterable[float]) -> dict[str, Any]:
 
 
 def points(name: str, colour: str, rows: Sequence[tuple[Any, Any, str]], **options: Any) -> Trace:
-    """`rows` has x, y and what to say on hovering."""
+    """Each row has x, y and the hover text."""
     return {
         "type": "scatter",
         "mode": "markers",
-        "name": plain(name),
+        "name": chart_label(name),
         "x": [row[0] for row in rows],
         "y": [row[1] for row in rows],
-        "hovertext": [plain(row[2]) for row in rows],
+        "hovertext": [chart_label(row[2]) for row in rows],
         "hoverinfo": "text",
         "marker": {"color": colour, "size": 8 if len(rows) < 200 else 5, "opacity": 0.8},
         "line": {"color": colour, "width": 1.5},
     } | options
 
 
-def cloud(name: str, colour: str, rows: Sequence[tuple[float | None, float, str]]) -> Trace:
-    """Of points that would cover each other, the first is drawn."""
+def distinct_points(
+    name: str, colour: str, rows: Sequence[tuple[float | None, float, str]]
+) -> Trace:
+    """Draw only the first of several points that would overlap."""
     spots: dict[str, tuple[float | None, float, str]] = {}
     for row in rows:
         spots.setdefault(f"{row[0] or 0:.3g} {row[1]:.2g}", row)

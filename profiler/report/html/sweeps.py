@@ -14,7 +14,7 @@ from profiler.core.figures import LABELS, Outcome
 from profiler.core.record import Record
 from profiler.core.thresholds import CAPACITY
 from profiler.core.units import MIB, format_bytes
-from profiler.report.comparison import name_of
+from profiler.report.comparison import configuration_name
 from profiler.report.graph_overhead import graph_overheads
 from profiler.report.history import has_stepped, shown_figures, steps_of
 from profiler.report.html.memory import COLOURS, MOST_VIEWS
@@ -26,27 +26,27 @@ from profiler.report.html.parts import (
     Run,
     Unit,
     View,
+    attribute_labels,
     axis,
-    cloud,
-    marks_of,
-    plain,
+    chart_label,
+    distinct_points,
     points,
     scale_for,
 )
-from profiler.report.layout import split_facts, with_content
+from profiler.report.layout import split_attributes, with_content
 from profiler.report.sections import graphs_section
 from profiler.report.text import show_figure, show_value
 
 _MOST_POINTS = 600
 _LONGEST_LEGEND = 90
 _MOST_TICKS = 12
-_MOST_LEVEL_NAMES = 6
-"""More are turned on end, and take the plot's room."""
+_MOST_HORIZONTAL_LABELS = 6
+"""With more, the labels are rotated and the chart needs more height."""
 _RING = {"symbol": "circle-open", "size": 17, "color": "#cf222e", "line": {"width": 2}}
 
 
 class Line(NamedTuple):
-    """Runs that differ in one axis alone."""
+    """Runs that differ in only one axis."""
 
     others: dict[str, object]
     tokens: dict[str, list[int]]
@@ -65,7 +65,7 @@ def swept_axes(runs: Sequence[Run]) -> dict[str, list[Line]]:
         if run.record.outcome is Outcome.OK and (capacity := capacity_of(run.record))
     ]
     axes = {}
-    for name in split_facts([asked for asked, _ in sized])[0]:
+    for name in split_attributes([asked for asked, _ in sized])[0]:
         lines: dict[str, Line] = {}
         for asked, tokens in sized:
             others = {key: value for key, value in asked.items() if key != name}
@@ -82,7 +82,7 @@ def axes_panel(axes: dict[str, list[Line]]) -> Panel:
         return Panel("axes", title, "No two runs that started differ in just one setting.")
     lead = (
         "Capacity is the tokens of full-length requests that the pool holds. A line joins runs "
-        "that differ in that axis alone, and equal lines lie on top of each other."
+        "that differ only in that axis, and equal lines lie on top of each other."
     )
     return Panel("axes", title, lead, [_axis_chart(*each) for each in axes.items()])
 
@@ -91,13 +91,13 @@ def _axis_chart(name: str, lines: Sequence[Line]) -> Chart:
     shown = lines[:: ceil(sum(len(line.tokens) for line in lines) / _MOST_POINTS)]
     values = sorted({value for line in shown for value in line.tokens}, key=_order(name))
     is_numeric = name != "engine_version" and all(_number(each) is not None for each in values)
-    varying = split_facts([line.others for line in lines])[0]
-    labels = [" ".join(marks_of(line.others, varying)) for line in shown]
+    varying = split_attributes([line.others for line in lines])[0]
+    labels = [" ".join(attribute_labels(line.others, varying)) for line in shown]
 
     def rows(line: Line, label: str) -> Iterator[tuple[Any, Any, str]]:
         for value in sorted(line.tokens, key=_order(name)):
             tokens = median_low(line.tokens[value])
-            x = _number(value) if is_numeric else plain(value.rpartition("/")[2])
+            x = _number(value) if is_numeric else chart_label(value.rpartition("/")[2])
             yield x, tokens, f"{label} {name}={value}: {tokens:,} tokens"
 
     drawn = [list(rows(*each)) for each in zip(shown, labels, strict=True)]
@@ -112,7 +112,7 @@ def _axis_chart(name: str, lines: Sequence[Line]) -> Chart:
         faint = {"color": GREY, "width": 0.6}
         traces = [points("", PALETTE[0], joined, mode="lines+markers", line=faint)]
     layout = {
-        "height": 320 if is_numeric or len(values) <= _MOST_LEVEL_NAMES else 480,
+        "height": 320 if is_numeric or len(values) <= _MOST_HORIZONTAL_LABELS else 480,
         "xaxis": _x_scale(values, is_numeric),
         "yaxis": axis("KV tokens", **scale_for(end for line in shown for end in line.span)),
         "showlegend": is_few and len(shown) > 1 and max(map(len, labels)) <= _LONGEST_LEGEND,
@@ -136,7 +136,7 @@ def _order(name: str) -> Any:
 
 def _x_scale(values: Sequence[str], is_numeric: bool) -> dict[str, object]:
     if not is_numeric:
-        names = [plain(value.rpartition("/")[2]) for value in values]
+        names = [chart_label(value.rpartition("/")[2]) for value in values]
         return {"type": "category", "categoryarray": names}
     numbers = list(map(float, values))
     middle = numbers[(len(numbers) - 1) // 2]
@@ -158,10 +158,10 @@ def graphs_panel(runs: Sequence[Run]) -> Panel:
     sections = [each._replace(title="") for each in with_content([graphs_section(records)])]
     if not sections:
         on_cpu = all(record.on_cpu for record in records)
-        why = "A CPU has no CUDA graphs." if on_cpu else "No run states the size of its graphs."
+        why = "A CPU has no CUDA graphs." if on_cpu else "No run reports the size of its graphs."
         return Panel("graphs", title, why)
     traces = [
-        cloud(mode, colour, rows)
+        distinct_points(mode, colour, rows)
         for (mode, rows), colour in zip(by_mode.items(), cycle(PALETTE), strict=False)
     ]
     layout = {
@@ -170,8 +170,8 @@ def graphs_panel(runs: Sequence[Run]) -> Panel:
         "showlegend": True,
     }
     lead = (
-        "The engine's own figure, or else the sampler's. Where the evidence does not show the mode "
-        "or the capture sizes, they are that release's defaults."
+        "The size is the engine's own figure, or else the sampler's. If a run does not show the "
+        "mode or the capture sizes, the release's defaults are assumed."
     )
     charts = [Chart("By mode and number of capture sizes", traces, layout)] if traces else []
     return Panel("graphs", title, lead, charts, sections=sections)
@@ -183,21 +183,20 @@ def _resolved(record: Record, name: str) -> object:
 
 
 def history_panel(histories: Sequence[History]) -> Panel:
-    """Those that stepped come first."""
     if not histories:
         why = "It needs the same run on several engine versions, or in several result sets."
         return Panel("history", "History", why)
     views = [
         View(
-            name_of(each.asked) + (" (stepped)" if has_stepped(each) else ""),
+            configuration_name(each.asked) + (" (changed)" if has_stepped(each) else ""),
             [_history_chart(each, name) for name in shown_figures(each)],
-            list(steps_of(each)) or ["No figure stepped."],
+            list(steps_of(each)) or ["No figure changed significantly."],
         )
         for each in histories[:MOST_VIEWS]
     ]
-    lead = "A ring marks where a figure stepped by more than noise and rounding."
+    lead = "A ring marks where a figure changed by more than noise and rounding."
     if len(views) < len(histories):
-        lead += f" {len(views)} of {len(histories):,} are here; `kvscope compare` lists all."
+        lead += f" {len(views)} of {len(histories):,} are shown; `kvscope compare` lists all."
     return Panel("history", "History", lead, views=views)
 
 
@@ -205,7 +204,7 @@ def _history_chart(history: History, figure: str) -> Chart:
     values = [p.repeats.median(figure) if p.repeats.started else None for p in history.points]
     unit = Unit("tokens", 1) if figure == CAPACITY else Unit.fitting(values)
     rows = [
-        (plain(point.label), unit.of(value), f"{point.label}: {show_figure(figure, value)}")
+        (chart_label(point.label), unit.of(value), f"{point.label}: {show_figure(figure, value)}")
         for point, value in zip(history.points, values, strict=True)
     ]
     steps = [

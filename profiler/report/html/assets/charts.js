@@ -47,13 +47,13 @@ function drawViews(parent, views) {
   choice.onchange();
 }
 
-// plotly.js reads tags in its labels, and does not wrap them.
+// Escapes and wraps a label: plotly.js interprets tags and does not wrap.
 function wrapped(text, letters) {
   const lines = text.match(new RegExp(`\\S.{0,${letters - 1}}(?=\\s|$)|\\S{${letters}}`, "g"));
   return lines.map((line) => element("i", {}, line).innerHTML);
 }
 
-// Each label stands above its bar, where a phone has room for it too.
+// Each label goes above its bar, so that it also fits on a phone.
 function barChart({ unit, totals, parts }, runs, labels, width) {
   const letters = Math.floor((width - 20) / LABEL_PIXELS_PER_LETTER);
   const texts = labels.map((label) => wrapped(label, letters).slice(0, 5));
