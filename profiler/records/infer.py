@@ -17,6 +17,8 @@ from profiler.core.request import CPU, Request
 from profiler.core.settings import Settings
 from profiler.core.units import GIB
 from profiler.core.value_types import Release, one_of, parse_as
+from profiler.engines.base.log_parser import RuleBasedReader
+from profiler.engines.registry import all_engines
 from profiler.estimate import load_calibration
 from profiler.hardware import catalogue, find_gpu
 from profiler.records.reconcile import combine
@@ -52,7 +54,7 @@ class Overrides:
     ) -> "Overrides":
         """Raises InputError."""
         try:
-            engine = engine and parse_as(Annotated[str, one_of("vllm", "tgi")], engine)
+            engine = engine and parse_as(Annotated[str, one_of(*_readable_engines())], engine)
             version = engine_version and parse_as(Release, engine_version)
             given = Settings.parse(settings or {})
         except ValueError as error:
@@ -67,6 +69,15 @@ class Overrides:
     @property
     def are_given(self) -> bool:
         return self != Overrides(engine=self.engine)
+
+
+def _readable_engines() -> list[str]:
+    """Return the engines that `import` or `attach` supports."""
+    return [
+        engine.name
+        for engine in all_engines()
+        if isinstance(engine.reader, RuleBasedReader) or engine.reader.status_pages
+    ]
 
 
 def infer_deployment(

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from profiler.architecture import Architecture, read_architecture
 from profiler.capture.devices import memory_in_use
@@ -26,10 +26,10 @@ from profiler.core.machine import SampledDevice, Sampling
 from profiler.core.readings import Deployment, Readings
 from profiler.core.record import Record
 from profiler.core.redaction import Redactor
-from profiler.core.value_types import ENGINE_TITLES
 from profiler.core.watch import Moment, Watch, counter_fell
-from profiler.engines.tgi import http as tgi
-from profiler.engines.vllm import http as vllm
+from profiler.engines.base import Engine
+from profiler.engines.base.reading import Reader, StatusPages
+from profiler.engines.registry import all_engines
 from profiler.records.build import build_record
 from profiler.records.infer import Overrides, infer_deployment
 from profiler.records.load import store_record
@@ -38,7 +38,7 @@ from profiler.store import ResultsFolder
 _READINGS_FILE = "readings.jsonl"
 _SHORTEST_INTERVAL_S = 0.05
 
-_KEY_VARIABLES = ("KVSCOPE_API_KEY", "VLLM_API_KEY")
+_KEY_VARIABLE = "KVSCOPE_API_KEY"
 _NOT_ALLOWED = (401, 403)
 
 
@@ -51,21 +51,6 @@ class AttachOptions:
     interval_s: float = 1
     gpus: str | None = None
     api_key_variable: str | None = None
-
-
-class Served(Protocol):
-    """Reads an engine's public pages. Those are by the name of the file that they are saved in."""
-
-    NAME: str
-    PAGES: dict[str, str]
-
-    def recognises(self, pages: Mapping[str, str]) -> bool: ...
-
-    def deployment(self, pages: Mapping[str, str], command: Sequence[str]) -> Deployment: ...
-
-    def readings(self, pages: Mapping[str, str], model: Architecture | None) -> Readings: ...
-
-    def read_load(self, page: str) -> LoadReading: ...
 
 
 class Watched(NamedTuple):
@@ -89,10 +74,10 @@ def attach(
     moments: list[Moment] = []
     missed, was_interrupted = 0, False
     with closing(Remote(url, key)) as remote:
-        served, pages, warnings = detect_engine(remote, overrides.engine, has_key=key is not None)
+        reader, status_pages, pages, warnings = detect_engine(remote, overrides.engine, bool(key))
         local = find_local_server(remote.peer, remote.port, options.gpus)
         try:
-            for moment, was_answered in _poll(options, remote, served, local):
+            for moment, was_answered in _poll(options, remote, reader, local):
                 moments.append(moment)
                 missed += not was_answered
                 on_reading(moment)
@@ -101,8 +86,8 @@ def attach(
 
     redactor = Redactor({"API_KEY": key or ""}, local.command)
     pages = {name: redactor.text(text) for name, text in pages.items()}
-    reported = _with_device(served.deployment(pages, redactor.args(local.command)), local)
-    metrics = served.readings(pages, _architecture(reported, overrides))
+    reported = _with_device(status_pages.deployment(pages, redactor.args(local.command)), local)
+    metrics = status_pages.readings(pages, _architecture(reported, overrides))
     usages = (each.kv_usage for each in moments if each.kv_usage is not None)
     metrics.peak_kv_usage = max(usages, default=None)
     readings = {"metrics": metrics, "nvml": _sampled_peaks(moments, local)}
@@ -129,14 +114,14 @@ def attach(
 
 
 def _poll(
-    options: AttachOptions, remote: Remote, served: Served, local: LocalServer
+    options: AttachOptions, remote: Remote, reader: Reader, local: LocalServer
 ) -> Iterator[tuple[Moment, bool]]:
     """One request at a time, so that a slow server is asked less often."""
     start, devices = time.monotonic(), local.machine.devices if local.machine else ()
     while True:
         elapsed, load = time.monotonic() - start, None
         with suppress(ConnectionError, ValueError, OverflowError):
-            load = served.read_load(remote.get("/metrics"))
+            load = reader.read_load(remote.get(reader.metrics_path))
         used = tuple(memory_in_use(devices).values())
         moment = Moment(time_s=round(elapsed, 3), gpu_bytes=used, **dict(load or LoadReading()))
         yield moment, load is not None
@@ -200,13 +185,15 @@ def _watch_warnings(moments: Sequence[Moment], missed: int, local: LocalServer) 
 
 
 class Detected(NamedTuple):
-    served: Served
+    reader: Reader
+    status_pages: StatusPages
     pages: dict[str, str]
     warnings: list[str]
 
 
 def api_key_in(variable: str | None) -> str | None:
-    for name in [variable] if variable else _KEY_VARIABLES:
+    of_engines = (pages.api_key_variable for _, pages in _attachable_engines())
+    for name in [variable] if variable else filter(None, (_KEY_VARIABLE, *of_engines)):
         if key := os.environ.get(name, "").strip():
             if not (key.isascii() and key.isprintable()):
                 raise InputError(f"{name} holds characters that no API key has. Set it again.")
@@ -219,26 +206,32 @@ def api_key_in(variable: str | None) -> str | None:
     return None
 
 
-def detect_engine(remote: Remote, engine: str | None, has_key: bool) -> Detected:
-    known: tuple[Served, ...] = (vllm, tgi)
-    candidates = [each for each in known if engine in (None, each.NAME)]
-    about_key = "Check the API key." if has_key else f"Put its API key in {_KEY_VARIABLES[0]}."
-    every_refusal: list[StatusError] = []
-    for served in candidates:
-        pages, refusals = _fetch(remote, served.PAGES)
-        if served.recognises(pages):
-            warnings = [f"{each}. {about_key}" for each in refusals if each.status in _NOT_ALLOWED]
-            return Detected(served, pages, warnings)
-        every_refusal += refusals
-    statuses = {each.status for each in every_refusal}
+def _attachable_engines() -> list[tuple[Engine, StatusPages]]:
+    return [(each, pages) for each in all_engines() if (pages := each.reader.status_pages)]
+
+
+def detect_engine(remote: Remote, name: str | None, has_key: bool) -> Detected:
+    """Find the engine behind an address. `name` limits the search to one engine."""
+    candidates = [pair for pair in _attachable_engines() if name in (None, pair[0].name)]
+    if not candidates:
+        raise InputError(f"`kvscope attach` does not support {name}. Import its log instead.")
+    about_key = "Check the API key." if has_key else f"Put its API key in {_KEY_VARIABLE}."
+    all_errors: list[StatusError] = []
+    for engine, status_pages in candidates:
+        pages, errors = _fetch(remote, status_pages.paths)
+        if status_pages.recognises(pages):
+            warnings = [f"{each}. {about_key}" for each in errors if each.status in _NOT_ALLOWED]
+            return Detected(engine.reader, status_pages, pages, warnings)
+        all_errors += errors
+    statuses = {each.status for each in all_errors}
     if statuses.intersection(_NOT_ALLOWED):
         raise InputError(f"{remote.address} refuses us (HTTP 401 or 403). {about_key}")
     if any(status >= 500 for status in statuses):
         raise MachineError(
             f"{remote.address} answers HTTP {max(statuses)}. Try again once the server is ready."
         )
-    titles = " or ".join(ENGINE_TITLES[each.NAME] for each in candidates)
-    details = f" ({'; '.join(map(str, every_refusal))})" if every_refusal else ""
+    titles = " or ".join(engine.title for engine, _ in candidates)
+    details = f" ({'; '.join(map(str, all_errors))})" if all_errors else ""
     raise InputError(
         f"{remote.address} does not answer as {titles} does{details}. Give the address of the "
         "server itself, not that of a gateway."
@@ -246,16 +239,16 @@ def detect_engine(remote: Remote, engine: str | None, has_key: bool) -> Detected
 
 
 def _fetch(remote: Remote, paths: Mapping[str, str]) -> tuple[dict[str, str], list[StatusError]]:
-    pages, refusals = {}, []
+    pages, errors = {}, []
     for name, path in paths.items():
         try:
             pages[name] = remote.get(path)
         except StatusError as error:
-            refusals.append(error)
+            errors.append(error)
         except UnreachableError as error:
             if not pages:
                 raise MachineError(
                     f"Cannot reach {remote.address}: {str(error).rstrip('.')}. Check the address, "
                     "and that the server has finished starting."
                 ) from error
-    return pages, refusals
+    return pages, errors

@@ -4,13 +4,15 @@ Lines are matched with their spaces taken out, since wrapping a line loses some.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 
 from profiler.core.diagnosis import FailureCause
 from profiler.core.figures import Outcome, Phase
 
+LEVEL = r"(?P<level>TRACE|DEBUG|INFO|WARN(?:ING)?|ERROR|CRITICAL)"
+"""For use in `LogFormat.prefix`."""
 _PLACEHOLDER = re.compile(r"<<(\w+)>>")
 
 
@@ -58,35 +60,54 @@ class LineRule:
         return self.pattern.match(compact_line, at + len(self.key)) if at >= 0 else None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class LogFormat:
+    """All that is particular to one engine's log. Only `engine` and `rules` are required."""
+
     engine: str
     rules: tuple[LineRule, ...]
-    failures: Mapping[str, Outcome]
-    """The engine's own refusals."""
-    traces: Mapping[str, Phase]
-    """What in a traceback, or around it, shows where the engine was."""
-    secondary_errors: tuple[str, ...]
-    """Exceptions that only report an earlier one."""
-    signature: str
-    """In the path of its source files."""
-    extra_keywords: tuple[str, ...] = ()
-    """In the other lines that its reader wants to see."""
+
+    prefix: re.Pattern[str] | None = None
+    """What the engine's logger puts before a message. It has a group `level`, and may have a group
+    `clock` for a time without a year, such as `01-02 03:04:05`."""
+    json_prefix: Callable[[Mapping[str, object], str | None], str] = lambda record, level: ""
+    """The same prefix for a JSON log record and its level. Empty if another program wrote it."""
+    process_names: re.Pattern[str] | None = None
+    """The names of the engine's processes, in tags such as `(NAME pid=7)`."""
+    is_unique_process: Callable[[str], bool] = lambda name: True
+    """Whether a server has only one process of this name."""
+    signature: str | None = None
+    """Text in the path of the engine's source files, which identifies it in a traceback."""
+
+    failures: Mapping[str, Outcome] = field(default_factory=dict)
+    """Text in the engine's own errors, with the outcome. PyTorch's errors are built in."""
+    traces: Mapping[str, Phase] = field(default_factory=dict)
+    """Text in or around a traceback that shows the phase in which the engine failed."""
+    secondary_errors: tuple[str, ...] = ()
+    """Text in the exceptions that only report an earlier one."""
     error_numbers: tuple[str, ...] = ()
     """Patterns for the numbers in its error messages. `<<name>>` is a field of `FailureDetails`."""
     error_causes: Mapping[str, FailureCause] = field(default_factory=dict)
     """Text in an error message that tells its cause."""
 
+    extra_keywords: tuple[str, ...] = ()
+    """Text in the lines that the engine's parser needs although no rule names them."""
+    usage_keyword: str | None = None
+    """The keyword of a periodic line that goes on with the KV use, as in `41.5%`. An import
+    reads only the highest of these lines."""
+    progress_marks: tuple[str, ...] = ()
+    """Text in its progress bars, which have no prefix but are no part of a wrapped line."""
+
     @property
     def keywords(self) -> tuple[str, ...]:
-        """A line that has none of these says nothing."""
-        known = (
-            *(rule.keyword for rule in self.rules),
-            *self.failures,
-            *self.traces,
-            *self.extra_keywords,
-        )
-        return (*known, *OUT_OF_MEMORY, *EXCEPTIONS)
+        """A line that has none of these is irrelevant."""
+        own = (*self.failures, *self.traces, *self.extra_keywords)
+        return (*(rule.keyword for rule in self.rules), *own, *OUT_OF_MEMORY, *EXCEPTIONS)
+
+    def step_rule(self, text: str) -> LineRule | None:
+        """Return the rule by which this line is a step of a start-up, if it is one."""
+        compact = without_spaces(text)
+        return next((rule for rule in self.rules if rule.step and rule.match(compact)), None)
 
 
 EXCEPTIONS = ("Error", "Exception", "Value error, ")

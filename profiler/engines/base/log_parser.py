@@ -1,22 +1,33 @@
-"""Follows the log of one start-up, by an engine's table."""
+"""Parses the log of one start-up by an engine's `LogFormat`."""
 
-from abc import ABC, abstractmethod
-from typing import ClassVar
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 
-from profiler.core.figures import Phase
-from profiler.core.readings import Deployment, Readings
+from profiler.core.evidence import Evidence
+from profiler.core.figures import FIGURE_NAMES, Phase, RankFigures
+from profiler.core.readings import Deployment, Readings, valid_settings
+from profiler.core.units import GIB
 from profiler.engines.base.log_failure import FailureTracker
 from profiler.engines.base.log_format import LineRule, LogFormat, StartupStep, without_spaces
 from profiler.engines.base.log_lines import LogLine, parse_line
+from profiler.engines.base.reading import Pages, Reader
+from profiler.engines.registry import all_engines
 
 _MOST_WARNINGS = 5
 _QUOTED_CHARACTERS = 160
+_USAGE = "kv_usage_percent"
 
 
-class LogParser(ABC):
-    log_format: ClassVar[LogFormat]
+class LogParser:
+    """Collects the facts that the rules match, and follows the phases and errors.
 
-    def __init__(self) -> None:
+    A fact may be named as a setting, as a figure (`kv_cache_tokens`, or `weights_gib` for
+    `weights_bytes`), or `version`, `model`, `gpu` or `kv_usage_percent`. An engine that needs more,
+    such as figures for each rank, subclasses this.
+    """
+
+    def __init__(self, log_format: LogFormat) -> None:
+        self.log_format = log_format
         self.phase = Phase.STARTUP
         self.facts: dict[str, str] = {}
         self.reached: StartupStep | None = None
@@ -25,11 +36,33 @@ class LogParser(ABC):
         self._failure = FailureTracker(self.log_format)
         self._unparsed: dict[str, None] = {}
 
-    @abstractmethod
-    def readings(self) -> Readings: ...
+    def readings(self) -> Readings:
+        stated = {name: float(self.facts[name]) for name in FIGURE_NAMES if name in self.facts}
+        sizes = {
+            f"{name.removesuffix('_gib')}_bytes": float(text) * GIB
+            for name, text in self.facts.items()
+            if name.endswith("_gib")
+        }
+        version = self.facts.get("version")
+        return Readings(
+            shared=stated,
+            ranks=[RankFigures.of(sizes | {"rank": 0})] if sizes else [],
+            peak_kv_usage=self._peak_kv_usage(),
+            settings=valid_settings(self.facts),
+            versions={self.log_format.engine: version} if version else {},
+            failure=self._failure.failure_in(self.phase),
+            warnings=self._warnings(),
+        )
 
-    @abstractmethod
-    def deployment(self) -> Deployment: ...
+    def deployment(self) -> Deployment:
+        return Deployment(
+            engine=self.log_format.engine,
+            version=self.facts.get("version"),
+            model=self.facts.get("model"),
+            gpu=self.facts.get("gpu"),
+            settings=valid_settings(self.facts),
+            has_started=self.phase is Phase.IDLE,
+        )
 
     @property
     def wants_next_line(self) -> bool:
@@ -46,14 +79,14 @@ class LogParser(ABC):
         is_under_way = self.reached or self.phase is not Phase.STARTUP or self._unparsed
         return bool(is_under_way or self._failure.failure_in(self.phase) or self.readings().ranks)
 
-    def feed(self, line: str) -> bool:
-        """Take in one line, and say whether it told us anything."""
-        return sum(map(self.take, parse_line(line))) > 0
+    @cached_property
+    def _all_formats(self) -> Sequence[LogFormat]:
+        """One engine may use another as a library, whose lines are then not its own."""
+        return [reader.log_format for reader in rule_based_readers()]
 
-    @classmethod
-    def step_of(cls, entry: LogLine) -> LineRule | None:
-        flat = without_spaces(entry.text)
-        return next((rule for rule in cls.log_format.rules if rule.step and rule.match(flat)), None)
+    def feed(self, line: str) -> bool:
+        """Read one raw line, and return whether it was relevant."""
+        return sum(map(self.take, parse_line(line, self._all_formats))) > 0
 
     def take(self, entry: LogLine) -> bool:
         log_format, flat = self.log_format, without_spaces(entry.text)
@@ -77,7 +110,7 @@ class LogParser(ABC):
             entry.engine
             or any(rule.step or rule.must_match for rule in candidates)
             or self._failure.known_outcome
-            or log_format.signature in entry.text
+            or (log_format.signature and log_format.signature in entry.text)
         )
         return bool(matches or is_trouble or is_unparsed)
 
@@ -95,8 +128,10 @@ class LogParser(ABC):
 
     def _note(self, rule: LineRule, stated: dict[str, str], entry: LogLine) -> None:
         for name, text in stated.items():
-            if not (rule.is_fallback and name in self.facts):
-                self.facts[name] = text.replace(",", "")
+            value, earlier = text.replace(",", ""), self.facts.get(name)
+            is_below_peak = name == _USAGE and earlier and float(value) <= float(earlier)
+            if earlier is None or not (rule.is_fallback or is_below_peak):
+                self.facts[name] = value
 
     def _resembles_a_figure(self, entry: LogLine) -> bool:
         """Whether a line that no rule knows may still state one."""
@@ -105,8 +140,39 @@ class LogParser(ABC):
     def _number(self, name: str) -> int | None:
         return round(float(self.facts[name])) if name in self.facts else None
 
+    def _peak_kv_usage(self) -> float | None:
+        usage = float(self.facts.get(_USAGE, 0)) / 100
+        return usage if 0 < usage <= 1 else None
+
     def _warnings(self) -> list[str]:
         warnings = [f"A line about memory was not understood: {line}" for line in self._unparsed]
         if self._failure.cause and not self._failure.knows_the_stage:
             warnings.append("The log does not show in which stage memory ran out; load is a guess.")
         return warnings
+
+
+class RuleBasedReader(Reader):
+    """The reader of an engine whose log is described by a `LogFormat`, and so can be imported."""
+
+    def __init__(
+        self, log_format: LogFormat, parser: Callable[[LogFormat], LogParser] = LogParser
+    ) -> None:
+        self.log_format = log_format
+        self._parser = parser
+
+    def new_log_reader(self) -> LogParser:
+        return self._parser(self.log_format)
+
+    def read_sources(
+        self, evidence: Evidence, log: Iterable[str], documents: Pages
+    ) -> tuple[dict[str, Readings], dict[str, str]]:
+        parser = self.new_log_reader()
+        for line in log:
+            parser.feed(line)
+        return {"log": parser.readings()}, {}
+
+
+def rule_based_readers() -> list[RuleBasedReader]:
+    """Return the readers of the engines whose logs can be imported, in the registry's order."""
+    readers = (engine.reader for engine in all_engines())
+    return [reader for reader in readers if isinstance(reader, RuleBasedReader)]

@@ -1,17 +1,15 @@
 """What a running TGI tells anyone who asks."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from profiler.architecture.model import Architecture
 from profiler.core.evidence import LoadReading
 from profiler.core.readings import Deployment, Readings
-from profiler.engines.base.prometheus import samples_in
+from profiler.engines.base.reading import Pages, StatusPages, prometheus_samples
 from profiler.engines.tgi.releases import release_behind
 
-NAME = "tgi"
 INFO_FILE = "info.json"
-PAGES = {INFO_FILE: "/info"}
 
 _SHAPING_SETTINGS = (
     "max_num_batched_tokens",
@@ -27,7 +25,7 @@ _LIMIT_WITHOUT_POOL = 16_000
 _RUNNING = "tgi_batch_current_size"
 
 
-def recognises(pages: Mapping[str, str]) -> bool:
+def _recognises(pages: Pages) -> bool:
     try:
         read_info(pages.get(INFO_FILE, ""))
     except (ValueError, RecursionError):
@@ -35,18 +33,18 @@ def recognises(pages: Mapping[str, str]) -> bool:
     return True
 
 
-def deployment(pages: Mapping[str, str], command: Sequence[str]) -> Deployment:
+def _deployment(pages: Pages, command: Sequence[str]) -> Deployment:
     model = json.loads(pages[INFO_FILE]).get("model_id")
     return Deployment(
-        engine=NAME,
-        version=read_info(pages[INFO_FILE]).versions.get(NAME),
+        engine="tgi",
+        version=read_info(pages[INFO_FILE]).versions.get("tgi"),
         model=model if model and isinstance(model, str) else None,
         assumed=_SHAPING_SETTINGS,
         has_started=True,
     )
 
 
-def readings(pages: Mapping[str, str], model: Architecture | None) -> Readings:
+def _readings(pages: Pages, model: Architecture | None) -> Readings:
     said = read_info(pages[INFO_FILE])
     said.not_applicable["kv_cache_used_peak_bytes"] = "TGI has no gauge of KV use"
     if not said.shared:
@@ -77,5 +75,13 @@ def read_info(text: str, expected_version: str | None = None) -> Readings:
 
 def read_load(page: str) -> LoadReading:
     """The gauge appears with the first request. Raises ValueError if it is malformed."""
-    sizes = [sample.value for sample in samples_in(page, (_RUNNING,))]
+    sizes = [sample.value for sample in prometheus_samples(page, (_RUNNING,))]
     return LoadReading(running=round(sum(sizes)) if sizes else None)
+
+
+STATUS_PAGES = StatusPages(
+    paths={INFO_FILE: "/info"},
+    recognises=_recognises,
+    deployment=_deployment,
+    readings=_readings,
+)

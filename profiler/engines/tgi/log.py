@@ -6,7 +6,7 @@ from typing import Any
 
 from profiler.core.figures import Outcome, Phase
 from profiler.core.readings import Deployment, Failure, Readings, valid_settings
-from profiler.engines.base.log_format import LineRule, StartupStep
+from profiler.engines.base.log_format import LineRule, LogFormat, StartupStep
 from profiler.engines.base.log_lines import LogLine
 from profiler.engines.base.log_parser import LogParser
 from profiler.engines.tgi.flags import QUANTIZATIONS
@@ -59,12 +59,8 @@ _POOL_FIGURES = ("kv_cache_bytes", "kv_cache_blocks", "kv_cache_tokens", "max_co
 
 
 class TgiLogParser(LogParser):
-    log_format = LOG_FORMAT
-    version: str | None = None
-    """TGI does not log it."""
-
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, log_format: LogFormat = LOG_FORMAT) -> None:
+        super().__init__(log_format)
         self._argument_lines: list[str] = []
         self._is_in_arguments = False
 

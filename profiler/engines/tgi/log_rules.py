@@ -1,7 +1,10 @@
 """The lines of TGI's log that we understand."""
 
+import re
+from collections.abc import Mapping
+
 from profiler.core.figures import Outcome, Phase
-from profiler.engines.base.log_format import LineRule, LogFormat, StartupStep
+from profiler.engines.base.log_format import LEVEL, LineRule, LogFormat, StartupStep
 
 _LOADING = (Phase.STARTUP, Phase.LOAD)
 
@@ -59,9 +62,27 @@ RULES = (
     LineRule("Maximum total tokens defaulted to ", "<<max_model_len>>"),
 )
 
+
+def _json_prefix(record: Mapping[str, object], level: str | None) -> str:
+    """Return the prefix that TGI prints without --json-output."""
+    target, spans = str(record.get("target")), record.get("spans")
+    if not target.startswith("text_generation"):
+        return ""
+    context = "".join(
+        f"{span.get('name')}{{{' '.join(f'{key}={value}' for key, value in span.items())}}}: "
+        for span in (spans[:1] if isinstance(spans, list) else ())
+        if isinstance(span, dict)
+    )
+    return f"{record.get('timestamp')} {level} {context[:250]}{target}: "
+
+
 LOG_FORMAT = LogFormat(
     engine="tgi",
     rules=RULES,
+    prefix=re.compile(
+        rf"{LEVEL} (?:\S.{{0,300}}? )?text_generation_\w+(?:::\w+)*: (?:\S+\.rs:\d+: )?"
+    ),
+    json_prefix=_json_prefix,
     failures={
         "You need to decrease `--max-batch-": Outcome.OOM_PROFILE,
         "Not enough memory to handle `max_total_tokens=": Outcome.KV_CACHE_TOO_SMALL,

@@ -1,13 +1,16 @@
 """Hears TGI's two accounts of one run: the log and `/info`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from types import MappingProxyType
 
-from profiler.core.evidence import Evidence
+from profiler.core.evidence import Evidence, LoadReading
 from profiler.core.readings import Readings
 from profiler.engines.base.launch import Call
-from profiler.engines.tgi.http import INFO_FILE, read_info, read_load
+from profiler.engines.base.log_parser import RuleBasedReader
+from profiler.engines.base.reading import Pages
+from profiler.engines.tgi.http import INFO_FILE, STATUS_PAGES, read_info, read_load
 from profiler.engines.tgi.log import TgiLogParser
+from profiler.engines.tgi.log_rules import LOG_FORMAT
 
 _UNREPORTED = {
     **dict.fromkeys(
@@ -21,34 +24,34 @@ _UNREPORTED = {
 }
 
 
-def read_sources(
-    evidence: Evidence, log: Iterable[str], documents: Mapping[str, str]
-) -> tuple[dict[str, Readings], dict[str, str]]:
-    reader = TgiLogParser()
-    for line in log:
-        reader.feed(line)
-    logged = reader.readings()
-    logged.not_applicable = _UNREPORTED | logged.not_applicable
-    heard, silent = {"log": logged}, {}
-    if INFO_FILE in documents:
-        try:
-            heard["info"] = read_info(documents[INFO_FILE], evidence.engine_version)
-        except ValueError as error:
-            silent["info"] = f"{INFO_FILE} is unreadable: {error}"
-        else:
-            # Only the log says that there is no pool.
-            if "kv_cache_tokens" in logged.not_applicable:
-                heard["info"].shared = {}
-    elif INFO_FILE in evidence.problems:
-        silent["info"] = evidence.problems[INFO_FILE]
-    return heard, silent
+class TgiReader(RuleBasedReader):
+    documents = MappingProxyType({INFO_FILE: Call("/info")})
+    status_pages = STATUS_PAGES
 
+    def __init__(self) -> None:
+        super().__init__(LOG_FORMAT, TgiLogParser)
 
-class TgiReader:
-    metrics_path = "/metrics"
-    documents: Mapping[str, Call] = MappingProxyType({INFO_FILE: Call("/info")})
-    read_load = staticmethod(read_load)
-    read_sources = staticmethod(read_sources)
+    def read_load(self, page: str) -> LoadReading:
+        return read_load(page)
 
-    def new_log_reader(self) -> TgiLogParser:
-        return TgiLogParser()
+    def read_sources(
+        self, evidence: Evidence, log: Iterable[str], documents: Pages
+    ) -> tuple[dict[str, Readings], dict[str, str]]:
+        reader = TgiLogParser()
+        for line in log:
+            reader.feed(line)
+        logged = reader.readings()
+        logged.not_applicable = _UNREPORTED | logged.not_applicable
+        heard, silent = {"log": logged}, {}
+        if INFO_FILE in documents:
+            try:
+                heard["info"] = read_info(documents[INFO_FILE], evidence.engine_version)
+            except ValueError as error:
+                silent["info"] = f"{INFO_FILE} is unreadable: {error}"
+            else:
+                # Only the log says that there is no pool.
+                if "kv_cache_tokens" in logged.not_applicable:
+                    heard["info"].shared = {}
+        elif INFO_FILE in evidence.problems:
+            silent["info"] = evidence.problems[INFO_FILE]
+        return heard, silent

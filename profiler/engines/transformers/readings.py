@@ -2,15 +2,16 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from types import MappingProxyType
 from typing import Any
 
-from profiler.core.evidence import Evidence, LoadReading
+from profiler.core.evidence import Evidence
 from profiler.core.figures import Outcome, Phase, RankFigures
 from profiler.core.readings import Failure, Readings
 from profiler.engines.base.launch import Call
 from profiler.engines.base.log_failure import read_failure_details
+from profiler.engines.base.reading import Pages, Reader
 from profiler.engines.transformers.job import Job, job_of
 
 PROBE_FILE = "probe.json"
@@ -63,25 +64,32 @@ class EventReader:
             self.readings.failure = Failure(outcome, event["message"], self.phase, details)
 
 
-def read_sources(
-    evidence: Evidence, log: Iterable[str], documents: Mapping[str, str]
-) -> tuple[dict[str, Readings], dict[str, str]]:
-    reader = EventReader()
-    for line in log:
-        reader.feed(line)
-    job = job_of(evidence.launched_settings, (), bool(evidence.machine.devices))
-    logged = reader.readings
-    logged.not_applicable = _not_applicable(evidence, job)
-    if PROBE_FILE not in documents:
-        problem = evidence.problems.get(PROBE_FILE)
-        return {"log": logged}, {"probe": problem} if problem else {}
-    try:
-        probe = _read_answer(json.loads(documents[PROBE_FILE]), job)
-    except (ValueError, TypeError, LookupError) as error:
-        return {"log": logged}, {"probe": f"{PROBE_FILE} is unreadable: {error}"}
-    logged.ranks = []  # the same figures again would be no second source
-    logged.not_applicable |= probe.not_applicable
-    return {"probe": probe, "log": logged}, {}
+class TransformersReader(Reader):
+    metrics_path = "/"
+    documents = MappingProxyType({PROBE_FILE: Call("/")})
+
+    def new_log_reader(self) -> EventReader:
+        return EventReader()
+
+    def read_sources(
+        self, evidence: Evidence, log: Iterable[str], documents: Pages
+    ) -> tuple[dict[str, Readings], dict[str, str]]:
+        reader = EventReader()
+        for line in log:
+            reader.feed(line)
+        job = job_of(evidence.launched_settings, (), bool(evidence.machine.devices))
+        logged = reader.readings
+        logged.not_applicable = _not_applicable(evidence, job)
+        if PROBE_FILE not in documents:
+            problem = evidence.problems.get(PROBE_FILE)
+            return {"log": logged}, {"probe": problem} if problem else {}
+        try:
+            probe = _read_answer(json.loads(documents[PROBE_FILE]), job)
+        except (ValueError, TypeError, LookupError) as error:
+            return {"log": logged}, {"probe": f"{PROBE_FILE} is unreadable: {error}"}
+        logged.ranks = []  # the same figures again would be no second source
+        logged.not_applicable |= probe.not_applicable
+        return {"probe": probe, "log": logged}, {}
 
 
 def _read_answer(answer: dict[str, Any], job: Job) -> Readings:
@@ -109,15 +117,3 @@ def _not_applicable(evidence: Evidence, job: Job) -> dict[str, str]:
     elif not job.capture_sizes:
         reasons["cuda_graph_bytes"] = "graphs are off"
     return reasons
-
-
-class TransformersReader:
-    metrics_path = "/"
-    documents: Mapping[str, Call] = MappingProxyType({PROBE_FILE: Call("/")})
-    read_sources = staticmethod(read_sources)
-
-    def new_log_reader(self) -> EventReader:
-        return EventReader()
-
-    def read_load(self, page: str) -> LoadReading:
-        return LoadReading()

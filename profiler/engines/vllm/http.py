@@ -6,21 +6,18 @@ from contextlib import suppress
 from typing import Any
 
 from packaging.version import Version
-from prometheus_client.samples import Sample
 
 from profiler.architecture.model import Architecture, Attention
 from profiler.core.errors import InputError
 from profiler.core.evidence import LoadReading
 from profiler.core.readings import Deployment, Readings, valid_settings
 from profiler.engines.base import CommandLine
-from profiler.engines.base.prometheus import samples_in
+from profiler.engines.base.reading import Pages, StatusPages, prometheus_samples
 from profiler.engines.vllm.command_line import bearing_on_memory, parse_serve_line
 
-NAME = "vllm"
 METRICS_FILE = "metrics.txt"
 VERSION_FILE = "version.json"
 _MODELS_FILE = "models.json"
-PAGES = {METRICS_FILE: "/metrics", VERSION_FILE: "/version", _MODELS_FILE: "/v1/models"}
 
 _SETTING_LABELS = {
     "gpu_memory_utilization": "gpu_memory_utilization",
@@ -49,12 +46,12 @@ _FIGURE_LABELS = {
 }
 
 
-def recognises(pages: Mapping[str, str]) -> bool:
+def _recognises(pages: Pages) -> bool:
     has_metrics = "\nvllm:" in f"\n{pages.get(METRICS_FILE, '')}"
     return has_metrics or _base_model(pages).get("owned_by") == "vllm"
 
 
-def deployment(pages: Mapping[str, str], command: Sequence[str]) -> Deployment:
+def _deployment(pages: Pages, command: Sequence[str]) -> Deployment:
     """`command` is the server's command line, where it runs on this machine."""
     card, line, shown = _base_model(pages), _serve_line(command), _settings(pages)
     version = pages.get(VERSION_FILE, "")
@@ -65,7 +62,7 @@ def deployment(pages: Mapping[str, str], command: Sequence[str]) -> Deployment:
         _labels(pages).get("model_name"),
     )
     return Deployment(
-        engine=NAME,
+        engine="vllm",
         version=served_version(version),
         model=next((name for name in names if name and isinstance(name, str)), None),
         backend=next((kind for kind in ("cpu", "rocm") if f"+{kind}" in version), None),
@@ -82,7 +79,7 @@ def deployment(pages: Mapping[str, str], command: Sequence[str]) -> Deployment:
     )
 
 
-def readings(pages: Mapping[str, str], model: Architecture | None) -> Readings:
+def _readings(pages: Pages, model: Architecture | None) -> Readings:
     page = pages.get(METRICS_FILE, "")
     try:
         said = read_cache_config(page)
@@ -95,7 +92,7 @@ def readings(pages: Mapping[str, str], model: Architecture | None) -> Readings:
         )
     said.settings |= _settings(pages)
     if version := served_version(pages.get(VERSION_FILE, "")):
-        said.versions[NAME] = version
+        said.versions["vllm"] = version
     if (engines := count_engines(page)) > 1:
         why = f"the server adds up {engines} data-parallel engines"
         said.not_applicable |= dict.fromkeys(said.shared, why)
@@ -130,19 +127,19 @@ def _is_uniform(model: Architecture) -> bool:
     return len(spans) == 1 and None not in spans
 
 
-def _labels(pages: Mapping[str, str]) -> dict[str, str]:
+def _labels(pages: Pages) -> dict[str, str]:
     with suppress(ValueError):
         return read_labels(pages.get(METRICS_FILE, ""))
     return {}
 
 
-def _settings(pages: Mapping[str, str]) -> dict[str, Any]:
+def _settings(pages: Pages) -> dict[str, Any]:
     labels = _labels(pages)
     stated: dict[str, Any] = {name: labels.get(key) for name, key in _SETTING_LABELS.items()}
     return valid_settings(stated | {"max_model_len": _base_model(pages).get("max_model_len")})
 
 
-def _base_model(pages: Mapping[str, str]) -> dict[str, Any]:
+def _base_model(pages: Pages) -> dict[str, Any]:
     """LoRA adapters come after it."""
     with suppress(ValueError, LookupError, TypeError, RecursionError):
         return dict(json.loads(pages[_MODELS_FILE])["data"][0])
@@ -160,7 +157,7 @@ def _serve_line(command: Sequence[str]) -> CommandLine | None:
 
 def read_load(page: str) -> LoadReading:
     """Raises ValueError for a page that is not in Prometheus' format."""
-    samples = list(samples_in(page, _USAGE + _RUNNING + _PREEMPTIONS))
+    samples = list(prometheus_samples(page, _USAGE + _RUNNING + _PREEMPTIONS))
     usage, running, preemptions = (
         [sample.value for sample in samples if sample.name in names]
         for names in (_USAGE, _RUNNING, _PREEMPTIONS)
@@ -174,10 +171,10 @@ def read_load(page: str) -> LoadReading:
 
 def read_cache_config(page: str) -> Readings:
     """Raises ValueError if the page does not describe the cache."""
-    sample = next(samples_in(page, _CACHE_CONFIG), None)
+    sample = next(prometheus_samples(page, _CACHE_CONFIG), None)
     if sample is None:
         raise ValueError(f"the page has no {_CACHE_CONFIG[0]}")
-    labels = _stated(sample)
+    labels = _stated(sample.labels)
     counts = {name: float(labels[key]) for name, key in _FIGURE_LABELS.items() if key in labels}
     return Readings(
         shared={name: count for name, count in counts.items() if 0 < count < _LARGEST_COUNT},
@@ -187,18 +184,18 @@ def read_cache_config(page: str) -> Readings:
 
 def read_labels(page: str) -> dict[str, str]:
     """The cache's settings and the model's name."""
-    samples = samples_in(page, _CACHE_CONFIG + _RUNNING)
-    return {name: text for sample in samples for name, text in _stated(sample).items()}
+    samples = prometheus_samples(page, _CACHE_CONFIG + _RUNNING)
+    return {name: text for sample in samples for name, text in _stated(sample.labels).items()}
 
 
 def count_engines(page: str) -> int:
     with suppress(ValueError):
-        return len({each.labels.get("engine") for each in samples_in(page, _USAGE)})
+        return len({each.labels.get("engine") for each in prometheus_samples(page, _USAGE)})
     return 0
 
 
-def _stated(sample: Sample) -> dict[str, str]:
-    return {name: text for name, text in sample.labels.items() if text != "None"}
+def _stated(labels: Mapping[str, str]) -> dict[str, str]:
+    return {name: text for name, text in labels.items() if text != "None"}
 
 
 def served_version(text: str) -> str | None:
@@ -206,3 +203,12 @@ def served_version(text: str) -> str | None:
         return Version(json.loads(text)["version"]).public
     except (ValueError, LookupError, TypeError):
         return None
+
+
+STATUS_PAGES = StatusPages(
+    paths={METRICS_FILE: "/metrics", VERSION_FILE: "/version", _MODELS_FILE: "/v1/models"},
+    recognises=_recognises,
+    deployment=_deployment,
+    readings=_readings,
+    api_key_variable="VLLM_API_KEY",
+)

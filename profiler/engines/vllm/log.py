@@ -10,7 +10,7 @@ from packaging.version import InvalidVersion, Version
 from profiler.core.figures import Outcome, Phase
 from profiler.core.readings import Deployment, Failure, Readings, valid_settings
 from profiler.core.units import GIB
-from profiler.engines.base.log_format import LineRule, StartupStep
+from profiler.engines.base.log_format import LineRule, LogFormat, StartupStep
 from profiler.engines.base.log_lines import LogLine
 from profiler.engines.base.log_parser import LogParser
 from profiler.engines.vllm import log_arguments as arguments
@@ -43,10 +43,8 @@ _UNTAGGED_BUILD = (0, 1)
 
 
 class VllmLogParser(LogParser):
-    log_format = LOG_FORMAT
-
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, log_format: LogFormat = LOG_FORMAT) -> None:
+        super().__init__(log_format)
         self._workers = Workers()
         self._provisional: set[str] = set()
         self._given: dict[str, Any] | None = None
@@ -89,8 +87,6 @@ class VllmLogParser(LogParser):
             return True
         if name in _COUNTS:  # old releases print these per rank, and the smallest holds for all
             return float(text.replace(",", "")) < float(earlier)
-        if name == "kv_usage_percent":
-            return float(text.replace(",", "")) > float(earlier)
         # A cold start also loads graphs that it has just compiled.
         return (name, earlier) != ("compile_cache", "cold")
 
@@ -193,7 +189,6 @@ class VllmLogParser(LogParser):
         settings = self._settings()
         shards = tensor_parallel_size or settings.get("tensor_parallel_size")
         by_rank = self._workers.by_rank(shards or self._workers.shards_seen)
-        usage = float(self.facts.get("kv_usage_percent", 0)) / 100
         counts, unusable = self._counts(settings), {}
         if any(counts.values()) and any(sizes.get("kv_cache") == 0 for sizes in by_rank.values()):
             by_rank = {rank: _without(sizes, "kv_cache") for rank, sizes in by_rank.items()}
@@ -205,7 +200,7 @@ class VllmLogParser(LogParser):
                 rank_figures(rank, sizes, self._device == "cpu", self._estimate_is_added())
                 for rank, sizes in sorted(by_rank.items())
             ],
-            peak_kv_usage=usage if 0 < usage <= 1 else None,
+            peak_kv_usage=self._peak_kv_usage(),
             settings=settings,
             env={name: value for name, value in self.facts.items() if name.startswith("VLLM_")},
             versions={"vllm": self.version} if self.version else {},

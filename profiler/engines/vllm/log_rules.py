@@ -4,11 +4,13 @@ vLLM means GiB even where it writes GB. Where a line's meaning changed and its w
 release's `Traits` decide.
 """
 
+import re
 from functools import partial
 
 from profiler.core.diagnosis import FailureCause
 from profiler.core.figures import Outcome, Phase
-from profiler.engines.base.log_format import LineRule, LogFormat, StartupStep
+from profiler.engines.base.log_format import LEVEL, LineRule, LogFormat, StartupStep
+from profiler.engines.vllm.log_ranks import is_numbered
 
 _BEFORE_POOL = (Phase.STARTUP, Phase.LOAD, Phase.PROFILE)
 # A capture during the profile run is only a trial.
@@ -28,7 +30,7 @@ _capture = partial(LineRule, begins=Phase.GRAPH_CAPTURE, only_in=_AFTER_POOL)
 _ready = partial(LineRule, begins=Phase.IDLE, step=StartupStep.END)
 _loading = partial(LineRule, begins=Phase.LOAD, only_in=(Phase.STARTUP,))
 
-USAGE_LINE = "KV cache usage: "
+_USAGE = "GPU KV cache usage: "
 
 _EVERY_RELEASE = (
     LineRule("vLLM API server version ", _VERSION, states=_SERVER, step=StartupStep.BANNER),
@@ -69,7 +71,7 @@ _EVERY_RELEASE = (
     _ready("Uvicorn running on"),
     _ready("Starting vLLM API server", r"\d* on http"),
     _ready("Processed prompts: "),
-    LineRule("GPU KV cache usage: ", "<<kv_usage_percent>>%", Phase.IDLE),
+    LineRule(_USAGE, "<<kv_usage_percent>>%", Phase.IDLE),
     LineRule("EngineCore encountered a fatal error", states=("died", "yes")),
     LineRule("Engine background task failed", states=("died", "yes")),
 )
@@ -219,6 +221,15 @@ LOG_FORMAT = LogFormat(
         *_FROM_0_18,
         *_FROM_0_34,
     ),
+    prefix=re.compile(
+        rf"{LEVEL} (?:\d{{4}}-)?(?P<clock>\d\d-\d\d \d\d:\d\d:\d\d)[.,\d]* \[?[^\s\]]{{1,200}}\] ?"
+    ),
+    process_names=re.compile(
+        r"A(?:PI|pi)Server|EngineCore|(?:Vllm|Ray)?Worker|DPCoordinator|raylet"
+    ),
+    is_unique_process=is_numbered,
+    usage_keyword=_USAGE,
+    progress_marks=("% Completed",),
     failures={
         "on startup is less than desired": Outcome.INSUFFICIENT_FREE_MEMORY,
         "allocation is less than requested memory for kv": Outcome.INSUFFICIENT_FREE_MEMORY,

@@ -1,22 +1,26 @@
 """Hears vLLM's three accounts of one run: the probe, the metrics and the log."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from types import MappingProxyType
 from typing import Any
 
-from profiler.core.evidence import Evidence
+from profiler.core.evidence import Evidence, LoadReading
 from profiler.core.figures import RankFigures
 from profiler.core.readings import Readings
 from profiler.engines.base.launch import Call
+from profiler.engines.base.log_parser import RuleBasedReader
+from profiler.engines.base.reading import Pages
 from profiler.engines.vllm.http import (
     METRICS_FILE,
+    STATUS_PAGES,
     VERSION_FILE,
     read_cache_config,
     read_load,
     served_version,
 )
 from profiler.engines.vllm.log import VllmLogParser
+from profiler.engines.vllm.log_rules import LOG_FORMAT
 from profiler.engines.vllm.releases import Traits, first_release_with, traits_of
 
 PROBE_FILE = "probe.json"
@@ -40,40 +44,56 @@ _SETTINGS = (
 _VERSIONS = ("python", "torch", "cuda")
 
 
-def read_sources(
-    evidence: Evidence, log: Iterable[str], documents: Mapping[str, str]
-) -> tuple[dict[str, Readings], dict[str, str]]:
-    reader = VllmLogParser()
-    for line in log:
-        reader.feed(line)
-    version = reader.version or served_version(documents.get(VERSION_FILE, ""))
-    traits = traits_of(version or evidence.engine_version)
-    readers: dict[str, tuple[str, Callable[[str], Readings]]] = {
-        "probe": (PROBE_FILE, lambda text: read_probe(text, traits)),
-        "metrics": (METRICS_FILE, read_cache_config),
-    }
-    heard, silent = {}, {}
-    for source, (file, read) in readers.items():
-        if file in documents:
-            try:
-                heard[source] = read(documents[file])
-            except ValueError as error:
-                silent[source] = f"{file} is unreadable: {str(error).splitlines()[0]}"
-        elif source == "probe" and not traits.has_probe_route:
-            silent[source] = f"it needs vLLM {first_release_with('has_probe_route')} or later"
-        elif file in evidence.problems:
-            silent[source] = evidence.problems[file]
+class VllmReader(RuleBasedReader):
+    documents = MappingProxyType(
+        {
+            PROBE_FILE: Call("/collective_rpc", {"method": "kvscope_probe"}),
+            METRICS_FILE: Call("/metrics"),
+            VERSION_FILE: Call("/version"),
+        }
+    )
+    status_pages = STATUS_PAGES
 
-    from_log = reader.readings(evidence.launched_settings.tensor_parallel_size or 1)
-    from_log.peak_kv_usage = None  # a reading every ten seconds misses a short workload's peak
-    from_log.settings = {
-        name: value for name, value in from_log.settings.items() if name in _RESOLVED_SETTINGS
-    }
-    from_log.not_applicable = _not_applicable(evidence)
-    from_log.versions = {"vllm": version} if version else {}
-    heard["log"] = from_log
-    _complete_counts(heard, evidence, traits)
-    return heard, silent
+    def __init__(self) -> None:
+        super().__init__(LOG_FORMAT, VllmLogParser)
+
+    def read_load(self, page: str) -> LoadReading:
+        return read_load(page)
+
+    def read_sources(
+        self, evidence: Evidence, log: Iterable[str], documents: Pages
+    ) -> tuple[dict[str, Readings], dict[str, str]]:
+        reader = VllmLogParser()
+        for line in log:
+            reader.feed(line)
+        version = reader.version or served_version(documents.get(VERSION_FILE, ""))
+        traits = traits_of(version or evidence.engine_version)
+        readers: dict[str, tuple[str, Callable[[str], Readings]]] = {
+            "probe": (PROBE_FILE, lambda text: read_probe(text, traits)),
+            "metrics": (METRICS_FILE, read_cache_config),
+        }
+        heard, silent = {}, {}
+        for source, (file, read) in readers.items():
+            if file in documents:
+                try:
+                    heard[source] = read(documents[file])
+                except ValueError as error:
+                    silent[source] = f"{file} is unreadable: {str(error).splitlines()[0]}"
+            elif source == "probe" and not traits.has_probe_route:
+                silent[source] = f"it needs vLLM {first_release_with('has_probe_route')} or later"
+            elif file in evidence.problems:
+                silent[source] = evidence.problems[file]
+
+        from_log = reader.readings(evidence.launched_settings.tensor_parallel_size or 1)
+        from_log.peak_kv_usage = None  # a reading every ten seconds misses a short workload's peak
+        from_log.settings = {
+            name: value for name, value in from_log.settings.items() if name in _RESOLVED_SETTINGS
+        }
+        from_log.not_applicable = _not_applicable(evidence)
+        from_log.versions = {"vllm": version} if version else {}
+        heard["log"] = from_log
+        _complete_counts(heard, evidence, traits)
+        return heard, silent
 
 
 def _not_applicable(evidence: Evidence) -> dict[str, str]:
@@ -171,19 +191,3 @@ def _limiting_rank(workers: list[dict[str, Any]], ranks: list[RankFigures]) -> i
         return available / (figures.kv_block_bytes or 1), -(figures.weights_bytes or 0)
 
     return ranks[min(range(len(ranks)), key=room)].rank
-
-
-class VllmReader:
-    metrics_path = "/metrics"
-    documents: Mapping[str, Call] = MappingProxyType(
-        {
-            PROBE_FILE: Call("/collective_rpc", {"method": "kvscope_probe"}),
-            METRICS_FILE: Call(metrics_path),
-            VERSION_FILE: Call("/version"),
-        }
-    )
-    read_load = staticmethod(read_load)
-    read_sources = staticmethod(read_sources)
-
-    def new_log_reader(self) -> VllmLogParser:
-        return VllmLogParser()

@@ -9,7 +9,8 @@ from profiler.core.figures import Outcome, Phase
 from profiler.core.readings import Deployment, Failure
 from profiler.core.record import Record
 from profiler.core.redaction import Redactor
-from profiler.engines.base.log_parser import LogParser
+from profiler.engines.base.log_parser import LogParser, rule_based_readers
+from profiler.engines.registry import get_engine
 from profiler.records.build import build_record
 from profiler.records.infer import Overrides, infer_deployment
 from profiler.records.load import store_record
@@ -56,19 +57,30 @@ def import_log(
 
 def _startups(log: LogFile, engine: str | None) -> Iterator[Startup]:
     splitter = Splitter(engine)
+    if engine and engine not in _importable_engines():
+        raise InputError(
+            f"The logs of {get_engine(engine).title} cannot be imported. Measure it with "
+            "`kvscope run`."
+        )
     for line in relevant_lines(log.blocks(), splitter):
         yield from splitter.take(line)
     yield from splitter.finish()
 
 
+def _importable_engines() -> list[str]:
+    return [reader.log_format.engine for reader in rule_based_readers()]
+
+
 def _why_nothing(log: LogFile, has_orphan_failure: bool) -> str:
     if has_orphan_failure:
+        options = " or ".join(f"--engine {name}" for name in _importable_engines())
         return (
             f"{log.name} has an out-of-memory error, but nothing that shows the engine. "
-            "Add --engine vllm or --engine tgi."
+            f"Add {options}."
         )
+    titles = " or ".join(get_engine(name).title for name in _importable_engines())
     return (
-        f"{log.name} has nothing in it from a start of vLLM or TGI. Give the server's output from "
+        f"{log.name} has nothing in it from a start of {titles}. Give the server's output from "
         "its start, stderr included; after a crash, that is `kubectl logs --previous`."
     )
 

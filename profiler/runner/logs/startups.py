@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 
 from profiler.core.figures import Phase
@@ -10,23 +10,24 @@ from profiler.core.redaction import Redactor
 from profiler.core.units import MIB
 from profiler.engines.base.log_format import LineRule, StartupStep
 from profiler.engines.base.log_lines import LogLine, parse_line
-from profiler.engines.base.log_parser import LogParser
-from profiler.engines.tgi.log import TgiLogParser
-from profiler.engines.vllm.log import VllmLogParser
-from profiler.engines.vllm.log_ranks import is_numbered
-
-READERS: tuple[type[LogParser], ...] = (VllmLogParser, TgiLogParser)
+from profiler.engines.base.log_parser import LogParser, RuleBasedReader, rule_based_readers
 
 _MOST_OPEN = 64
+_MOST_TRACKED = 1024
 _MOST_KEPT_CHARACTERS = MIB
 _LAST_LINES = 200
 _SAME_MOMENT_S = 10
 
 
 class Startup:
-    def __init__(self, source: str | None, engine: str | None) -> None:
+    def __init__(
+        self, source: str | None, readers: Sequence[RuleBasedReader], engine: str | None
+    ) -> None:
         self.source = source
-        self.readers = [each() for each in READERS if engine in (None, each.log_format.engine)]
+        self._formats = {each.log_format.engine: each.log_format for each in readers}
+        self.readers = [
+            each.new_log_reader() for each in readers if engine in (None, each.log_format.engine)
+        ]
         self._engine_is_given = engine is not None
         self.pids: dict[str, str] = {}
         """By process name, or by itself where several processes share a name."""
@@ -61,17 +62,18 @@ class Startup:
         reader = self.reader
         was_over = reader is not None and reader.reached is StartupStep.END
         told = [each.take(entry) for each in ([reader] if reader else self.readers)]
-        if entry.process and entry.pid and len(self.pids) < 1024:
-            self.pids[entry.process if is_numbered(entry.process) else entry.pid] = entry.pid
-        if rule and rule.step and len(self._steps) < 1024:
+        if entry.engine and entry.process and entry.pid and len(self.pids) < _MOST_TRACKED:
+            is_unique = self._formats[entry.engine].is_unique_process(entry.process)
+            self.pids[entry.process if is_unique else entry.pid] = entry.pid
+        if rule and rule.step and len(self._steps) < _MOST_TRACKED:
             self._steps[rule.keyword, entry.process] = entry.clock
             self._has_opening |= rule.step <= StartupStep.ENGINE
         if not any(told):
             return
         self.started_at = self.started_at or entry.utc_time
         if not was_over:
-            time = entry.utc_time if entry.engine == "tgi" else entry.clock
-            self._fingerprint.update(ascii((entry.pid, time, entry.message.split())).encode())
+            content = (entry.pid, entry.engine_time, entry.message.split())
+            self._fingerprint.update(ascii(content).encode())
         self._characters += len(entry.text)
         is_full = self._characters > _MOST_KEPT_CHARACTERS
         (self._last_lines if is_full else self._lines).append(entry.text)
@@ -108,6 +110,8 @@ def _are_apart(first: str | None, second: str | None) -> bool:
 class Splitter:
     def __init__(self, engine: str | None = None) -> None:
         self._engine = engine
+        self._readers = rule_based_readers()
+        self.formats = tuple(each.log_format for each in self._readers)
         self._redactor = Redactor({})
         self._open: deque[Startup] = deque()
         """In the order in which they began."""
@@ -130,8 +134,8 @@ class Splitter:
 
     def take(self, line: str) -> Iterator[Startup]:
         """Yield the start-ups that are too far back to hear of again."""
-        for entry in parse_line(line, self._redactor.text):
-            engine, rule = _step_in(entry)
+        for entry in parse_line(line, self.formats, self._redactor.text):
+            engine, rule = self._step_in(entry)
             self._latest = self._startup_of(entry, engine, rule)
             self._latest.take(entry, rule)
         while len(self._open) > _MOST_OPEN:
@@ -158,15 +162,17 @@ class Splitter:
                 and (startup is owner or entry.pid is None)
             ):
                 startup.pids.clear()  # a restarted container has the same ones again
-            startup = Startup(entry.source, self._engine)
+            startup = Startup(entry.source, self._readers, self._engine)
             self._open.append(startup)
         elif alike and startup is not alike[0] and rule is not None:
             startup.is_interleaved = alike[0].is_interleaved = True
         return startup
 
-
-def _step_in(entry: LogLine) -> tuple[str | None, LineRule | None]:
-    for reader in READERS:
-        if entry.engine in (None, reader.log_format.engine) and (rule := reader.step_of(entry)):
-            return reader.log_format.engine, rule
-    return None, None
+    def _step_in(self, entry: LogLine) -> tuple[str | None, LineRule | None]:
+        """A line that several engines print is taken for the engine that wrote the one before."""
+        parser = self._latest and self._latest.reader
+        current = parser and parser.log_format
+        for each in sorted(self.formats, key=lambda each: each is not current):
+            if entry.engine in (None, each.engine) and (rule := each.step_rule(entry.text)):
+                return each.engine, rule
+        return None, None
