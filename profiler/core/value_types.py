@@ -22,6 +22,8 @@ from profiler.core.errors import did_you_mean, sentence
 
 ENGINE_TITLES = {"vllm": "vLLM", "tgi": "TGI", "transformers": "Transformers"}
 DEFAULT_ENGINE = "vllm"
+WORD_SCHEMA: dict[str, Any] = {"type": ["string", "number", "boolean"]}
+"""In a scenario, any of these is taken as the text that was typed."""
 
 _LARGEST = 2**62
 _NUMBER = r"^[0-9][0-9,_.]* ?"
@@ -100,7 +102,9 @@ def one_of(*names: str, aliases: Mapping[str, str] | None = None) -> GetPydantic
         return known[word]
 
     # Editors complete from the enum; the pattern lets the other spellings pass.
-    forms = [{"enum": list(names)}, {"type": "string", "pattern": _any_case(known)}]
+    forms: list[object] = [{"enum": list(names)}, {"type": "string", "pattern": _any_case(known)}]
+    if "false" in known:  # what `off` is to a YAML 1.1 reader
+        forms.append({"const": False})
     return read_with(parse, {"anyOf": forms})
 
 
@@ -164,6 +168,6 @@ Seconds = Annotated[float, read_with(_positive(units.parse_seconds), _SECONDS_SC
 Utilization = Annotated[float, read_with(_utilization, _UTILIZATION_SCHEMA)]
 Switch = Annotated[bool, read_with(units.parse_bool, _SWITCH_SCHEMA)]
 Release = Annotated[str, read_with(_release, typed_or_text("number", r"^v?[0-9]"))]
-Text = Annotated[str, read_with(_text, {"minLength": 1, "type": "string"})]
+Text = Annotated[str, read_with(_text, WORD_SCHEMA | {"minLength": 1})]
 LowercaseText = Annotated[Text, AfterValidator(str.lower)]
 EngineName = Annotated[str, one_of(*ENGINE_TITLES)]

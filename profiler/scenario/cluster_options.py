@@ -1,4 +1,4 @@
-"""What a scenario says about running on a cluster."""
+"""The `slurm` and `kubernetes` sections of a scenario."""
 
 import re
 from typing import Annotated, Literal

@@ -1,14 +1,15 @@
-"""Reads a YAML or JSON file into a tree.
+"""Reads a YAML or JSON file, or a dict, into a tree of values that keep their line and spelling.
 
 No message here quotes the file, because any line of it may hold a token.
 """
 
+import os
 import re
 import warnings
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from ruamel.yaml import YAML, events, nodes
 from ruamel.yaml.composer import Composer
@@ -19,9 +20,10 @@ from ruamel.yaml.scanner import Scanner
 from profiler.core.errors import InputError
 from profiler.core.text import decode_text
 from profiler.core.units import KIB
-from profiler.scenario.tree import Allowance, Entries, Entry, Items, Node, Scalar, is_null, place
 
 MAX_FILE_BYTES = 512 * KIB
+MAX_DEPTH = 20
+MAX_VALUES = 25_000
 
 _TAG_PREFIX = "tag:yaml.org,2002:"
 _TYPED_TAGS = {"null", "bool", "int", "float"}
@@ -40,6 +42,93 @@ _SYNTAX_ADVICE = {
     "mapping values are not allowed": "unexpected ':'. Check the indentation, and that every key "
     "above has a space after its colon. Put a value that holds ': ' in quotes.",
 }
+
+
+@dataclass(frozen=True)
+class Scalar:
+    written: object
+    """From a file, the text as typed, so that `0.20` is not yet 0.2."""
+    typed: object
+    """What YAML makes of it: None, a bool, a number or text."""
+    line: int | None
+
+    @property
+    def text(self) -> str:
+        return str(self.written)
+
+
+@dataclass(frozen=True)
+class Items:
+    items: tuple["Node", ...]
+    line: int | None
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    value: "Node"
+    line: int | None
+    inherited: bool = False
+    """It came through a `<<` merge key, so another entry may override it."""
+
+
+@dataclass(frozen=True)
+class Entries:
+    entries: tuple[Entry, ...]
+    line: int | None
+
+
+Node: TypeAlias = Scalar | Items | Entries
+
+
+def place(source: str, line: int | None) -> str:
+    return source if line is None else f"{source}:{line}"
+
+
+def is_null(node: Node) -> bool:
+    return isinstance(node, Scalar) and node.typed is None
+
+
+def shorten(text: str) -> str:
+    return text if len(text) <= 60 else text[:60] + "…"
+
+
+class Allowance:
+    """Stops a walk over a tree that is too large or too deep to be a scenario."""
+
+    def __init__(self, source: str) -> None:
+        self._source = source
+        self._values = 0
+
+    def spend(self, depth: int, line: int | None) -> None:
+        self._values += 1
+        if depth > MAX_DEPTH:
+            raise InputError(
+                f"{place(self._source, line)}: nested more than {MAX_DEPTH} levels deep, "
+                "or a value contains itself. A scenario needs only a few levels."
+            )
+        if self._values > MAX_VALUES:
+            raise InputError(
+                f"{place(self._source, line)}: too large: more than {MAX_VALUES:,} keys and "
+                "values, counting each use of an alias. Split it into smaller scenarios."
+            )
+
+
+def tree_from_python(value: object, allowance: Allowance, depth: int = 0) -> Node:
+    allowance.spend(depth, None)
+    if hasattr(value, "tolist"):  # numpy and pandas values, from a notebook
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        entries = (
+            Entry(str(key), tree_from_python(item, allowance, depth + 1), None)
+            for key, item in value.items()
+        )
+        return Entries(tuple(entries), None)
+    if isinstance(value, list | tuple | range):
+        return Items(tuple(tree_from_python(item, allowance, depth + 1) for item in value), None)
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    return Scalar("" if value is None else value, value, None)
 
 
 def read_tree(path: Path) -> tuple[Node, list[str]]:

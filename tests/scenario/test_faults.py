@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from profiler.core.errors import InputError
-from profiler.scenario import keys, load_scenario, scenario_from_dict, tree
+from profiler.scenario import load_scenario, scenario_from_dict, yaml_file
+from profiler.scenario.model import AXES, TOP_LEVEL
 
 
 @pytest.mark.parametrize(
@@ -41,6 +42,11 @@ from profiler.scenario import keys, load_scenario, scenario_from_dict, tree
         ("sweep:\n  max_model_len: [4,096]", 3, "write 4096"),
         ("sweep:\n  model: [null]", 3, "is empty"),
         ("workload:\n  prompt_tokens:\n  - 1\n  - 0", 5, "more than 0"),
+        ("workload:\n  concurrency: {a: 1}", 3, "concurrency: expected text, got a mapping"),
+        ("include:\n- tp: 1\n- tp: x", 4, "include.tensor_parallel_size: expected a whole"),
+        ("thresholds:\n  weights: 1%\n  wieghts: 1%", 4, "'wieghts' is not a figure"),
+        ("slurm:\n  options:\n  - a\n  - b", 3, "slurm.options: write each as --name=value"),
+        ("kubernetes:\n  tolerations:\n  - key:", 4, "expected text, got nothing"),
         ("repeats: 0", 2, "more than 0"),
         ("compile_cache: hot", 2, "cold, shared, warm"),
         ("settings:\n\tdtype: half", 3, "indented with a tab"),
@@ -67,6 +73,12 @@ def test_a_fault_gets_its_line_and_advice(refusal, text, line, advice):
 def test_all_faults_come_at_once_in_the_order_of_the_file(refusal):
     message = refusal("repeats: x\nsweep: {tp: [x]}\nengine: x\nx: 1")
     assert [line.split(":")[1] for line in message.splitlines()] == ["2", "3", "4", "5"]
+
+
+def test_a_misspelt_model_is_reported_as_unknown_and_as_missing(refusal):
+    unknown, missing = refusal("modle: a/b", model=None).splitlines()
+    assert unknown == "s.yaml:1: unknown key 'modle' in the scenario. Did you mean 'model'?"
+    assert missing.startswith("s.yaml:1: `model` is missing.")
 
 
 def test_the_faults_are_capped(refusal):
@@ -103,7 +115,7 @@ def test_an_alias_bomb_is_refused(refusal):
 
 
 def test_parsing_stops_at_the_limit_on_values(refusal, monkeypatch):
-    monkeypatch.setattr(tree, "MAX_VALUES", 50)
+    monkeypatch.setattr(yaml_file, "MAX_VALUES", 50)
     never_reached = "]]]"
     assert "too large" in refusal("x-long:\n" + "- 1\n" * 60 + never_reached)
 
@@ -127,7 +139,7 @@ def test_no_message_shows_an_env_value(refusal, env):
     assert "hunter2" not in refusal(f"env: {env}")
 
 
-NAMES = st.sampled_from([*keys.TOP_LEVEL, *keys.AXES, "name", "command", "prompt_tokens"])
+NAMES = st.sampled_from([*TOP_LEVEL, *AXES, "name", "command", "prompt_tokens"])
 ANYTHING = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "a/b", "'"]),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(NAMES, inner, max_size=2),
@@ -135,7 +147,7 @@ ANYTHING = st.recursive(
 )
 
 
-@given(st.sampled_from(keys.TOP_LEVEL), ANYTHING)
+@given(st.sampled_from(TOP_LEVEL), ANYTHING)
 @settings(deadline=None, derandomize=True, database=None)
 def test_any_shape_gives_runs_or_a_message(key, value):
     try:

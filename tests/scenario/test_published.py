@@ -9,8 +9,9 @@ from jsonschema import Draft7Validator
 from ruamel.yaml import YAML
 
 from profiler.core.settings import ALIASES, GRAPH_MODES, KV_CACHE_DTYPES
-from profiler.scenario import examples, keys, scenario_schema, shipped
+from profiler.scenario import examples, scenario_schema
 from profiler.scenario.cluster_options import Kubernetes, Slurm
+from profiler.scenario.model import AXES, TOP_LEVEL
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGE = (DOCS / "scenarios.md").read_text(encoding="utf-8")
@@ -56,7 +57,7 @@ def test_examples_are_found_in_a_checkout_and_in_a_wheel(tmp_path, monkeypatch):
     assert list(examples()) == list(RUN_COUNTS)
     (tmp_path / "examples").mkdir()
     (tmp_path / "examples/one.yaml").write_text("model: a/b")
-    monkeypatch.setattr(shipped, "__file__", str(tmp_path / "shipped.py"))
+    monkeypatch.setattr("profiler.scenario.load.__file__", str(tmp_path / "load.py"))
     assert examples() == {"one": "model: a/b"}
 
 
@@ -68,7 +69,7 @@ def test_an_example_on_the_page(load, schema_errors, text):
 
 
 def test_the_page_names_every_key_and_value():
-    names = [*keys.TOP_LEVEL, *keys.AXES, *ALIASES, *GRAPH_MODES, *KV_CACHE_DTYPES]
+    names = [*TOP_LEVEL, *AXES, *ALIASES, *GRAPH_MODES, *KV_CACHE_DTYPES]
     assert [name for name in names if f"`{name}`" not in PAGE] == []
 
 
@@ -87,6 +88,8 @@ def test_the_errors_on_the_page_are_real(refusal):
         "engine: {name: vLLM, version: 0.20, command: vllm serve}\ncompile-cache: Warm",
         "engine: vllm\nextra-args: [--seed, 1]\nenv: {A: 1}\nx-anchors: [1]",
         "workload: {prompt-tokens: [1K, 8]}\ntimeouts: {startup: 10m}\ninclude: {batch-size: 2}",
+        "slurm: {time: 30, account: 1234, setup: module load cuda}\nfind: batch_size",
+        "kubernetes: {tolerations: {key: gpu, tolerationSeconds: 5}}\nthresholds: {kv-cache: 1%}",
     ],
 )
 def test_the_schema_accepts_ordinary_spellings(load, schema_errors, text):

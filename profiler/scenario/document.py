@@ -1,0 +1,319 @@
+"""Hands a scenario's tree to pydantic, and reports each fault and note with its line."""
+
+import re
+from collections.abc import Collection
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from profiler.core.errors import InputError, did_you_mean, sentence
+from profiler.core.settings import ALIASES, SETTING_NAMES, canonical_name
+from profiler.core.units import parse_count
+from profiler.core.value_types import cause_of
+from profiler.scenario.model import (
+    IGNORED_KEYS,
+    OF_KEY,
+    OF_VALUE,
+    SECTION_KEYS,
+    TOP_LEVEL,
+    ScenarioFile,
+)
+from profiler.scenario.yaml_file import Entries, Entry, Items, Node, Scalar, is_null, place, shorten
+
+MAX_FAULTS = 20
+MAX_NOTES = 20
+Location: TypeAlias = tuple[str | int, ...]
+"""Keys and indices, as in the `loc` of pydantic's errors."""
+
+_SIZES = "cudagraph_capture_sizes"
+_POINT_LISTS = ("include", "exclude")
+_POINTS = ("settings", "sweep", *_POINT_LISTS)
+_NESTED = ("find", "slurm", "kubernetes")
+"""Sections whose values may be lists and mappings."""
+_READ_AS_TEXT = {
+    *_NESTED,
+    "description",
+    "model",
+    "command",
+    "image",
+    "env",
+    "extra_args",
+    "thresholds",
+}
+"""Here a number from a dict is taken as text too."""
+_NO_COUNTS = {*_READ_AS_TEXT, "timeouts", "revision", "quantization", "load_format"}
+_HOMES = {
+    **{
+        key: f"under `{name}`"
+        for name in ("timeouts", "workload", "engine")
+        for key in SECTION_KEYS[name]
+    },
+    **dict.fromkeys(SETTING_NAMES, "under `settings` or `sweep`"),
+    **dict.fromkeys(TOP_LEVEL, "at the top level"),
+    "engine_version": "under `sweep`, or under `engine` as `version`",
+}
+
+
+class Document:
+    """A scenario's data, the line of each value, and all that there is to say about them."""
+
+    def __init__(self, tree: Node, source: str) -> None:
+        self._source = source
+        self._nodes: dict[Location, Node] = {}
+        self._entries: dict[Location, Entry] = {}
+        self._faults: dict[str, int] = {}
+        self._notes: dict[str, str] = {}
+        self._reported: set[Location] = set()
+        self.data = self._plain(tree, ())
+
+    def validate(self, folder: Path) -> ScenarioFile:
+        """Raises InputError with all the faults so far. Relative paths start from `folder`."""
+        try:
+            file = ScenarioFile.model_validate(self.data, context=folder)
+        except ValidationError as error:
+            for fault in sorted(error.errors(), key=lambda each: each["type"] != "extra_forbidden"):
+                self._report(fault)
+        self._check_every_point_has_a_model()
+        self.raise_faults()
+        return file
+
+    def line(self, *location: str | int) -> int | None:
+        return self._nodes[self._nearest(location)].line
+
+    def fault(self, line: int | None, message: str) -> None:
+        self._faults[f"{place(self._source, line)}: {message}"] = line or 0
+
+    def raise_faults(self) -> None:
+        faults = sorted(self._faults, key=self._faults.__getitem__)
+        if len(faults) > MAX_FAULTS:
+            faults[MAX_FAULTS:] = [f"Stopped after {MAX_FAULTS} faults."]
+        if faults:
+            raise InputError("\n".join(faults))
+
+    def note(self, line: int | None, message: str) -> None:
+        """Say something once, at the first place where it applies."""
+        self._notes.setdefault(message, f"{place(self._source, line)}: {message}")
+
+    @property
+    def notes(self) -> list[str]:
+        notes = list(self._notes.values())
+        if len(notes) > MAX_NOTES:
+            notes[MAX_NOTES:] = [f"{self._source}: {len(notes) - MAX_NOTES:,} more not shown."]
+        return notes
+
+    def _plain(self, node: Node, at: Location) -> Any:
+        """The node as dicts, lists and the text that was typed, with keys in their proper form."""
+        self._nodes[at] = node
+        if len(at) == 1 and at[0] in _POINT_LISTS and not isinstance(node, Items):
+            return [self._plain(node, (*at, 0))]
+        if _takes_list(at):
+            self._check_list_notation(node, at)
+        if isinstance(node, Items):
+            return [self._plain(item, (*at, index)) for index, item in enumerate(node.items)]
+        return self._mapping(node, at) if isinstance(node, Entries) else self._scalar(node, at)
+
+    def _mapping(self, node: Entries, at: Location) -> dict[str, Any]:
+        valid = _valid_keys(at)
+        takes_any_key = at in (("env",), ("thresholds",)) or _is_in_overrides(at)
+        if not (valid or takes_any_key or at[0] in _NESTED):
+            return {}  # pydantic refuses it, and no message may show what it holds
+        found: dict[str, Entry] = {}
+        for entry in node.entries:
+            if not at and re.match(IGNORED_KEYS, entry.key):
+                continue
+            name = canonical_name(entry.key) if valid else entry.key
+            first = found.get(name)
+            if first is None or (first.inherited and not entry.inherited):
+                found[name] = entry
+            elif not entry.inherited:
+                spelling = "" if first.key == entry.key else f" as {shorten(first.key)!r}"
+                line = "" if first.line is None else f" on line {first.line}"
+                self.fault(
+                    entry.line,
+                    f"duplicate key {shorten(entry.key)!r} in {_label(at)}: "
+                    f"already given{spelling}{line}. Keep one.",
+                )
+        data: dict[str, Any] = {}
+        for name, entry in found.items():
+            self._entries[*at, name] = entry
+            if valid and name not in valid:
+                data[name] = None
+            elif not (valid and is_null(entry.value)) or _is_in_point(at):
+                data[name] = self._plain(entry.value, (*at, name))
+        return data
+
+    def _scalar(self, node: Scalar, at: Location) -> object:
+        names = _names(at)
+        if _is_in_overrides(at) and not _is_axis_value(at):
+            return node.typed
+        if is_null(node) and not node.text and len(names) > 1 and at[0] in _NESTED:
+            self.fault(node.line, f"{_label(at)}: expected text, got nothing.")
+        elif is_null(node) and (not node.text or _is_axis_value(at) or _valid_keys(at)):
+            return None
+        if "\0" in node.text:
+            self._refuse(at, node.line, "holds a NUL character.")
+        if re.fullmatch(r"\d{1,30} ?[km]", node.text) and _NO_COUNTS.isdisjoint(names):
+            capital = node.text.upper()
+            self.note(
+                node.line,
+                f"{node.text} is {parse_count(node.text):,}, as in `vllm serve`. "
+                f"For {parse_count(capital):,}, write {capital}.",
+            )
+        return node.written if _READ_AS_TEXT.isdisjoint(names) else node.text
+
+    def _check_list_notation(self, node: Node, at: Location) -> None:
+        """Valid YAML that does not mean what its writer thinks."""
+        label, is_axis = _label(at), at[0] == "sweep" and len(at) == 2
+        text = node.text if isinstance(node, Scalar) else ""
+        items = node.items if isinstance(node, Items) else ()
+        values = [item for item in items if isinstance(item, Scalar) and not is_null(item)]
+        if is_axis and is_null(node) and not text:
+            self._refuse(at, self._entries[at].line, "has no values. List some or remove it.")
+        elif isinstance(node, Items) and not items:
+            self._refuse(at, node.line, "the list is empty. Give it a value or remove it.")
+        elif re.fullmatch(r"[\w.%]+(, [\w.%]+)+", text):
+            self._refuse(at, node.line, f"a list needs brackets: [{shorten(text)}].")
+        elif re.fullmatch(r"[1-9]\d{0,2}(,[1-9]\d\d)+", text):
+            self.note(
+                node.line, f"{label}: {text} is read as one number. For several, write [{text}]."
+            )
+        elif at == ("sweep", _SIZES) and len(values) > 1:
+            self.note(
+                self._entries[at].line,
+                f"{label}: each number is a point that captures that one size. For one point "
+                "with all of them, write [[1, 2, 4]]; for an upper bound, sweep "
+                "max_cudagraph_capture_size.",
+            )
+        for item in (each for each in values if re.fullmatch(r"0\d\d", each.text)):
+            self.fault(
+                item.line,
+                f"{label}: {item.text} looks like the end of a number such as 4,096. "
+                "A comma separates items here, so write 4096.",
+            )
+
+    def _check_every_point_has_a_model(self) -> None:
+        """A model validator would not run beside other faults, such as a misspelt `model`."""
+        data = self.data
+        if not isinstance(data, dict) or "model" in data:
+            return
+        axes = data["sweep"] if isinstance(data.get("sweep"), dict) else {}
+        points = {n: each for n, each in enumerate(data.get("include", ())) if each is not None}
+        unnamed = [n for n in points if not isinstance(points[n], dict) or "model" not in points[n]]
+        if "model" not in axes and (axes or len(unnamed) == len(points)):
+            message = "`model` is missing. Give a Hub id, a model folder or a config file."
+            self.fault(self.line(), message)
+            return
+        for index in unnamed:
+            message = "include: this point needs a `model`, as the top level has none."
+            self.fault(self.line("include", index), message)
+
+    def _refuse(self, at: Location, line: int | None, message: str) -> None:
+        """Report a value once, whatever else pydantic finds wrong with it."""
+        if at not in self._reported:
+            self._reported.add(at)
+            self.fault(line, sentence(f"{_label(at)}: {message}"))
+
+    def _nearest(self, location: Location) -> Location:
+        """pydantic's location is longer than the file's where one value stands for a list."""
+        return location if location in self._nodes else self._nearest(location[:-1])
+
+    def _report(self, fault: ErrorDetails) -> None:
+        location, cause = fault["loc"], cause_of(fault)
+        at = self._nearest(location)
+        node, kind = self._nodes[at], _kind_of(self._nodes[at])
+        if {at, at[:2]} & self._reported or fault["type"] == "too_short":
+            return
+        if fault["type"] == "extra_forbidden" and (valid := _valid_keys(location[:-1])):
+            entry = self._entries[location]
+            key = shorten(entry.key.partition("=")[0])  # `NAME=secret` in braces is one key to YAML
+            advice = _advice_on_unknown(key, valid)
+            self.fault(entry.line, f"unknown key {key!r} in {_label(location[:-1])}. {advice}")
+        elif fault["type"] == OF_KEY:
+            self._reported.add(at)
+            self.fault(self._entries[at].line, f"{at[0]}: {cause}")
+        elif len(at) > 1 and at[0] in _NESTED:
+            self._reported.add(at[:2])
+            label = ".".join(shorten(name) for name in location if isinstance(name, str))
+            self.fault(self._entries[at[:2]].line, sentence(f"{label}: {cause}"))
+        elif fault["type"] in ("model_type", "dict_type"):
+            form = "a mapping (`key: value`, with a space after the colon)"
+            self.fault(node.line, f"{_label(at)} must be {form}, not {kind}.")
+        elif isinstance(node, Items) and _is_axis_value(at) and _SIZES not in at:
+            self._refuse(
+                at, node.line, "expected one value, got a list. `sweep` takes a flat list."
+            )
+        elif fault["type"] == OF_VALUE:
+            self.fault(node.line, f"{_label(at)}: {cause}")
+        elif not isinstance(node, Scalar) or fault["input"] is None:
+            self._refuse(at, node.line, f"expected text, got {kind}.")
+        else:
+            self._refuse(at, node.line, cause)
+
+
+def _names(at: Location) -> list[str]:
+    """The top-level key, and the key within that section."""
+    return [name for name in at if isinstance(name, str)][:2]
+
+
+def _label(at: Location) -> str:
+    names = ["engine"] if at == ("engine", "name") else _names(at)
+    return ".".join(map(shorten, names)) or "the scenario"
+
+
+def _valid_keys(at: Location) -> Collection[str]:
+    """Empty where no section belongs."""
+    if not at:
+        return TOP_LEVEL
+    is_section = len(at) == (2 if at[0] in _POINT_LISTS else 1)
+    return SECTION_KEYS.get(str(at[0]), ()) if is_section else ()
+
+
+def _is_in_point(at: Location) -> bool:
+    return bool(at) and at[0] in _POINTS
+
+
+def _is_in_overrides(at: Location) -> bool:
+    return _is_in_point(at) and "hf_overrides" in _names(at)
+
+
+def _is_axis_value(at: Location) -> bool:
+    match at:
+        case ("model" | "compile_cache",) | ("settings" | "sweep", str()):
+            return True
+        case ("sweep", str(), int()) | ("include" | "exclude", int(), str()):
+            return True
+    return False
+
+
+def _takes_list(at: Location) -> bool:
+    is_axis = len(at) == 2 and at[0] == "sweep" and isinstance(at[1], str)
+    return is_axis or at == ("workload", "prompt_tokens") or (_is_axis_value(at) and _SIZES in at)
+
+
+def _kind_of(node: Node) -> str:
+    """Describe a value without showing it, since it may be a secret."""
+    if isinstance(node, Scalar):
+        return "nothing" if is_null(node) else "a single value"
+    return "a list" if isinstance(node, Items) else "a mapping"
+
+
+def _advice_on_unknown(key: str, valid: Collection[str]) -> str:
+    name = canonical_name(key)
+    takes_settings = SETTING_NAMES[0] in valid
+    if takes_settings and name == "version":
+        return "The engine's version is `engine_version` in a sweep, or `version` under `engine`."
+    if takes_settings and name == "settings":
+        return "Write the settings directly here, without that key."
+    if name in _HOMES:
+        return f"It belongs {_HOMES[name]}."
+    spellings = [*valid, *(alias for alias, setting in ALIASES.items() if setting in valid)]
+    nearest = get_close_matches(name, [*spellings, *_HOMES], n=1, cutoff=0.75)
+    if nearest and nearest[0] not in spellings:
+        return f"Did you mean '{nearest[0]}'? It belongs {_HOMES[nearest[0]]}."
+    if key.isupper() and not nearest:
+        return "Environment variables belong under `env`, at the top level."
+    advice = did_you_mean(name, spellings)
+    return f"{advice} Other vLLM flags go in `extra_args`." if takes_settings else advice

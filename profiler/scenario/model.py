@@ -1,0 +1,415 @@
+"""The pydantic model of a scenario file, and the JSON Schema that it gives for editors.
+
+Arguments and variables may hold secrets, so messages name them and never show their values.
+"""
+
+import json
+import re
+import shlex
+from collections.abc import Callable, Collection
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    GetPydanticSchema,
+    ValidationError,
+    ValidationInfo,
+    WithJsonSchema,
+    WrapValidator,
+    create_model,
+    field_validator,
+)
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core import InitErrorDetails, PydanticCustomError
+from typing_extensions import TypeAliasType
+
+from profiler.core.search import Search, Searchable
+from profiler.core.settings import ALIASES, SETTING_NAMES, Settings, canonical_name
+from profiler.core.spec import CompileCacheChoice, EngineSpec, Timeouts, Workload
+from profiler.core.thresholds import FIGURE_SPELLINGS, parse_thresholds
+from profiler.core.value_types import WORD_SCHEMA, Count, EngineName, StrictData, Switch, as_list
+from profiler.scenario.cluster_options import Kubernetes, Slurm
+from profiler.scenario.yaml_file import shorten
+
+RUN_AXES = ("model", "engine_version", "compile_cache")
+AXES = RUN_AXES + SETTING_NAMES
+IGNORED_KEYS = r"^(x-|\$schema$)"
+"""Top-level keys that hold YAML anchors or are meant for an editor."""
+OF_KEY, OF_VALUE = "scenario_key", "scenario_value"
+"""The types of the errors raised here. They say which line to report."""
+
+_IMAGE_NAME = re.compile(r"[A-Za-z0-9](?:[\w.:/@-]|\{version\})*")
+_VARIABLE_NAME = re.compile(r"[A-Za-z_][\w.-]*")
+
+
+def _error(message: str, kind: str = OF_VALUE) -> PydanticCustomError:
+    return PydanticCustomError(kind, "{message}", {"message": message})
+
+
+def _raise_all(errors: list[tuple[str | int, PydanticCustomError]]) -> None:
+    """Report several faults of a list or a mapping, each at its index or key."""
+    if errors:
+        details = [InitErrorDetails(type=error, loc=(at,), input=None) for at, error in errors]
+        raise ValidationError.from_exception_data("scenario", details)
+
+
+def _beside(info: ValidationInfo, written: str) -> Path:
+    """Where a path in a scenario points. Links stay: a virtual environment's programs are links."""
+    folder: Path = info.context or Path()
+    try:
+        return folder / Path(written).expanduser()
+    except RuntimeError:  # ~ of an unknown user
+        return folder / written
+
+
+class Model(NamedTuple):
+    written: str
+    path: Path | None
+    """None for a Hub id."""
+
+
+def _locate_model(given: str | None, info: ValidationInfo) -> Model:
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+    written = (given or "").strip()
+    if not written:
+        raise _error("is empty. Give a Hub id, a model folder or a config file.")
+    path, shown = _beside(info, written), repr(shorten(written))
+    try:
+        if path.is_dir():
+            return Model(written, path.resolve())
+        if path.is_file():
+            # In the Hub's cache, config.json is a link to a blob far from the weights.
+            return Model(written, path.parent.resolve() / path.name)
+    except OSError as error:
+        raise _error(f"cannot read {shown}: {error.strerror}.") from None
+    if written.startswith((".", "/", "~")) or written.lower().endswith(".json"):
+        raise _error(
+            f"{shown} does not exist: looked for {path}. "
+            "A relative path starts from the scenario's folder."
+        )
+    try:
+        validate_repo_id(written)
+    except ValueError:
+        raise _error(
+            f"{shown} is neither a path that exists (from {info.context}) "
+            "nor a Hub id such as Qwen/Qwen3-8B."
+        ) from None
+    return Model(written, None)
+
+
+def _overrides(given: object, handler: Callable[[object], object]) -> object:
+    try:
+        # As text it is the JSON that the flag takes.
+        return handler(json.loads(given) if isinstance(given, str) else given) or None
+    except (ValueError, RecursionError):
+        raise _error("expected a mapping of JSON values, as in {vocab_size: 512}.") from None
+
+
+def _axis_type(name: str) -> Any:
+    """One value of an axis. Null is the default, and so is Python's word for it."""
+    if name == "model":
+        about = Field(description="A Hub id, a model folder or a config file.")
+        return Annotated[str | None, AfterValidator(_locate_model), about]
+    if name == "compile_cache":
+        text = "cold: an empty cache. warm: filled first. shared: the engine's own, as it is."
+        shared = AfterValidator(lambda choice: choice or "shared")
+        return Annotated[CompileCacheChoice | None, shared, Field(description=text)]
+    field = Settings.model_fields.get(name) or EngineSpec.model_fields["version"]
+    rules: list[object] = [Field(description=field.description)]
+    if name == "hf_overrides":
+        rules.append(WrapValidator(_overrides, json_schema_input_type=dict[str, Any] | str | None))
+    if name != "cudagraph_mode":  # where NONE means off
+        rules.append(BeforeValidator(lambda value: None if str(value).lower() == "none" else value))
+    return Annotated[(field.annotation, *rules)]
+
+
+_AXIS_TYPES: dict[str, Any] = {name: TypeAliasType(name, _axis_type(name)) for name in AXES}
+
+
+def _with_keys(title: str, types: dict[str, Any]) -> GetPydanticSchema:
+    """An annotation for a dict that may have these keys, and keeps the order of the file."""
+    fields: dict[str, Any] = {name: (each, None) for name, each in types.items()}
+    model = create_model(title, __base__=StrictData, **fields)
+
+    def in_order(given: Any, handler: Callable[[object], object]) -> dict[str, Any]:
+        valid = handler(given)
+        return {name: getattr(valid, name) for name in given}
+
+    annotated = Annotated[(model, WrapValidator(in_order))]
+    return GetPydanticSchema(lambda _, handler: handler.generate_schema(annotated))
+
+
+def _one_or_more(item: Any) -> Any:
+    return Annotated[list[item], Field(min_length=1), BeforeValidator(as_list)]
+
+
+_Point = Annotated[dict[str, Any], _with_keys("Point", _AXIS_TYPES)]
+_Points = Annotated[list[_Point | None], BeforeValidator(as_list)]
+_Settings = Annotated[
+    dict[str, Any], _with_keys("Settings", {name: _AXIS_TYPES[name] for name in SETTING_NAMES})
+]
+_Sweep = Annotated[
+    dict[str, list[Any]],
+    _with_keys("Sweep", {name: _one_or_more(each) for name, each in _AXIS_TYPES.items()}),
+]
+
+
+def _split(text: str) -> list[str]:
+    try:
+        # YAML may already have folded a pasted backslash and line break into "\ ".
+        return shlex.split(re.sub(r"\\\n|(?<=\s)\\ ", " ", text))
+    except ValueError as error:
+        raise _error(f"cannot split it into words: {str(error).lower()}.") from None
+
+
+class Engine(EngineSpec):
+    @field_validator("command", mode="wrap", json_schema_input_type=str | list[str])
+    @classmethod
+    def _read_command(
+        cls, given: object, handler: Callable[[object], tuple[str, ...]], info: ValidationInfo
+    ) -> tuple[str, ...]:
+        words = handler(_split(given) if isinstance(given, str) else as_list(given))
+        if not words or not words[0].strip():
+            raise _error("is empty. Write it as in `[vllm, serve]`.")
+        program, *arguments = words
+        if re.match(r"\w+=", program):
+            raise _error("no shell runs it, so set variables under `env`.")
+        # A bare name is looked up on PATH, as in a shell.
+        return (str(_beside(info, program)) if "/" in program else program, *arguments)
+
+    @field_validator("image")
+    @classmethod
+    def _read_image(cls, image: str, info: ValidationInfo) -> str:
+        if info.data.get("name") == "transformers":
+            raise _error("only vllm and tgi run in a container. Remove it.")
+        if image.endswith(".sif") and "://" not in image:
+            return str(_beside(info, image))
+        if not _IMAGE_NAME.fullmatch(image):
+            raise _error("expected NAME:TAG, or the path of a .sif file.")
+        return image
+
+    @field_validator("runtime")
+    @classmethod
+    def _require_image(cls, runtime: str, info: ValidationInfo) -> str:
+        if "image" in info.data and info.data["image"] is None:
+            raise _error("give the `image` for it to run.")
+        return runtime
+
+
+def _variable_name(name: str) -> str:
+    if not _VARIABLE_NAME.fullmatch(name):
+        raise _error("not a variable's name. Write each as `NAME: value`.", OF_KEY)
+    return name
+
+
+def _variable_value(value: object) -> object:
+    if value is None:
+        # Not named: after a comma in braces, the "name" is the rest of a value.
+        raise _error(
+            'a variable has no value. Write "" for an empty one, '
+            "and put a value that holds # & or a comma in quotes.",
+            OF_KEY,
+        )
+    return value
+
+
+def _extra_args(given: object, handler: Callable[[object], tuple[str, ...]]) -> tuple[str, ...]:
+    arguments: list[str] = []
+    errors: list[tuple[str | int, PydanticCustomError]] = []
+    for index, text in enumerate(handler(as_list(given))):
+        try:
+            words = _words_of_item(text) if isinstance(given, list) else _split(text)
+        except PydanticCustomError as error:
+            errors.append((index, error))
+            continue
+        if words and not arguments and not words[0].startswith("-"):
+            errors.append((index, _error("must start with a flag, as in `--seed 1`.")))
+        errors += [(index, _error(each)) for each in map(_objection_to_flag, words) if each]
+        arguments += words
+    _raise_all(errors)
+    return tuple(arguments)
+
+
+def _words_of_item(text: str) -> list[str]:
+    """A list item is one word, except that `--seed 1` is plainly two."""
+    flag_and_value = re.fullmatch(r"(--?[A-Za-z][\w.+-]*)\s+(.*)", text, re.DOTALL)
+    if not flag_and_value:
+        return [text]
+    if flag_and_value[2].startswith(("{", "[")):  # splitting JSON would strip its quotes
+        return list(flag_and_value.groups())
+    return _split(text)
+
+
+_LOOPBACK = "kvscope serves plain HTTP on a free loopback port"
+_OWNED_FLAGS = {
+    "host": _LOOPBACK,
+    "port": _LOOPBACK,
+    "uds": _LOOPBACK,
+    "model": "the scenario's `model` names the model",
+    "served_model_name": "kvscope names the model for its own requests",
+    "worker_extension_cls": "kvscope loads its memory probe that way",
+    "config": "its contents would be missing from the record; move them into this file",
+}
+_OTHER_SPELLINGS = {"q": "quantization", "cuda_graph_sizes": "cudagraph_capture_sizes"}
+
+
+def _objection_to_flag(word: str) -> str | None:
+    """Why this word may not stand in `extra_args`, if it is one of vLLM's flags."""
+    match = re.match(r"--?[A-Za-z][\w-]*", word)
+    if not match:
+        return None
+    flag = match[0]
+    name = canonical_name(flag).removeprefix("no_")
+    name = _OTHER_SPELLINGS.get(name, name)
+    if flag.startswith("--") and name not in SETTING_NAMES and name not in _OWNED_FLAGS:
+        # vLLM takes any unambiguous start of a flag, such as --tensor-parallel.
+        longer = [known for known in (*SETTING_NAMES, *_OWNED_FLAGS) if known.startswith(name)]
+        name = longer[0] if len(longer) == 1 else name
+    if name in SETTING_NAMES:
+        return f"{flag} is a setting. Write it under `settings` or `sweep`, as `{name}`."
+    if reason := _LOOPBACK if name.startswith("ssl_") else _OWNED_FLAGS.get(name):
+        return f"{flag} is not allowed: {reason}."
+    return None
+
+
+def _thresholds(given: dict[str, str]) -> dict[str, str]:
+    by_figure: dict[str, str] = {}
+    errors: list[tuple[str | int, PydanticCustomError]] = []
+    for key, text in given.items():
+        try:
+            by_figure |= {name: each.text for name, each in parse_thresholds({key: text}).items()}
+        except ValueError as error:
+            errors.append((key, _error(str(error), OF_KEY)))
+    _raise_all(errors)
+    return by_figure
+
+
+def _closed(properties: dict[str, Any]) -> JsonSchemaValue:
+    """A mapping of these keys. Other spellings are patterns, so that completion offers only one."""
+    patterns = {}
+    for name, schema in properties.items():
+        words = [name, *(alias for alias, setting in ALIASES.items() if setting == name)]
+        if "_" in name:
+            patterns[f"^({'|'.join(words).replace('_', '[-_]')})$"] = schema
+    return {
+        "type": "object",
+        "properties": properties,
+        "patternProperties": patterns,
+        "additionalProperties": False,
+    }
+
+
+def _short_for(key: str, given: object) -> object:
+    """`engine: tgi` is short for `engine: {name: tgi}`, and `find` has such a form too."""
+    is_short = not isinstance(given, dict) and (key == "name" or not isinstance(given, list))
+    return {key: given} if is_short else given
+
+
+_Engine = Annotated[
+    Engine, BeforeValidator(partial(_short_for, "name"), json_schema_input_type=Engine | EngineName)
+]
+_Search = Annotated[
+    Search,
+    BeforeValidator(partial(_short_for, "largest"), json_schema_input_type=Search | Searchable),
+]
+_Env = dict[
+    Annotated[str, AfterValidator(_variable_name)], Annotated[str, BeforeValidator(_variable_value)]
+]
+_ExtraArgs = Annotated[
+    tuple[str, ...], WrapValidator(_extra_args, json_schema_input_type=str | list[str])
+]
+_Thresholds = Annotated[
+    dict[str, str],
+    AfterValidator(_thresholds),
+    WithJsonSchema(_closed(dict.fromkeys(FIGURE_SPELLINGS, WORD_SCHEMA))),
+]
+
+
+class ScenarioFile(StrictData, title="kvscope scenario"):
+    """A model, the settings to measure it with, and a workload."""
+
+    # Validate it with the scenario's folder as the context: relative paths start there.
+    description: str | None = Field(None, description="What this scenario is for.")
+    model: Annotated[Model | None, GetPydanticSchema(lambda _, of: of(_AXIS_TYPES["model"]))] = None
+    engine: _Engine = Field(default_factory=Engine, description="The engine to start.")
+    settings: _Settings = Field({}, description="Shared by every run.")
+    sweep: _Sweep = Field({}, description="Axes, whose full product is run.")
+    include: _Points = Field([], description="Extra points, each on top of the shared settings.")
+    exclude: _Points = Field(
+        [], description="Drops the swept points that match all keys of an entry."
+    )
+    workload: Workload | None = Field(None, description="Requests that are all in flight at once.")
+    repeats: Count = Field(1, description="Runs of each point.")
+    env: _Env = Field({}, description="The server's extra environment variables.")
+    extra_args: _ExtraArgs = Field((), description="Flags passed through to the engine.")
+    compile_cache: Annotated[
+        str, GetPydanticSchema(lambda _, of: of(_AXIS_TYPES["compile_cache"]))
+    ] = "shared"
+    timeouts: Timeouts = Field(
+        default_factory=Timeouts, description="Limits on each phase of a run."
+    )
+    thresholds: _Thresholds = Field(
+        {},
+        description="How much worse each figure may get in `kvscope compare`, as in 1% or 256MiB.",
+    )
+    find: _Search | None = Field(None, description="Search for a setting's limit at each point.")
+    skip_hopeless: Switch = Field(False, description="Record points that cannot start as skipped.")
+    slurm: Slurm = Field(default_factory=Slurm, description="For `kvscope submit --to slurm`.")
+    kubernetes: Kubernetes = Field(
+        default_factory=Kubernetes, description="For `kvscope submit --to kubernetes`."
+    )
+
+
+TOP_LEVEL = tuple(ScenarioFile.model_fields)
+SECTION_KEYS: dict[str, Collection[str]] = {
+    "settings": SETTING_NAMES,
+    **dict.fromkeys(("sweep", "include", "exclude"), AXES),
+    "engine": Engine.model_fields,
+    "workload": Workload.model_fields,
+    "timeouts": Timeouts.model_fields,
+    "find": Search.model_fields,
+    "slurm": Slurm.model_fields,
+    "kubernetes": Kubernetes.model_fields,
+}
+
+
+class _EditorSchema(GenerateJsonSchema):
+    """Also admits the spellings that the loader takes. The loader has the last word."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def str_schema(self, schema: Any) -> JsonSchemaValue:
+        return dict(WORD_SCHEMA)
+
+    def int_schema(self, schema: Any) -> JsonSchemaValue:
+        return super().int_schema(schema) | {"type": ["integer", "string"]}
+
+    def default_schema(self, schema: Any) -> JsonSchemaValue:
+        forms = self.get_union_of_schemas([self.generate_inner(schema["schema"]), {"type": "null"}])
+        default = schema.get("default")
+        return forms | ({"default": default} if isinstance(default, int | str) else {})
+
+    def function_before_schema(self, schema: Any) -> JsonSchemaValue:
+        inner = super().function_before_schema(schema)
+        if schema["function"]["function"] is as_list:
+            return self.get_union_of_schemas([inner, inner["items"]])
+        return inner
+
+    def model_fields_schema(self, schema: Any) -> JsonSchemaValue:
+        return _closed(super().model_fields_schema(schema)["properties"])
+
+
+def scenario_schema() -> dict[str, Any]:
+    schema = ScenarioFile.model_json_schema(
+        ref_template="#/definitions/{model}", schema_generator=_EditorSchema
+    )
+    schema["patternProperties"][IGNORED_KEYS] = {}
+    schema["anyOf"] = [{"required": [key]} for key in ("model", "sweep", "include")]
+    schema["definitions"] = schema.pop("$defs")
+    return {"$schema": "http://json-schema.org/draft-07/schema#", **schema}
