@@ -6,7 +6,7 @@ from math import prod
 from pathlib import Path
 from typing import NamedTuple
 
-from profiler.architecture import hub
+from profiler.architecture.config import cached_snapshot, check_reachable, local_path
 
 _INDEX = "model.safetensors.index.json"
 _LARGEST_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -28,11 +28,11 @@ class _Stored(NamedTuple):
 
 def checkpoint_bytes(model: str, revision: str | None = None, *, online: bool) -> Checkpoint | None:
     """None unless every header is at hand. Weights are never downloaded."""
-    path = hub.local_path(model)
+    path = local_path(model)
     if path is not None:
         folder = path.parent if path.name == "config.json" else path
         return _from_folder(folder, "folder")
-    snapshot = hub.cached_snapshot(model, revision)
+    snapshot = cached_snapshot(model, revision)
     cached = snapshot and _from_folder(snapshot, "cache")
     return cached or (_from_hub(model, revision) if online else None)
 
@@ -81,7 +81,7 @@ def _from_hub(model: str, revision: str | None) -> Checkpoint | None:
     from huggingface_hub import get_safetensors_metadata
 
     try:
-        hub.check_reachable(model, revision)
+        check_reachable(model, revision)
         files = get_safetensors_metadata(model, revision=revision).files_metadata.values()
     except Exception:  # gated, offline or not in safetensors: all mean "not at hand"
         return None

@@ -1,9 +1,53 @@
-"""The decoders that we know, by `model_type`. A row says how one differs from Llama."""
+"""The supported decoder families, by `model_type`. A row says how one differs from Llama."""
 
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
-from profiler.architecture import dialects
-from profiler.architecture.family import Family, Switch
+from profiler.architecture import family_configs
+from profiler.architecture.keys import Keys
+
+Switch = bool | str
+"""The answer, or the config key that holds it."""
+
+
+class Family(NamedTuple):
+    defaults: Mapping[str, Any] = {}
+    """What the family's config class assumes for an absent key, beside `default_dimensions`."""
+    derive: Callable[[Keys], Mapping[str, Any]] | None = None
+    """Restates what the family says in its own way under the usual keys."""
+
+    qkv_bias: Switch = "attention_bias"
+    output_bias: Switch = "attention_bias"
+    output_gate: Switch = False
+    attention_sinks: bool = False
+    qk_norm: Switch = False
+    qk_norm_span: str = "head"
+    """`head`: one for all heads. `layer`: every head's, on every rank. `rank`: its own heads'."""
+
+    positions: str = "rope"
+    """rope, learned or none."""
+    rope_per_layer_type: bool = False
+    float32_rope: bool = False
+
+    state_kind: str | None = None
+    """What its layers without attention are."""
+    single_part_layers: bool = False
+    """A layer is a mixer or an MLP, and never both."""
+
+    gated_mlp: Switch = True
+    mlp_bias: Switch = "mlp_bias"
+    mlp_ratio: int | None = None
+    """Gives the MLP's width where the config does not."""
+    shared_expert_gate: bool = False
+    float32_router: bool = False
+    routing_bias: Switch = False
+
+    norms: int | str = 2
+    """Per layer, or the key that says so."""
+    vectors_per_norm: int = 1
+    """2 for a LayerNorm with a bias, and 0 for one without parameters."""
+    outer_norms: int | str = 1
+    head_bias: Switch = False
 
 
 def _like(base: Family, defaults: dict[str, Any] | None = None, **changes: Any) -> Family:
@@ -29,21 +73,21 @@ _HALF_ROPE: dict[str, Any] = {"partial_rotary_factor": 0.5}
 _QUARTER_ROPE: dict[str, Any] = {"partial_rotary_factor": 0.25}
 _MAMBA: dict[str, Any] = {"mamba_conv_bias": True, "mamba_expand": 2, "mamba_d_conv": 4}
 
-GENERIC = Family(derive=dialects.unknown, gated_mlp="has_gated_mlp")
+GENERIC = Family(derive=family_configs.unknown, gated_mlp="has_gated_mlp")
 _LLAMA = Family(_length(2048))
 _MISTRAL = Family(
     _length(131072) | {"sliding_window": 4096},
 )
 _QWEN2 = Family(
     _length(32768) | {"max_window_layers": 28, "sliding_window": 4096},
-    dialects.qwen,
+    family_configs.qwen,
     qkv_bias=True,
     output_bias=False,
 )
 _QWEN3 = _like(_QWEN2, qkv_bias="attention_bias", output_bias="attention_bias", qk_norm=True)
 _QWEN3_NEXT = Family(
     _length(32768) | _QUARTER_ROPE | {"head_dim": 256, "attn_output_gate": True},
-    derive=dialects.qwen3_next,
+    derive=family_configs.qwen3_next,
     qk_norm=True,
     output_gate="attn_output_gate",
     state_kind="gated_delta",
@@ -57,7 +101,7 @@ _GEMMA3 = _like(
     qk_norm=True,
     rope_per_layer_type=True,
 )
-_DEEPSEEK = Family(_length(2048), derive=dialects.deepseek, routing_bias="has_routing_bias")
+_DEEPSEEK = Family(_length(2048), derive=family_configs.deepseek, routing_bias="has_routing_bias")
 _DEEPSEEK_V3 = _like(_DEEPSEEK, _length(4096) | {"topk_method": "noaux_tc"})
 _GLM = Family(
     _length(131072) | _HEAD_128 | _HALF_ROPE | {"attention_bias": True}, output_bias=False
@@ -67,22 +111,28 @@ _OLMO2 = _like(_LLAMA, qk_norm=True, qk_norm_span="layer")
 _COHERE = Family(_TIED | _length(8192), norms=1, qk_norm="use_qk_norm", qk_norm_span="rank")
 _CLASSIC = _biased(Family(gated_mlp=False, mlp_ratio=4, vectors_per_norm=2), True)
 _GPT2 = _like(_CLASSIC, _TIED | {"n_positions": 1024}, positions="learned")
-_LFM2 = Family(_TIED | _length(128000), derive=dialects.lfm2, qk_norm=True, state_kind="short_conv")
+_LFM2 = Family(
+    _TIED | _length(128000), derive=family_configs.lfm2, qk_norm=True, state_kind="short_conv"
+)
 _MAMBA1 = Family(
-    _MAMBA | _TIED, derive=dialects.mamba, state_kind="mamba1", single_part_layers=True, norms=1
+    _MAMBA | _TIED,
+    derive=family_configs.mamba,
+    state_kind="mamba1",
+    single_part_layers=True,
+    norms=1,
 )
 
 FAMILIES: dict[str, Family] = {
     "llama": _LLAMA,
     "llama4_text": Family(
         _length(131072) | _HEAD_128 | {"attention_chunk_size": 8192},
-        derive=dialects.llama4,
+        derive=family_configs.llama4,
     ),
     "mistral": _MISTRAL,
     "ministral": _MISTRAL,
     "ministral3": _like(_MISTRAL, _length(262144) | _HEAD_128 | {"sliding_window": None}),
     "mixtral": _like(_MISTRAL, {"sliding_window": None}),
-    "qwen": Family(derive=dialects.qwen1, qkv_bias=True, output_bias=False),
+    "qwen": Family(derive=family_configs.qwen1, qkv_bias=True, output_bias=False),
     "qwen2": _QWEN2,
     "qwen2_moe": _like(_QWEN2, shared_expert_gate=True),
     "qwen2_vl_text": _QWEN2,
@@ -100,7 +150,7 @@ FAMILIES: dict[str, Family] = {
     "gemma4_text": _like(
         _GEMMA3,
         _window(6, 512) | {"global_head_dim": 512, "hidden_size_per_layer_input": 256},
-        derive=dialects.gemma4,
+        derive=family_configs.gemma4,
         norms="norms_per_layer",
     ),
     "deepseek": _DEEPSEEK,
@@ -132,7 +182,10 @@ FAMILIES: dict[str, Family] = {
         state_kind="mamba2",
     ),
     "chatglm": Family(
-        _HALF_ROPE, derive=dialects.chatglm, qkv_bias="add_qkv_bias", output_bias="add_bias_linear"
+        _HALF_ROPE,
+        derive=family_configs.chatglm,
+        qkv_bias="add_qkv_bias",
+        output_bias="add_bias_linear",
     ),
     "glm": _GLM,
     "glm4": _like(_GLM, norms=4),
@@ -151,10 +204,10 @@ FAMILIES: dict[str, Family] = {
     "olmoe": _like(_OLMO2, _length(4096)),
     "cohere": _COHERE,
     "cohere2": _like(_COHERE, _window(4)),
-    "smollm3": Family(_TIED | _length(32768), derive=dialects.qwen),
+    "smollm3": Family(_TIED | _length(32768), derive=family_configs.qwen),
     "internlm2": Family(qkv_bias=False, output_bias=False),
     "internlm3": Family(qkv_bias="qkv_bias", output_bias="bias", mlp_bias="bias"),
-    "baichuan": Family(derive=dialects.baichuan),
+    "baichuan": Family(derive=family_configs.baichuan),
     "exaone": Family(_length(4096)),
     "exaone4": _like(_LLAMA, _window(4), qk_norm=True),
     "ernie4_5": _biased(Family(_TIED | _length(131072) | _HEAD_128), "use_bias"),
@@ -172,7 +225,7 @@ FAMILIES: dict[str, Family] = {
     ),
     "starcoder2": _like(_biased(_CLASSIC, "use_bias"), _TIED | _length(4096) | {"use_bias": True}),
     "gpt2": _GPT2,
-    "gpt_bigcode": _like(_GPT2, {"multi_query": True}, derive=dialects.multi_query),
+    "gpt_bigcode": _like(_GPT2, {"multi_query": True}, derive=family_configs.multi_query),
     "gpt_neox": _like(_CLASSIC, _length(2048) | _QUARTER_ROPE),
     "gptj": _like(
         _CLASSIC, {"n_positions": 2048}, qkv_bias=False, output_bias=False, norms=1, head_bias=True
@@ -180,21 +233,21 @@ FAMILIES: dict[str, Family] = {
     "opt": _like(
         _CLASSIC,
         _TIED | _length(2048) | {"do_layer_norm_before": True},
-        derive=dialects.opt,
+        derive=family_configs.opt,
         positions="learned",
         outer_norms="final_norms",
     ),
     "bloom": _like(_CLASSIC, _TIED, positions="none", outer_norms=2),
-    "mpt": Family(_TIED, derive=dialects.mpt, gated_mlp=False, positions="none"),
+    "mpt": Family(_TIED, derive=family_configs.mpt, gated_mlp=False, positions="none"),
     "falcon": _like(
         _biased(_CLASSIC, "bias"),
         _TIED | _length(2048) | {"multi_query": True, "parallel_attn": True},
-        derive=dialects.falcon,
+        derive=family_configs.falcon,
         norms="norms_per_layer",
     ),
     "nemotron_h": Family(
         _MAMBA | _HEAD_128 | _length(4096) | {"mamba_ssm_dtype": "float32"},
-        derive=dialects.nemotron_h,
+        derive=family_configs.nemotron_h,
         positions="none",
         state_kind="mamba2",
         gated_mlp=False,
@@ -204,10 +257,10 @@ FAMILIES: dict[str, Family] = {
         single_part_layers=True,
     ),
     "bamba": Family(
-        _MAMBA | _HALF_ROPE | _length(262144), derive=dialects.bamba, state_kind="mamba2"
+        _MAMBA | _HALF_ROPE | _length(262144), derive=family_configs.bamba, state_kind="mamba2"
     ),
     "jamba": Family(
-        _MAMBA | _length(262144), derive=dialects.jamba, positions="none", state_kind="mamba1"
+        _MAMBA | _length(262144), derive=family_configs.jamba, positions="none", state_kind="mamba1"
     ),
     "mamba": _MAMBA1,
     "falcon_mamba": _MAMBA1,

@@ -1,15 +1,21 @@
 """Reads a checkpoint's `quantization_config`, and marks the matrices that it covers."""
 
-from collections.abc import Callable
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
 from profiler.architecture.keys import Keys
 from profiler.architecture.model import Layer, Quantization
-from profiler.architecture.selection import Selection
 from profiler.architecture.tensors import Scheme, Tensor
 from profiler.core.errors import InputError
 
+_LAYER_PATHS = ("model", "model.language_model", "language_model.model", "backbone")
+_IN_LAYER = re.compile(r"(?:^|\.)(?:layers|h)\.(\d{1,9})(?:\.|$)")
+_OUTSIDE_DECODER = re.compile(r"vis(?:ion|ual)|audio|^mtp")
+_REPEATED_GROUP = re.compile(r"\)[*+{]")
+_MOST_EXPRESSIONS = 2000
 FP8_PER_TENSOR = Scheme("fp8", 8, block_rows=None, scale_bytes=4, weight_only=False)
 FP8_PER_CHANNEL = FP8_PER_TENSOR._replace(block_rows=1)
 FP8_PER_BLOCK = FP8_PER_TENSOR._replace(block_rows=128, group_size=128)
@@ -36,6 +42,57 @@ _MODELOPT = {
 }
 
 
+class Selection:
+    def __init__(self, entries: Iterable[str], key: str) -> None:
+        self._parts: defaultdict[int | None, list[str]] = defaultdict(list)
+        self._expressions: list[re.Pattern[str]] = []
+        for entry in entries:
+            self._add(entry, key)
+        numbered = any(re.search(r"\d", pattern.pattern) for pattern in self._expressions)
+        self.varies_by_layer = numbered or any(layer is not None for layer in self._parts)
+
+    def _add(self, entry: str, key: str) -> None:
+        if entry.startswith("re:"):
+            self._add_expression(entry.removeprefix("re:"), key)
+        elif _OUTSIDE_DECODER.search(entry):
+            return
+        elif "*" in entry:
+            self._add_expression(re.escape(entry).replace(r"\*", ".*") + r"(?:\.|$)", key)
+        elif in_layer := _IN_LAYER.search(entry):
+            self._parts[int(in_layer[1])].append(f".{entry[in_layer.end() :]}.".replace("..", "."))
+        else:
+            self._parts[None].append(f".{entry}.")
+
+    def _add_expression(self, expression: str, key: str) -> None:
+        try:
+            if len(self._expressions) >= _MOST_EXPRESSIONS or _may_never_finish(expression):
+                raise re.error("too complex")
+            self._expressions.append(re.compile(expression))
+        except (re.error, OverflowError) as error:
+            raise InputError(
+                f"In the model's config, '{key}' has the pattern {expression[:60]!r}, which "
+                f"cannot be used ({error}). Replace it with a simpler one."
+            ) from error
+
+    def selects(self, layer: int, modules: tuple[str, ...]) -> bool:
+        parts = self._parts.get(None, []) + self._parts.get(layer, [])
+        if any(part in f".{module}." for part in parts for module in modules):
+            return True
+        return any(
+            pattern.match(f"{path}.layers.{layer}.{module}")
+            for pattern in self._expressions
+            for path in _LAYER_PATHS
+            for module in modules
+        )
+
+
+def _may_never_finish(expression: str) -> bool:
+    """Backtracking is exponential in repeated groups, and steep in the number of wildcards."""
+    repeats = sum(map(expression.count, "*+{"))
+    choices = sum(map(expression.count, "(?"))
+    return repeats > 4 or choices > 10 or bool(_REPEATED_GROUP.search(expression))
+
+
 class Rule(NamedTuple):
     scheme: Scheme | None
     targets: Selection | None = None
@@ -47,6 +104,44 @@ class Recipe(NamedTuple):
     rules: tuple[Rule, ...]
     """The first that selects a module decides."""
     kv_cache_dtype: str | None = None
+
+
+def quantize(keys: Keys, layers: tuple[Layer, ...]) -> tuple[Quantization, tuple[Layer, ...]]:
+    method = keys.text("quant_method").lower()
+    if keys.has("quantization"):  # ModelOpt's own layout
+        keys = keys.section("quantization")
+    if keys.has("quant_algo"):
+        method = "modelopt"
+    if method not in _READERS:
+        raise _not_modelled(f"the method {method[:40]!r}")
+    recipe = _READERS[method](keys)
+    lists = [key for key in _IGNORE_KEYS if keys.has(key)]
+    ignored = (Rule(None, Selection(keys.texts(key), keys.path + key)) for key in lists)
+    bits = min((rule.scheme.bits for rule in recipe.rules if rule.scheme), default=16)
+    summary = Quantization(recipe.method, bits, recipe.kv_cache_dtype)
+    return summary, _apply((*ignored, *recipe.rules), layers)
+
+
+def _apply(rules: tuple[Rule, ...], layers: tuple[Layer, ...]) -> tuple[Layer, ...]:
+    def scheme_of(index: int, tensor: Tensor) -> Scheme | None:
+        for scheme, targets in rules if tensor.modules else ():
+            if targets is None or targets.selects(index, tensor.modules):
+                return scheme
+        return None
+
+    varies = any(rule.targets and rule.targets.varies_by_layer for rule in rules)
+    schemes: dict[int, tuple[Scheme | None, ...]] = {}
+    marked: dict[tuple[int, tuple[Scheme | None, ...]], Layer] = {}
+    result = []
+    for index, layer in enumerate(layers):
+        if varies or id(layer) not in schemes:
+            schemes[id(layer)] = tuple(scheme_of(index, tensor) for tensor in layer.tensors)
+        key = id(layer), schemes[id(layer)]
+        if key not in marked:
+            pairs = zip(layer.tensors, key[1], strict=True)
+            marked[key] = replace(layer, tensors=tuple(t._replace(scheme=s) for t, s in pairs))
+        result.append(marked[key])
+    return tuple(result)
 
 
 def _not_modelled(what: str) -> InputError:
@@ -160,41 +255,3 @@ _READERS: dict[str, Callable[[Keys], Recipe]] = {
     "modelopt": _modelopt,
     "mxfp4": lambda _: Recipe("mxfp4", (Rule(MXFP4, Selection(["experts"], "")),)),
 }
-
-
-def quantize(keys: Keys, layers: tuple[Layer, ...]) -> tuple[Quantization, tuple[Layer, ...]]:
-    method = keys.text("quant_method").lower()
-    if keys.has("quantization"):  # ModelOpt's own layout
-        keys = keys.section("quantization")
-    if keys.has("quant_algo"):
-        method = "modelopt"
-    if method not in _READERS:
-        raise _not_modelled(f"the method {method[:40]!r}")
-    recipe = _READERS[method](keys)
-    lists = [key for key in _IGNORE_KEYS if keys.has(key)]
-    ignored = (Rule(None, Selection(keys.texts(key), keys.path + key)) for key in lists)
-    bits = min((rule.scheme.bits for rule in recipe.rules if rule.scheme), default=16)
-    summary = Quantization(recipe.method, bits, recipe.kv_cache_dtype)
-    return summary, _apply((*ignored, *recipe.rules), layers)
-
-
-def _apply(rules: tuple[Rule, ...], layers: tuple[Layer, ...]) -> tuple[Layer, ...]:
-    def scheme_of(index: int, tensor: Tensor) -> Scheme | None:
-        for scheme, targets in rules if tensor.modules else ():
-            if targets is None or targets.selects(index, tensor.modules):
-                return scheme
-        return None
-
-    varies = any(rule.targets and rule.targets.varies_by_layer for rule in rules)
-    schemes: dict[int, tuple[Scheme | None, ...]] = {}
-    marked: dict[tuple[int, tuple[Scheme | None, ...]], Layer] = {}
-    result = []
-    for index, layer in enumerate(layers):
-        if varies or id(layer) not in schemes:
-            schemes[id(layer)] = tuple(scheme_of(index, tensor) for tensor in layer.tensors)
-        key = id(layer), schemes[id(layer)]
-        if key not in marked:
-            pairs = zip(layer.tensors, key[1], strict=True)
-            marked[key] = replace(layer, tensors=tuple(t._replace(scheme=s) for t, s in pairs))
-        result.append(marked[key])
-    return tuple(result)

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from profiler.architecture import Config, load_config, read_architecture
-from profiler.architecture.hub import cached_snapshot
-from profiler.architecture.shipped import shipped_config, shipped_models
+from profiler.architecture.config import cached_snapshot, shipped_config, shipped_models
 from profiler.core.constants import Calibration
 from profiler.core.errors import InputError, sentence
 from profiler.core.readings import Deployment, Readings

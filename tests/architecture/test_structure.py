@@ -4,8 +4,8 @@ from dataclasses import replace
 import pytest
 
 from profiler.architecture import load_config, read_architecture
+from profiler.architecture.config import shipped_models
 from profiler.architecture.model import Attention, DenseMlp, LatentAttention, Moe, StateSpace
-from profiler.architecture.shipped import shipped_models
 from tests.support.shared import SHARED, needs_shared
 
 

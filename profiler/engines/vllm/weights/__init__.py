@@ -1,9 +1,9 @@
 """The weights that vLLM holds on each rank, and the layouts that it refuses."""
 
-from profiler.engines.vllm.weights.context import context_limits
-from profiler.engines.vllm.weights.layout import layout_problem
-from profiler.engines.vllm.weights.loading import Loading, StageWeights, Term
-from profiler.engines.vllm.weights.stages import stage_weights
+from profiler.engines.vllm.weights.allocator import Term
+from profiler.engines.vllm.weights.rules import Loading, context_limits
+from profiler.engines.vllm.weights.stages import StageWeights, stage_weights
+from profiler.engines.vllm.weights.validation import layout_problem
 
 __all__ = [
     "Loading",

@@ -1,18 +1,44 @@
-"""What differs between vLLM releases in loading a model, as read from their source.
+"""What decides how vLLM loads a model: the options, and what differs between releases.
 
-Where a change came between two releases that we read, its row names the later one.
+The differences are read from vLLM's source. Where a change came between two releases that we read,
+its row names the later one.
 """
 
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
 from packaging.version import Version
 
-from profiler.architecture.model import Architecture
+from profiler.architecture.model import Architecture, ContextLimits
 from profiler.engines.vllm.releases import release_of
 
 _QWEN3_5 = {"qwen3_5_text", "qwen3_5_moe_text"}
 _LFM2 = {"lfm2", "lfm2_moe"}
+
+
+@dataclass(frozen=True)
+class Loading:
+    version: str
+    dtype: str
+    """Resolved: float16, bfloat16 or float32."""
+    tp: int
+    pp: int
+    max_model_len: int = field(compare=False)
+    """No weight depends on it, so that a search over lengths finds its answers cached."""
+    quantization: str | None
+    """The `--quantization` flag."""
+    compute_capability: float | None
+    on_cpu: bool
+
+    @property
+    def element_bytes(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+    @property
+    def capability(self) -> float:
+        """A GPU that is known only by its size is taken for a Hopper."""
+        return self.compute_capability or 9.0
 
 
 class Rules(NamedTuple):
@@ -114,14 +140,6 @@ _LAST_RELEASE_WITHOUT = {
 """By the start of an architecture's name, the last release that we read whose registry lacks it."""
 
 
-def predates(version: str, architecture: Architecture) -> bool:
-    return any(
-        architecture.name.startswith(names)
-        and release_of(version).release[:3] <= release_of(last).release
-        for last, names in _LAST_RELEASE_WITHOUT.items()
-    )
-
-
 @cache
 def rules_of(version: str) -> Rules:
     release, rules = release_of(version), Rules()
@@ -134,3 +152,16 @@ def rules_of(version: str) -> Rules:
         }
         rules = rules._replace(**merged)
     return rules
+
+
+def context_limits(architecture: Architecture, version: str) -> ContextLimits:
+    rules = rules_of(version)
+    return architecture.context_limits(rules.scales_yarn_length, rules.defaults_to_short_rope)
+
+
+def predates(version: str, architecture: Architecture) -> bool:
+    return any(
+        architecture.name.startswith(names)
+        and release_of(version).release[:3] <= release_of(last).release
+        for last, names in _LAST_RELEASE_WITHOUT.items()
+    )

@@ -1,6 +1,6 @@
-"""How long a model's context is, and how large its table of rotary embeddings."""
+"""Reads a model's context length and the size of its rotary embedding (RoPE) table."""
 
-from profiler.architecture.family import Family
+from profiler.architecture.families import Family
 from profiler.architecture.keys import LONGEST_CONTEXT, Keys
 from profiler.architecture.model import Context, Rope
 

@@ -6,10 +6,9 @@ from functools import lru_cache
 
 from profiler.architecture.model import Architecture, Attention, Layer, Moe, StateSpace
 from profiler.architecture.tensors import Scheme, Tensor, round_up
-from profiler.engines.vllm.weights.contents import tower_tensors
-from profiler.engines.vllm.weights.loading import Loading
-from profiler.engines.vllm.weights.rules import Rules, rules_of
-from profiler.engines.vllm.weights.storage import VOCABULARY_PADDING, scheme_of
+from profiler.engines.vllm.weights.rules import Loading, Rules, rules_of
+from profiler.engines.vllm.weights.stages import tower_tensors
+from profiler.engines.vllm.weights.tensor_sizes import VOCABULARY_PADDING, scheme_of
 
 _BFLOAT16_CAPABILITY = 8.0
 _USUAL_TP_SIZES = range(1, 17)

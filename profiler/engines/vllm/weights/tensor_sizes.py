@@ -5,9 +5,7 @@ from typing import NamedTuple
 from profiler.architecture import quantization as schemes
 from profiler.architecture.model import Architecture
 from profiler.architecture.tensors import EMBEDDING, OUTPUT_HEAD, Scheme, Tensor, round_up
-from profiler.engines.vllm.weights import mxfp4
-from profiler.engines.vllm.weights.loading import Loading
-from profiler.engines.vllm.weights.rules import Rules
+from profiler.engines.vllm.weights.rules import Loading, Rules
 
 VOCABULARY_PADDING = 64
 _NATIVE_FP8_CAPABILITY = 8.9
@@ -22,6 +20,9 @@ ON_LINE_SCHEMES = {
     "experts_int8": schemes.INT8,
 }
 """The `--quantization` methods that quantize an ordinary checkpoint as it loads."""
+_GROUP_SIZE = 32
+_SCALE_TILE_ROWS = 256
+_WEIGHT_TILE = (64, 128)
 
 
 class Stored(NamedTuple):
@@ -53,11 +54,11 @@ def store(tensor: Tensor, architecture: Architecture, loading: Loading, rules: R
     method = architecture.quantization.method if architecture.quantization else ""
     if scheme is None:
         is_mxfp4_bias = method == "mxfp4" and tensor.experts and not tensor.modules
-        is_wide = tensor.float32 or (is_mxfp4_bias and mxfp4.has_float32_biases(loading, rules))
+        is_wide = tensor.float32 or (is_mxfp4_bias and has_float32_biases(loading, rules))
         bits = 32 if is_wide else 8 * loading.element_bytes
         return _matrices(tensor, rows, columns, bits)
     if scheme.format == "mxfp4" and tensor.experts:
-        rows, columns, scales = mxfp4.padded_expert(
+        rows, columns, scales = padded_expert(
             rows, columns, loading, rules, is_gate_and_up=tensor.rows.split > 0
         )
         return _matrices(tensor, rows, columns, scheme.bits, scales, is_repacked=True)
@@ -99,3 +100,41 @@ def _as_loaded(
     if method == "gptq" and has_marlin and loading.capability != 9.0 and not tensor.experts:
         return scheme._replace(zero_points=False)
     return scheme
+
+
+def _backend(loading: Loading, rules: Rules) -> str:
+    least, beyond = rules.mxfp4_triton_capabilities
+    if loading.on_cpu:
+        return "cpu"
+    if int(loading.capability) == 10:
+        return "trtllm"
+    return "triton" if least <= loading.capability < beyond else "marlin"
+
+
+def has_float32_biases(loading: Loading, rules: Rules) -> bool:
+    return _backend(loading, rules) != "marlin"
+
+
+def padded_expert(
+    rows: int, columns: int, loading: Loading, rules: Rules, *, is_gate_and_up: bool
+) -> tuple[int, int, int]:
+    """The rows, columns and scale bytes of one expert's matrix."""
+    backend = _backend(loading, rules)
+    hidden_step, width_step = {
+        "cpu": (32, 32),
+        "trtllm": (256, rules.trtllm_expert_alignment),
+        "triton": (1, 64),
+        "marlin": (256, 128),
+    }[backend]
+    if is_gate_and_up:
+        rows, columns = 2 * round_up(rows // 2, width_step), round_up(columns, hidden_step)
+    else:
+        rows, columns = round_up(rows, hidden_step), round_up(columns, width_step)
+    groups = columns // _GROUP_SIZE
+    if backend != "triton":
+        return rows, columns, rows * groups
+    # Triton's kernels work on a tiled copy, and for long vLLM held on to the original scales.
+    scales = (round_up(rows, _SCALE_TILE_ROWS) + rows * rules.keeps_untiled_scales) * groups
+    if rules.tiles_mxfp4_weights:
+        rows, columns = round_up(rows, _WEIGHT_TILE[0]), round_up(columns, _WEIGHT_TILE[1])
+    return rows, columns, scales
