@@ -1,4 +1,4 @@
-"""Finds a model's config, and turns it into parameters and cache layers."""
+"""Finds a model's config, and reads the model's layers and tensors from it."""
 
 from profiler.architecture.checkpoint import Checkpoint, checkpoint_bytes
 from profiler.architecture.config import Config, load_config

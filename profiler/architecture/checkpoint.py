@@ -18,16 +18,16 @@ class Checkpoint(NamedTuple):
     """Stored elements. A packed, quantized tensor has fewer of them than it has weights."""
     files: int
     source: str
-    """folder, cache or hub."""
+    """Where the headers were read: folder, cache or hub."""
 
 
-class _Stored(NamedTuple):
+class _TensorSize(NamedTuple):
     size: int
     elements: int
 
 
 def checkpoint_bytes(model: str, revision: str | None = None, *, online: bool) -> Checkpoint | None:
-    """None unless every header is at hand. Weights are never downloaded."""
+    """Returns None unless every header can be read. Weights are never downloaded."""
     path = local_path(model)
     if path is not None:
         folder = path.parent if path.name == "config.json" else path
@@ -37,7 +37,7 @@ def checkpoint_bytes(model: str, revision: str | None = None, *, online: bool) -
     return cached or (_from_hub(model, revision) if online else None)
 
 
-def _total(tensors: Iterable[_Stored], files: int, source: str) -> Checkpoint | None:
+def _total(tensors: Iterable[_TensorSize], files: int, source: str) -> Checkpoint | None:
     listed = list(tensors)
     size, elements = sum(t.size for t in listed), sum(t.elements for t in listed)
     return Checkpoint(size, elements, files, source) if size > 0 else None
@@ -48,7 +48,7 @@ def _from_folder(folder: Path, source: str) -> Checkpoint | None:
         files = _weight_files(folder)
         return _total((t for file in files for t in _read_header(file)), len(files), source)
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        return None  # a partial download or a pointer file: the config alone has to do
+        return None  # a partial download or a Git LFS pointer
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -60,7 +60,7 @@ def _weight_files(folder: Path) -> list[Path]:
     return [file for file in single if file.is_file()][:1]
 
 
-def _read_header(path: Path) -> list[_Stored]:
+def _read_header(path: Path) -> list[_TensorSize]:
     if not path.is_file():
         raise FileNotFoundError(path)
     with path.open("rb") as file:
@@ -69,12 +69,12 @@ def _read_header(path: Path) -> list[_Stored]:
             raise ValueError("not a safetensors file")
         header = json.loads(file.read(length))
     header.pop("__metadata__", None)
-    return [_stored(entry["data_offsets"], entry["shape"]) for entry in header.values()]
+    return [_tensor_size(entry["data_offsets"], entry["shape"]) for entry in header.values()]
 
 
-def _stored(offsets: Iterable[int], shape: Iterable[int]) -> _Stored:
+def _tensor_size(offsets: Iterable[int], shape: Iterable[int]) -> _TensorSize:
     start, end = map(int, offsets)
-    return _Stored(end - start, prod(map(int, shape)))
+    return _TensorSize(end - start, prod(map(int, shape)))
 
 
 def _from_hub(model: str, revision: str | None) -> Checkpoint | None:
@@ -83,7 +83,9 @@ def _from_hub(model: str, revision: str | None) -> Checkpoint | None:
     try:
         check_reachable(model, revision)
         files = get_safetensors_metadata(model, revision=revision).files_metadata.values()
-    except Exception:  # gated, offline or not in safetensors: all mean "not at hand"
+    except Exception:  # gated, offline or not in safetensors: the size is unknown
         return None
-    tensors = (_stored(t.data_offsets, t.shape) for file in files for t in file.tensors.values())
+    tensors = (
+        _tensor_size(t.data_offsets, t.shape) for file in files for t in file.tensors.values()
+    )
     return _total(tensors, len(files), "hub")

@@ -21,7 +21,7 @@ _LARGEST_CONFIG_BYTES = 20 * 2**20
 _DIMENSIONS = Path(__file__).with_name("dimensions.toml")
 _HEADER = re.compile(r'^\["(.+)"\]$', re.MULTILINE)
 _ALSO = re.compile(r"^also = \[([^]]*)", re.MULTILINE)
-MODELOPT_CONFIG = "hf_quant_config.json"
+_MODELOPT_CONFIG = "hf_quant_config.json"
 
 _TIMEOUT_SECONDS = 10
 _HUB_ID = re.compile(r"(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95}")
@@ -30,22 +30,22 @@ _HUB_ID = re.compile(r"(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95}")
 def load_config(model: str, revision: str | None = None) -> Config:
     """`model` is a Hub id, a model folder, or a config file of any name."""
     if path := local_path(model):
-        return _read_model(path / "config.json" if path.is_dir() else path)
-    if not is_hub_id(model):
-        raise not_a_model(model)
+        return _read_config(path / "config.json" if path.is_dir() else path)
+    if not _is_hub_id(model):
+        raise _not_a_model(model)
     shipped = shipped_config(model) if revision is None else None
-    return shipped or _read_model(fetch_config(model, revision))
+    return shipped or _read_config(_fetch_config(model, revision))
 
 
-def _read_model(path: Path) -> Config:
+def _read_config(path: Path) -> Config:
     """Older ModelOpt checkpoints describe their quantization only in a file beside the config."""
-    config, beside = _read(path), path.with_name(MODELOPT_CONFIG)
+    config, beside = _read_json(path), path.with_name(_MODELOPT_CONFIG)
     if path.name == "config.json" and not config.get("quantization_config") and beside.is_file():
-        config["quantization_config"] = _read(beside)
+        config["quantization_config"] = _read_json(beside)
     return config
 
 
-def _read(path: Path) -> Config:
+def _read_json(path: Path) -> Config:
     next_step = "Give a Hub id, a model folder or a model's config.json."
     try:
         if path.exists() and not path.is_file():
@@ -62,41 +62,46 @@ def _read(path: Path) -> Config:
     return config
 
 
-def shipped_config(model: str) -> dict[str, Any] | None:
+def shipped_config(model: str) -> Config | None:
+    """The built-in config of a popular model, which needs neither the network nor a token."""
     wanted = model.lower()
-    owner = next((owner for name, owner in _owners().items() if name.lower() == wanted), None)
-    return None if owner is None else _resolved(owner)
+    entry_id = next(
+        (entry_id for name, entry_id in _entry_ids().items() if name.lower() == wanted), None
+    )
+    return None if entry_id is None else _entry_config(entry_id)
 
 
 def shipped_models() -> list[str]:
-    return sorted(_owners(), key=str.lower)
+    return sorted(_entry_ids(), key=str.lower)
 
 
 @cache
-def _sections() -> dict[str, str]:
-    """Each entry's text. Parsing them all would cost a cold command a twentieth of its time."""
+def _entry_texts() -> dict[str, str]:
+    """The TOML text of each entry, by Hub id. Parsing them all would slow a command by 5%."""
     _, *pieces = _HEADER.split(_DIMENSIONS.read_text(encoding="utf-8"))
     return dict(zip(pieces[::2], pieces[1::2], strict=True))
 
 
 @cache
-def _entry(owner: str) -> dict[str, Any]:
-    return tomllib.loads(_sections()[owner])
+def _entry(entry_id: str) -> dict[str, Any]:
+    return tomllib.loads(_entry_texts()[entry_id])
 
 
 @cache
-def _owners() -> dict[str, str]:
-    """Each shipped Hub id, and the entry that holds its dimensions."""
-    owners = {}
-    for owner, text in _sections().items():
+def _entry_ids() -> dict[str, str]:
+    """Maps each built-in Hub id to the id of the entry that holds its dimensions."""
+    entry_ids = {}
+    for entry_id, text in _entry_texts().items():
         also = _ALSO.search(text)
-        owners.update(dict.fromkeys([owner, *(also[1].split('"')[1::2] if also else ())], owner))
-    return owners
+        entry_ids.update(
+            dict.fromkeys([entry_id, *(also[1].split('"')[1::2] if also else ())], entry_id)
+        )
+    return entry_ids
 
 
-def _resolved(owner: str) -> dict[str, Any]:
-    entry = _entry(owner)
-    config = _resolved(entry["like"]) if "like" in entry else {}
+def _entry_config(entry_id: str) -> dict[str, Any]:
+    entry = _entry(entry_id)
+    config = _entry_config(entry["like"]) if "like" in entry else {}
     for key, value in _as_json(entry).items():
         is_update = key.endswith("_config") and key in config
         config[key] = config[key] | value if is_update else value
@@ -104,7 +109,7 @@ def _resolved(owner: str) -> dict[str, Any]:
 
 
 def _as_json(value: Any) -> Any:
-    """A fresh copy, with the two things that TOML lacks: null, and a short way to repeat."""
+    """Copies a TOML value, and expands "null" and `{ repeat, times }`."""
     if isinstance(value, dict):
         if "repeat" in value:
             return value["repeat"] * value["times"]
@@ -114,9 +119,9 @@ def _as_json(value: Any) -> Any:
     return None if value == "null" else value
 
 
-def hint_for(model: str) -> str:
-    """A sentence, with its leading space, that names a shipped model with a similar name."""
-    by_short_name = {name.split("/")[-1].lower(): name for name in _owners()}
+def _suggestion(model: str) -> str:
+    """A sentence, with its leading space, that suggests a built-in model with a similar name."""
+    by_short_name = {name.split("/")[-1].lower(): name for name in _entry_ids()}
     short_name = model[:200].split("/")[-1].lower()
     nearest = get_close_matches(short_name, by_short_name, n=1, cutoff=0.7)
     if not nearest or by_short_name[nearest[0]].lower() == model.lower():
@@ -132,12 +137,12 @@ def local_path(model: str) -> Path | None:
         return None
 
 
-def is_hub_id(model: str) -> bool:
+def _is_hub_id(model: str) -> bool:
     return bool(_HUB_ID.fullmatch(model)) and not model.endswith(".json")
 
 
 def cached_snapshot(model: str, revision: str | None) -> Path | None:
-    if not is_hub_id(model):
+    if not _is_hub_id(model):
         return None
     repository = _cache_folder() / f"models--{model.replace('/', '--')}"
     try:
@@ -157,37 +162,37 @@ def _cache_folder() -> Path:
 
 
 def check_reachable(model: str, revision: str | None) -> None:
-    """One request, since a download retries for half a minute before it gives up."""
+    """Fails after one request, whereas a download would retry for half a minute."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
     url = hf_hub_url(model, "config.json", revision=revision)
     get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS)
 
 
-def fetch_config(model: str, revision: str | None) -> Path:
-    """Falls back on the local cache when the Hub cannot be asked."""
+def _fetch_config(model: str, revision: str | None) -> Path:
+    """Downloads config.json, or takes it from the local cache if that fails."""
     from huggingface_hub import hf_hub_download
 
     try:
         check_reachable(model, revision)
         path = Path(hf_hub_download(model, "config.json", revision=revision))
-    except Exception as error:  # the Hub client's transport, and so its errors, vary by release
+    except Exception as error:  # the Hub client's error types vary by release
         snapshot = cached_snapshot(model, revision)
         if snapshot and (snapshot / "config.json").is_file():
             return snapshot / "config.json"
-        raise _explained(error, model, revision) from error
-    with suppress(Exception):  # few models have it, and mirrors differ in how they say so
-        hf_hub_download(model, MODELOPT_CONFIG, revision=revision)
+        raise _hub_error(error, model, revision) from error
+    with suppress(Exception):  # few models have this file, and mirrors report that differently
+        hf_hub_download(model, _MODELOPT_CONFIG, revision=revision)
     return path
 
 
-def _explained(error: Exception, model: str, revision: str | None) -> KvscopeError:
+def _hub_error(error: Exception, model: str, revision: str | None) -> KvscopeError:
     from huggingface_hub import errors
 
-    hint = hint_for(model)
+    hint = _suggestion(model)
     match error:
         case errors.HFValidationError():
-            return not_a_model(model)
+            return _not_a_model(model)
         case errors.GatedRepoError():
             return InputError(
                 f"{model} is gated. Accept its terms on the Hub and set HF_TOKEN.{hint}"
@@ -211,8 +216,8 @@ def _explained(error: Exception, model: str, revision: str | None) -> KvscopeErr
     )
 
 
-def not_a_model(model: str) -> InputError:
+def _not_a_model(model: str) -> InputError:
     return InputError(
         f"'{model[:200]}' is neither a file, a folder nor a Hub id such as Qwen/Qwen3-8B."
-        + hint_for(model)
+        + _suggestion(model)
     )

@@ -7,14 +7,14 @@ from profiler.architecture import family_configs
 from profiler.architecture.keys import Keys
 
 Switch = bool | str
-"""The answer, or the config key that holds it."""
+"""A boolean, or the name of the config key that holds one."""
 
 
 class Family(NamedTuple):
     defaults: Mapping[str, Any] = {}
-    """What the family's config class assumes for an absent key, beside `default_dimensions`."""
+    """The defaults of the family's config class, in addition to `default_dimensions`."""
     derive: Callable[[Keys], Mapping[str, Any]] | None = None
-    """Restates what the family says in its own way under the usual keys."""
+    """Computes the standard keys from those that only this family uses."""
 
     qkv_bias: Switch = "attention_bias"
     output_bias: Switch = "attention_bias"
@@ -22,7 +22,8 @@ class Family(NamedTuple):
     attention_sinks: bool = False
     qk_norm: Switch = False
     qk_norm_span: str = "head"
-    """`head`: one for all heads. `layer`: every head's, on every rank. `rank`: its own heads'."""
+    """`head`: all heads share one norm weight. `layer`: each head has its own, and every rank
+    holds them all. `rank`: each head has its own, and a rank holds only those of its heads."""
 
     positions: str = "rope"
     """rope, learned or none."""
@@ -30,23 +31,24 @@ class Family(NamedTuple):
     float32_rope: bool = False
 
     state_kind: str | None = None
-    """What its layers without attention are."""
+    """The kind of its state-space layers, as a key of `STATE_READERS`."""
     single_part_layers: bool = False
-    """A layer is a mixer or an MLP, and never both."""
+    """A layer has either a mixer (attention or state space) or an MLP, and never both."""
 
     gated_mlp: Switch = True
     mlp_bias: Switch = "mlp_bias"
     mlp_ratio: int | None = None
-    """Gives the MLP's width where the config does not."""
+    """The MLP's width as a multiple of hidden_size, for configs without intermediate_size."""
     shared_expert_gate: bool = False
     float32_router: bool = False
     routing_bias: Switch = False
 
     norms: int | str = 2
-    """Per layer, or the key that says so."""
+    """The number of norms in a layer, or the config key that holds it."""
     vectors_per_norm: int = 1
     """2 for a LayerNorm with a bias, and 0 for one without parameters."""
     outer_norms: int | str = 1
+    """The number of norms outside the layers, or the config key that holds it."""
     head_bias: Switch = False
 
 

@@ -10,7 +10,7 @@ from profiler.architecture.keys import LARGEST_COUNT, Keys
 from profiler.architecture.tensors import round_up
 
 _Table = tuple[tuple[str, ...], dict[str, tuple[int | None, ...]]]
-"""The keys, and their values by type."""
+"""The names of some keys, and their default values by `model_type`."""
 
 _OF_NESTED_MODELS: _Table = (
     ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size"),
@@ -78,7 +78,7 @@ _NEMOTRON_LETTERS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
 
 
 def default_dimensions(model_type: str, *, is_nested: bool) -> dict[str, Any]:
-    """A config at the top level that lacks its main dimensions is broken, and gets none."""
+    """Only a nested config gets defaults for its main dimensions; others must state them."""
     defaults: dict[str, Any] = {"num_key_value_heads": _KV_HEADS.get(model_type)}
     tables = [_EXPERTS, _LATENT_ATTENTION]
     for names, rows in [*tables, _OF_NESTED_MODELS] if is_nested else tables:
@@ -96,7 +96,7 @@ def _attention_among(keys: Keys, attention_layers: list[int]) -> Derived:
 
 
 def unknown(keys: Keys) -> Derived:
-    """These activations are hardly ever gated, and the others nearly always."""
+    """Guesses from the activation function whether an unknown family's MLP is gated."""
     return {"has_gated_mlp": keys.raw("hidden_act") not in ("relu", "relu2", "xielu")}
 
 
@@ -177,7 +177,7 @@ def mpt(keys: Keys) -> Derived:
 
 
 def baichuan(keys: Keys) -> Derived:
-    """vLLM too tells the ALiBi model from the RoPE one by its width."""
+    """As in vLLM, hidden_size tells the model that uses RoPE from the one that uses ALiBi."""
     return {"position_embedding_type": "rope" if keys.size("hidden_size") == 4096 else "alibi"}
 
 
@@ -185,7 +185,7 @@ def nemotron_h(keys: Keys) -> Derived:
     if not (pattern := keys.text("hybrid_override_pattern")):
         return {"num_hidden_layers": len(keys.texts("layer_types")) or None}
     if set(pattern) - set(_NEMOTRON_LETTERS):
-        raise keys.fault("hybrid_override_pattern", "made of M, *, - and E")
+        raise keys.invalid("hybrid_override_pattern", "made of M, *, - and E")
     return {"layer_types": [_NEMOTRON_LETTERS[letter] for letter in pattern]}
 
 

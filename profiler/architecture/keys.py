@@ -5,12 +5,12 @@ from typing import Any
 
 from profiler.core.errors import InputError
 
-LARGEST_DIMENSION = 2**24
+_LARGEST_DIMENSION = 2**24
 LARGEST_COUNT = 2**12
-"""Of layers and heads."""
+"""The limit for numbers of layers and heads."""
 LONGEST_CONTEXT = 2**32
 
-_SPELLINGS = {
+_ALIASES = {
     "hidden_size": ("n_embd", "n_embed", "d_model"),
     "num_hidden_layers": ("n_layer", "n_layers", "num_layers"),
     "num_attention_heads": ("n_head", "n_heads"),
@@ -45,7 +45,7 @@ _SPELLINGS = {
 
 
 class Keys:
-    """A key that is absent takes its default; one that is null stays unset."""
+    """A config, or a section of one. An absent key takes its default; a null one stays unset."""
 
     def __init__(
         self,
@@ -63,19 +63,19 @@ class Keys:
         return Keys(self.values, self.path, {**self._defaults, **defaults}, self._derived)
 
     def with_derived(self, derived: Mapping[str, Any]) -> "Keys":
-        """`derived` wins over the config."""
+        """The values in `derived` override those of the config."""
         return Keys(self.values, self.path, self._defaults, {**self._derived, **derived})
 
     def raw(self, key: str) -> Any:
         if key in self._derived:
             return self._derived[key]
-        name = self._spelling(key)
+        name = self._name_in_config(key)
         return self.values[name] if name in self.values else self._defaults.get(key)
 
     def has(self, key: str) -> bool:
         return self.raw(key) is not None
 
-    def size(self, key: str, default: int | None = None, most: int = LARGEST_DIMENSION) -> int:
+    def size(self, key: str, default: int | None = None, most: int = _LARGEST_DIMENSION) -> int:
         value = self.raw(key)
         if value is None and default is None:
             raise InputError(
@@ -84,7 +84,7 @@ class Keys:
             )
         return self._whole_number(key, default if value is None else value, 1, most)
 
-    def count(self, key: str, most: int = LARGEST_DIMENSION) -> int:
+    def count(self, key: str, most: int = _LARGEST_DIMENSION) -> int:
         """A size that may be zero or unset."""
         value = self.raw(key)
         return 0 if value is None else self._whole_number(key, value, 0, most)
@@ -94,20 +94,20 @@ class Keys:
         if value is None:
             return default
         if type(value) not in (int, float) or not 0 < value <= most:
-            raise self.fault(key, f"a number above 0 and up to {most:,}")
+            raise self.invalid(key, f"a number above 0 and up to {most:,}")
         return float(value)
 
     def flag(self, key: str | bool) -> bool:
-        """A family's table gives either the answer, or the key that holds it."""
+        """Reads a boolean key. A boolean in place of the key, as in a `Family`, is returned."""
         value = key if isinstance(key, bool) else self.raw(key)
         if value not in (None, True, False):
-            raise self.fault(str(key), "true or false")
+            raise self.invalid(str(key), "true or false")
         return bool(value)
 
     def text(self, key: str) -> str:
         value = self.raw(key)
         if not isinstance(value, str | None):
-            raise self.fault(key, "text")
+            raise self.invalid(key, "text")
         return value or ""
 
     def texts(self, key: str) -> list[str]:
@@ -119,26 +119,26 @@ class Keys:
     def section(self, key: str) -> "Keys":
         value = self.raw(key)
         if not isinstance(value, Mapping | None):
-            raise self.fault(key, "a mapping")
+            raise self.invalid(key, "a mapping")
         return Keys(value or {}, f"{self.path}{key}.")
 
-    def fault(self, key: str, expected: str) -> InputError:
+    def invalid(self, key: str, expected: str) -> InputError:
         value = self.raw(key)
         is_long = isinstance(value, Mapping | list) or (type(value) is int and abs(value) > 2**99)
         shown = f"this {type(value).__name__}" if is_long else repr(value)[:60]
         return InputError(
-            f"In the model's config, '{self.path}{self._spelling(key)}' must be {expected}, "
+            f"In the model's config, '{self.path}{self._name_in_config(key)}' must be {expected}, "
             f"not {shown}. Correct the config or its overrides."
         )
 
-    def _spelling(self, key: str) -> str:
+    def _name_in_config(self, key: str) -> str:
         if key in self.values:
             return key
-        return next((name for name in _SPELLINGS.get(key, ()) if name in self.values), key)
+        return next((name for name in _ALIASES.get(key, ()) if name in self.values), key)
 
     def _whole_number(self, key: str, value: Any, least: int, most: int) -> int:
         if type(value) not in (int, float) or not least <= value <= most or value % 1:
-            raise self.fault(key, f"a whole number from {least} to {most:,}")
+            raise self.invalid(key, f"a whole number from {least} to {most:,}")
         return int(value)
 
     def _list(self, key: str, item_type: type, expected: str) -> list[Any]:
@@ -146,5 +146,5 @@ class Keys:
         if items is None:
             return []
         if not isinstance(items, list | tuple) or not all(isinstance(i, item_type) for i in items):
-            raise self.fault(key, expected)
+            raise self.invalid(key, expected)
         return list(items)

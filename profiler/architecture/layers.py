@@ -22,17 +22,18 @@ from profiler.architecture.tensors import (
     whole,
 )
 
+# The module names that checkpoints use, which quantization configs refer to.
 _QKV = ("self_attn.q_proj", "self_attn.qkv_proj", "mixer.q_proj")
 _ATTENTION_OUTPUT = ("self_attn.o_proj", "mixer.o_proj")
 LATENT_UP_PROJECTION = ("self_attn.kv_b_proj",)
-_DENSE = ("mlp", "feed_forward", "mixer")
-_ROUTED = (
+_DENSE_MLP = ("mlp", "feed_forward", "mixer")
+_ROUTED_EXPERTS = (
     "mlp.experts.0",
     "block_sparse_moe.experts.0",
     "feed_forward.experts.0",
     "mixer.experts.0",
 )
-_SHARED = (
+_SHARED_EXPERTS = (
     "mlp.shared_expert",
     "mlp.shared_experts",
     "feed_forward.shared_expert",
@@ -47,7 +48,7 @@ def read_attention(
     keys: Keys, family: Family, layer_type: str, shares_kv: bool
 ) -> tuple[Attention, Tensors]:
     hidden = keys.size("hidden_size")
-    attention = _dimensions(keys, layer_type, shares_kv)
+    attention = _attention_dimensions(keys, layer_type, shares_kv)
     heads, kv_heads, size = attention.heads, attention.kv_heads, attention.head_size
     queries = heads * size * (2 if keys.flag(family.output_gate) else 1)
     rows = Dim(queries, groups=kv_heads, group_size=size + attention.value_head_size)
@@ -63,13 +64,13 @@ def read_attention(
     return attention, qkv + output + sinks + qk_norms
 
 
-def _dimensions(keys: Keys, layer_type: str, shares_kv: bool) -> Attention:
+def _attention_dimensions(keys: Keys, layer_type: str, shares_kv: bool) -> Attention:
     heads = keys.size("num_attention_heads", most=LARGEST_COUNT)
     kv_heads = keys.size("num_key_value_heads", heads, LARGEST_COUNT)
     if heads % kv_heads:
-        raise keys.fault("num_key_value_heads", f"a divisor of the {heads} attention heads")
+        raise keys.invalid("num_key_value_heads", f"a divisor of the {heads} attention heads")
     if not keys.has("head_dim") and heads > keys.size("hidden_size"):
-        raise keys.fault("num_attention_heads", "at most hidden_size")
+        raise keys.invalid("num_attention_heads", "at most hidden_size")
     size = keys.size("head_dim", keys.size("hidden_size") // heads)
     if layer_type == "full_attention":
         size = keys.size("global_head_dim", size)
@@ -125,7 +126,7 @@ def read_latent_attention(keys: Keys) -> tuple[LatentAttention, Tensors]:
     return LatentAttention(heads, rank, rope, nope, value, indexer), tensors
 
 
-def _projections(
+def _mlp_projections(
     keys: Keys, family: Family, hidden: int, width: int, parents: tuple[str, ...], experts: int = 0
 ) -> Tensors:
     part, bias = EXPERTS if experts else MLP, keys.flag(family.mlp_bias)
@@ -137,15 +138,15 @@ def _projections(
     )
 
 
-def read_dense_mlp(keys: Keys, family: Family, widening: int) -> tuple[DenseMlp, Tensors]:
+def read_dense_mlp(keys: Keys, family: Family, width_factor: int) -> tuple[DenseMlp, Tensors]:
     hidden = keys.size("hidden_size")
     if keys.raw("num_experts") == 0 and keys.has("shared_expert_intermediate_size"):
-        width = keys.size("shared_expert_intermediate_size")  # a mixture with no routed part
+        width = keys.size("shared_expert_intermediate_size")  # an MoE with only shared experts
     else:
         width = keys.size("intermediate_size", family.mlp_ratio and family.mlp_ratio * hidden)
-    width *= widening
-    return DenseMlp(width, keys.flag(family.gated_mlp)), _projections(
-        keys, family, hidden, width, _DENSE
+    width *= width_factor
+    return DenseMlp(width, keys.flag(family.gated_mlp)), _mlp_projections(
+        keys, family, hidden, width, _DENSE_MLP
     )
 
 
@@ -156,12 +157,12 @@ def read_moe(keys: Keys, family: Family) -> tuple[Moe, Tensors]:
     shared = keys.count("shared_expert_intermediate_size") or keys.count("n_shared_experts") * width
     tensors = _router(keys, family, hidden, experts)
     if shared:
-        tensors += _projections(keys, family, hidden, shared, _SHARED)
+        tensors += _mlp_projections(keys, family, hidden, shared, _SHARED_EXPERTS)
         tensors += linear(ROUTER, whole(1), whole(hidden)) * family.shared_expert_gate
     if latent := keys.count("moe_latent_size"):
         tensors += linear(MLP, whole(latent), whole(hidden), ("mixer.fc1_latent_proj",))
         tensors += linear(MLP, whole(hidden), whole(latent), ("mixer.fc2_latent_proj",))
-    tensors += _projections(keys, family, latent or hidden, width, _ROUTED, experts)
+    tensors += _mlp_projections(keys, family, latent or hidden, width, _ROUTED_EXPERTS, experts)
     top_k = keys.size("num_experts_per_tok", most=experts)
     return Moe(experts, top_k, width, shared, keys.flag(family.gated_mlp)), tensors
 
@@ -180,7 +181,7 @@ def _router(keys: Keys, family: Family, hidden: int, experts: int) -> Tensors:
 def _state_dtype(keys: Keys) -> str | None:
     dtype = keys.text("mamba_ssm_dtype")
     if dtype not in ("", "auto", "float32", "float16", "bfloat16"):
-        raise keys.fault("mamba_ssm_dtype", "float32, float16 or bfloat16")
+        raise keys.invalid("mamba_ssm_dtype", "float32, float16 or bfloat16")
     return None if dtype in ("", "auto") else dtype
 
 

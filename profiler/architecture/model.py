@@ -14,11 +14,11 @@ class Attention:
     head_size: int
     value_head_size: int
     window: int | None = None
-    """Of sliding-window attention. It can exceed the longest context."""
+    """The sliding window, in tokens. It can exceed the longest context."""
     chunk: int | None = None
-    """Of chunked local attention."""
+    """The chunk size of chunked local attention, in tokens."""
     shares_kv: bool = False
-    """It reads an earlier layer's cache, and owns none."""
+    """The layer reads an earlier layer's KV cache, and has none of its own."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class LatentAttention:
     nope_head_size: int
     value_head_size: int
     indexer_head_size: int | None = None
-    """Of sparse attention."""
+    """The head size of the indexer, in models with sparse attention."""
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,13 @@ class StateSpace:
     kind: str
     """mamba1, mamba2, gated_delta or short_conv."""
     heads: int
-    """What tensor parallelism has to divide."""
+    """tensor_parallel_size must divide this number."""
     conv_channels: Dim
     conv_kernel: int
     state_size: int
     """Elements per head."""
     state_dtype: str | None = None
-    """What the config or vLLM forces for the state; None follows the cache's dtype."""
+    """The dtype that the config or vLLM sets for the state; None for the cache's dtype."""
 
     def conv_elements(self, tp: int) -> int:
         """Per sequence and rank."""
@@ -65,9 +65,9 @@ class Moe:
     experts: int
     top_k: int
     width: int
-    """Of one expert."""
+    """The intermediate size of one routed expert."""
     shared_width: int
-    """Of the MLP that every token passes through as well; 0 if there is none."""
+    """The intermediate size of the shared experts together; 0 if there are none."""
     gated: bool = True
 
 
@@ -77,20 +77,20 @@ class Rope(NamedTuple):
     positions: int
     width: int
     layer_type: str = ""
-    """Tells tables of one size apart where local and global layers have their own."""
+    """Set where local and global layers have separate tables, which may be of equal size."""
     multimodal: bool = False
     float32: bool = False
 
 
 class Context(NamedTuple):
-    """What a config says about its length. Engines differ in what they make of it."""
+    """The context lengths in a config, from which each engine derives its own limits."""
 
     stated: int | None
     scaled: int | None
-    """With the RoPE scaling factor applied."""
+    """The length with the RoPE scaling factor applied."""
     rope_type: str
     original: int | None
-    """Before the model's context was extended."""
+    """The length before RoPE scaling: `original_max_position_embeddings`."""
 
 
 class ContextLimits(NamedTuple):
@@ -101,6 +101,7 @@ class ContextLimits(NamedTuple):
 
 
 Mixer = Attention | LatentAttention | StateSpace
+"""The part of a layer that mixes information between tokens."""
 Mlp = DenseMlp | Moe
 
 
@@ -109,7 +110,7 @@ class Layer:
     mixer: Mixer | None
     mlp: Mlp | None
     tensors: Tensors = ()
-    """In the order in which they are made."""
+    """In the order in which the engine allocates them."""
     rope: Rope | None = None
 
 
@@ -121,12 +122,12 @@ class VisionTower:
     heads: int
     patches_per_item: int | None
     tokens_per_item: int | None
-    """Of the largest image, as the model's usual preprocessor bounds it."""
+    """Both are for the largest image that the model's default preprocessor produces."""
     layer_tensors: Tensors = ()
     other_tensors: Tensors = ()
     """The patch embedding and the projector."""
     unused_layers: int = 0
-    """Published above the layer that the features are taken from, and never loaded."""
+    """Layers of the checkpoint that come after the feature layer, and are never loaded."""
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,7 @@ class Quantization:
     """vLLM's name for it."""
     weight_bits: int
     kv_cache_dtype: str | None = None
-    """What the checkpoint makes `auto` resolve to."""
+    """The dtype that `kv_cache_dtype=auto` means for this checkpoint."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,10 +166,10 @@ class Architecture:
         return hash((self.name, self.parameter_count, self.max_model_len, self.quantization))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Architecture) and self._essence == other._essence
+        return isinstance(other, Architecture) and self._comparison_key == other._comparison_key
 
     @cached_property
-    def _essence(self) -> tuple[object, ...]:
+    def _comparison_key(self) -> tuple[object, ...]:
         """Every field, with each kind of layer once, so that a cache look-up stays quick."""
         numbers = {id(layer): number for number, layer in enumerate(self.distinct_layers)}
         others = (getattr(self, field.name) for field in fields(self) if field.name != "layers")
@@ -181,7 +182,7 @@ class Architecture:
     def context_limits(
         self, scales_yarn: bool = False, prefers_short: bool = True
     ) -> ContextLimits:
-        """Engines have differed on YaRN's factor, and on which of LongRoPE's lengths is usual."""
+        """Engines differ in whether YaRN's factor applies, and in LongRoPE's default length."""
         context = self.context
         is_unscaled = context.rope_type == "yarn" and not scales_yarn
         longest = context.stated if is_unscaled else context.scaled

@@ -42,7 +42,9 @@ _MODELOPT = {
 }
 
 
-class Selection:
+class _ModuleMatcher:
+    """The modules that a list of names, globs and regular expressions selects."""
+
     def __init__(self, entries: Iterable[str], key: str) -> None:
         self._parts: defaultdict[int | None, list[str]] = defaultdict(list)
         self._expressions: list[re.Pattern[str]] = []
@@ -65,7 +67,7 @@ class Selection:
 
     def _add_expression(self, expression: str, key: str) -> None:
         try:
-            if len(self._expressions) >= _MOST_EXPRESSIONS or _may_never_finish(expression):
+            if len(self._expressions) >= _MOST_EXPRESSIONS or _is_too_complex(expression):
                 raise re.error("too complex")
             self._expressions.append(re.compile(expression))
         except (re.error, OverflowError) as error:
@@ -86,23 +88,23 @@ class Selection:
         )
 
 
-def _may_never_finish(expression: str) -> bool:
-    """Backtracking is exponential in repeated groups, and steep in the number of wildcards."""
+def _is_too_complex(expression: str) -> bool:
+    """Repeated groups, or many wildcards, can make matching backtrack almost without end."""
     repeats = sum(map(expression.count, "*+{"))
     choices = sum(map(expression.count, "(?"))
     return repeats > 4 or choices > 10 or bool(_REPEATED_GROUP.search(expression))
 
 
-class Rule(NamedTuple):
+class _Rule(NamedTuple):
     scheme: Scheme | None
-    targets: Selection | None = None
+    targets: _ModuleMatcher | None = None
     """None for every linear layer."""
 
 
-class Recipe(NamedTuple):
+class _Recipe(NamedTuple):
     method: str
-    rules: tuple[Rule, ...]
-    """The first that selects a module decides."""
+    rules: tuple[_Rule, ...]
+    """A module takes the scheme of the first rule that selects it."""
     kv_cache_dtype: str | None = None
 
 
@@ -116,13 +118,13 @@ def quantize(keys: Keys, layers: tuple[Layer, ...]) -> tuple[Quantization, tuple
         raise _not_modelled(f"the method {method[:40]!r}")
     recipe = _READERS[method](keys)
     lists = [key for key in _IGNORE_KEYS if keys.has(key)]
-    ignored = (Rule(None, Selection(keys.texts(key), keys.path + key)) for key in lists)
+    ignored = (_Rule(None, _ModuleMatcher(keys.texts(key), keys.path + key)) for key in lists)
     bits = min((rule.scheme.bits for rule in recipe.rules if rule.scheme), default=16)
     summary = Quantization(recipe.method, bits, recipe.kv_cache_dtype)
-    return summary, _apply((*ignored, *recipe.rules), layers)
+    return summary, _apply_rules((*ignored, *recipe.rules), layers)
 
 
-def _apply(rules: tuple[Rule, ...], layers: tuple[Layer, ...]) -> tuple[Layer, ...]:
+def _apply_rules(rules: tuple[_Rule, ...], layers: tuple[Layer, ...]) -> tuple[Layer, ...]:
     def scheme_of(index: int, tensor: Tensor) -> Scheme | None:
         for scheme, targets in rules if tensor.modules else ():
             if targets is None or targets.selects(index, tensor.modules):
@@ -155,39 +157,39 @@ def _group_size(keys: Keys, default: int | None = None) -> int | None:
     return None if keys.raw("group_size") == -1 else keys.count("group_size") or default
 
 
-def _blocks(keys: Keys, key: str) -> Scheme:
+def _block_scheme(keys: Keys, key: str) -> Scheme:
     shape = keys.numbers(key)
     if len(shape) != 2 or min(shape) < 1:
-        raise keys.fault(key, "two positive numbers")
+        raise keys.invalid(key, "two positive numbers")
     return FP8_PER_BLOCK._replace(block_rows=shape[0], group_size=shape[1])
 
 
-def _fp8(keys: Keys) -> Recipe:
+def _fp8(keys: Keys) -> _Recipe:
     has_blocks = keys.has("weight_block_size")
-    scheme = _blocks(keys, "weight_block_size") if has_blocks else FP8_PER_TENSOR
-    return Recipe("fp8", (Rule(scheme),))
+    scheme = _block_scheme(keys, "weight_block_size") if has_blocks else FP8_PER_TENSOR
+    return _Recipe("fp8", (_Rule(scheme),))
 
 
-def _awq(keys: Keys) -> Recipe:
+def _awq(keys: Keys) -> _Recipe:
     bits = keys.size("bits", keys.count("w_bit") or 4, 8)
     group_size = _group_size(keys, keys.count("q_group_size") or 128)
-    return Recipe("awq", (Rule(Scheme("int", bits, group_size, zero_points=True)),))
+    return _Recipe("awq", (_Rule(Scheme("int", bits, group_size, zero_points=True)),))
 
 
-def _gptq(keys: Keys) -> Recipe:
+def _gptq(keys: Keys) -> _Recipe:
     scheme = Scheme("int", keys.size("bits", most=8), _group_size(keys), zero_points=True)
     skipped = [f"re:{name[2:]}" for name in keys.section("dynamic").values if name[:2] == "-:"]
     rules = (
-        Rule(None, Selection(skipped, f"{keys.path}dynamic")),
-        Rule(scheme._replace(reordered=keys.flag("desc_act"))),
+        _Rule(None, _ModuleMatcher(skipped, f"{keys.path}dynamic")),
+        _Rule(scheme._replace(reordered=keys.flag("desc_act"))),
     )
-    return Recipe("gptq", rules)
+    return _Recipe("gptq", rules)
 
 
-def _bitsandbytes(keys: Keys) -> Recipe:
+def _bitsandbytes(keys: Keys) -> _Recipe:
     # Double quantization stores the scales in a byte each.
     four_bit = NF4._replace(scale_bytes=1) if keys.flag("bnb_4bit_use_double_quant") else NF4
-    return Recipe("bitsandbytes", (Rule(INT8 if keys.flag("load_in_8bit") else four_bit),))
+    return _Recipe("bitsandbytes", (_Rule(INT8 if keys.flag("load_in_8bit") else four_bit),))
 
 
 def _compressed_scheme(group: Keys) -> Scheme:
@@ -207,51 +209,53 @@ def _compressed_scheme(group: Keys) -> Scheme:
     if bits == 4:
         return MXFP4 if _group_size(weights) == 32 else NVFP4
     if strategy == "block":
-        return _blocks(weights, "block_structure")._replace(weight_only=weight_only)
+        return _block_scheme(weights, "block_structure")._replace(weight_only=weight_only)
     scheme = {"tensor": FP8_PER_TENSOR, "group": MXFP8}.get(strategy, FP8_PER_CHANNEL)
     return scheme._replace(weight_only=weight_only)
 
 
-def _compressed_tensors(keys: Keys) -> Recipe:
+def _compressed_tensors(keys: Keys) -> _Recipe:
     if keys.section("sparsity_config").text("format") not in ("", "dense"):
         raise _not_modelled("sparse weights")
     groups, named, general = keys.section("config_groups"), [], []
     for group in map(groups.section, groups.values):
         scheme = _compressed_scheme(group) if group.has("weights") else None
         if "Linear" in (targets := group.texts("targets")):
-            general.append(Rule(scheme))
+            general.append(_Rule(scheme))
         else:
-            named.append(Rule(scheme, Selection(targets, f"{group.path}targets")))
+            named.append(_Rule(scheme, _ModuleMatcher(targets, f"{group.path}targets")))
     kv_cache_dtype = "fp8" if keys.has("kv_cache_scheme") else None
-    return Recipe("compressed-tensors", (*named, *general), kv_cache_dtype)
+    return _Recipe("compressed-tensors", (*named, *general), kv_cache_dtype)
 
 
-def _modelopt(keys: Keys) -> Recipe:
+def _modelopt(keys: Keys) -> _Recipe:
     algorithm = keys.text("quant_algo").upper()
     kv = keys.raw("kv_cache_scheme") or keys.raw("kv_cache_quant_algo")
     is_fp8_kv = kv.get("num_bits") == 8 if isinstance(kv, dict) else kv in ("FP8", "fp8")
     kv_cache_dtype = "fp8_e4m3" if is_fp8_kv else None
     if algorithm in _MODELOPT:
         method, scheme = _MODELOPT[algorithm]
-        return Recipe(method, (Rule(scheme),), kv_cache_dtype)
+        return _Recipe(method, (_Rule(scheme),), kv_cache_dtype)
     layers = keys.section("quantized_layers")
     by_algorithm: dict[str, list[str]] = {}
     for name in layers.values:
         by_algorithm.setdefault(layers.section(name).text("quant_algo").upper(), []).append(name)
     if not by_algorithm or set(by_algorithm) - set(_MODELOPT):
         raise _not_modelled(f"ModelOpt's {algorithm[:40]!r}")
-    rules = (Rule(_MODELOPT[a][1], Selection(n, layers.path)) for a, n in by_algorithm.items())
-    return Recipe("modelopt_mixed", tuple(rules), kv_cache_dtype)
+    rules = (
+        _Rule(_MODELOPT[a][1], _ModuleMatcher(n, layers.path)) for a, n in by_algorithm.items()
+    )
+    return _Recipe("modelopt_mixed", tuple(rules), kv_cache_dtype)
 
 
-_READERS: dict[str, Callable[[Keys], Recipe]] = {
+_READERS: dict[str, Callable[[Keys], _Recipe]] = {
     "fp8": _fp8,
-    "fbgemm_fp8": lambda _: Recipe("fbgemm_fp8", (Rule(FP8_PER_CHANNEL),)),
+    "fbgemm_fp8": lambda _: _Recipe("fbgemm_fp8", (_Rule(FP8_PER_CHANNEL),)),
     "awq": _awq,
     "gptq": _gptq,
     "auto-round": lambda keys: _gptq(keys)._replace(method="auto-round"),
     "bitsandbytes": _bitsandbytes,
     "compressed-tensors": _compressed_tensors,
     "modelopt": _modelopt,
-    "mxfp4": lambda _: Recipe("mxfp4", (Rule(MXFP4, Selection(["experts"], "")),)),
+    "mxfp4": lambda _: _Recipe("mxfp4", (_Rule(MXFP4, _ModuleMatcher(["experts"], "")),)),
 }

@@ -37,7 +37,9 @@ from profiler.core.errors import InputError
 _LENGTH_IF_UNSTATED = 2048
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
 _DTYPES = ("float32", "float16", "bfloat16")
-_GENERATES = re.compile(r"ForCausalLM$|LMHeadModel$|ForConditionalGeneration$|(?:Chat|GLM)Model$")
+_GENERATIVE_CLASS = re.compile(
+    r"ForCausalLM$|LMHeadModel$|ForConditionalGeneration$|(?:Chat|GLM)Model$"
+)
 _UNUSUAL_LAYERS = re.compile(
     r"mamba|ssm|rwkv|lru_|^linear_|^conv_|hybrid|recurrent|state_size|cross_attention_layers"
     r"|^block_configs|^attn_type_list|^compress_ratio|^layer_group_size|^per_layer_config|^swa_"
@@ -46,10 +48,10 @@ _MEASURE_INSTEAD = "Measure it with `kvscope run`."
 _ATTENTION_TYPES = ("full_attention", "sliding_attention", "chunked_attention")
 _STATE_TYPES = ("mamba", "linear_attention", "conv")
 _MLP_TYPES = ("mlp", "moe")
-_OTHER_NAMES = {"attention": "full_attention", "deepseek_sparse_attention": "full_attention"}
+_LAYER_TYPE_ALIASES = {"attention": "full_attention", "deepseek_sparse_attention": "full_attention"}
 
 
-class _Kind(NamedTuple):
+class _LayerKind(NamedTuple):
     layer_type: str
     is_sparse: bool
     shares_kv: bool
@@ -57,26 +59,26 @@ class _Kind(NamedTuple):
 
 def read_architecture(config: Config, overrides: Mapping[str, Any] | None = None) -> Architecture:
     """`overrides` are vLLM's `hf_overrides`."""
-    top = Keys(_overridden(config, overrides or {}))
+    top = Keys(_apply_overrides(config, overrides or {}))
     model_type = top.text("model_type")
     name = next(iter(top.texts("architectures")), model_type)
     text, text_type = _language_model(top, model_type)
-    _refuse_other_kinds(top, text, name, is_known=text_type in FAMILIES)
+    _check_is_decoder(top, text, name, is_known=text_type in FAMILIES)
     family = FAMILIES.get(text_type, GENERIC)
     keys = text.with_defaults(default_dimensions(text_type, is_nested=text is not top))
-    keys = _completed(keys, family)
+    keys = _with_family_keys(keys, family)
 
-    layers, hidden = read_layers(keys, family), keys.size("hidden_size")
+    layers, hidden = _read_layers(keys, family), keys.size("hidden_size")
     quantization = None
     if described := next((k for k in (top, text) if k.raw("quantization_config")), None):
         quantization, layers = quantize(described.section("quantization_config"), layers)
     context = read_context(keys, model_type)
     length = context.scaled or _LENGTH_IF_UNSTATED
     is_tied = _is_tied(top, keys)
-    inputs = read_input_tensors(keys, family, length)
-    outputs = read_output_tensors(keys, family, is_tied)
+    inputs = _read_input_tensors(keys, family, length)
+    outputs = _read_output_tensors(keys, family, is_tied)
     vision = _vision(top, model_type, hidden)
-    warnings = _doubts(top, name, model_type, text_type, vision)
+    warnings = _warnings(top, name, model_type, text_type, vision)
     return Architecture(
         name=name,
         model_type=model_type,
@@ -98,7 +100,7 @@ def read_architecture(config: Config, overrides: Mapping[str, Any] | None = None
     )
 
 
-def _overridden(config: Config, overrides: Mapping[str, Any]) -> Config:
+def _apply_overrides(config: Config, overrides: Mapping[str, Any]) -> Config:
     """As in vLLM, a sub-config is updated key by key, and any other mapping is replaced."""
     merged = dict(config) if overrides else config
     for key, value in overrides.items():
@@ -121,7 +123,7 @@ def _language_model(top: Keys, model_type: str) -> tuple[Keys, str]:
     return text, usual_type if own_type in ("", model_type) else own_type
 
 
-def _refuse_other_kinds(top: Keys, text: Keys, name: str, *, is_known: bool) -> None:
+def _check_is_decoder(top: Keys, text: Keys, name: str, *, is_known: bool) -> None:
     if not name:
         raise InputError(
             "The model's config has neither 'architectures' nor 'model_type'. "
@@ -130,7 +132,7 @@ def _refuse_other_kinds(top: Keys, text: Keys, name: str, *, is_known: bool) -> 
     name = name[:80]
     if top.flag("is_encoder_decoder") or text.flag("is_encoder_decoder"):
         raise InputError(f"{name} is an encoder-decoder, which is not modelled. {_MEASURE_INSTEAD}")
-    if not (_GENERATES.search(name) if top.texts("architectures") else is_known):
+    if not (_GENERATIVE_CLASS.search(name) if top.texts("architectures") else is_known):
         raise InputError(
             f"{name} is not a decoder that generates text, so it is not modelled. "
             + _MEASURE_INSTEAD
@@ -141,11 +143,11 @@ def _refuse_other_kinds(top: Keys, text: Keys, name: str, *, is_known: bool) -> 
         if value and _UNUSUAL_LAYERS.search(key):
             raise InputError(
                 f"{name} is not an architecture that kvscope knows, and '{text.path}{key[:60]}' "
-                f"shows that it is no plain decoder. {_MEASURE_INSTEAD}"
+                f"shows that it is not a plain decoder. {_MEASURE_INSTEAD}"
             )
 
 
-def _completed(keys: Keys, family: Family) -> Keys:
+def _with_family_keys(keys: Keys, family: Family) -> Keys:
     keys = keys.with_defaults(family.defaults)
     return keys.with_derived(family.derive(keys)) if family.derive else keys
 
@@ -158,7 +160,7 @@ def _is_tied(top: Keys, keys: Keys) -> bool:
 def _dtype(top: Keys, text: Keys) -> str:
     dtype = (top.text("dtype") or text.text("dtype")).removeprefix("torch.") or "float32"
     if dtype not in _DTYPES:
-        raise (top if top.has("dtype") else text).fault("dtype", " or ".join(_DTYPES))
+        raise (top if top.has("dtype") else text).invalid("dtype", " or ".join(_DTYPES))
     return dtype
 
 
@@ -169,32 +171,34 @@ def _vision(top: Keys, model_type: str, text_hidden: int) -> VisionTower | None:
     return read(top, text_hidden)
 
 
-def _doubts(
+def _warnings(
     top: Keys, name: str, model_type: str, text_type: str, vision: VisionTower | None
 ) -> tuple[str, ...]:
-    doubts, name = [], name[:80]
+    warnings, name = [], name[:80]
     if text_type not in FAMILIES:
-        doubts.append(
+        warnings.append(
             f"{name} is not an architecture that kvscope knows; it is read as a plain decoder."
         )
     if top.has("vision_config") and model_type not in MULTIMODAL:
-        fate = "read as a plain vision transformer" if vision else "not counted"
-        doubts.append(f"The vision tower of {name} is not one that kvscope knows; it is {fate}.")
+        treatment = "read as a plain vision transformer" if vision else "not counted"
+        warnings.append(
+            f"The vision tower of {name} is not one that kvscope knows; it is {treatment}."
+        )
     elif model_type in MULTIMODAL and vision is None:
-        doubts.append(f"The config of {name} has no vision_config; its tower is not counted.")
+        warnings.append(f"The config of {name} has no vision_config; its tower is not counted.")
     elif model_type not in (text_type, *MULTIMODAL):
-        doubts.append(f"Only the language model of {name} is counted.")
+        warnings.append(f"Only the language model of {name} is counted.")
     if top.has("audio_config"):
-        doubts.append(f"The audio tower of {name} is not counted.")
-    return tuple(doubts)
+        warnings.append(f"The audio tower of {name} is not counted.")
+    return tuple(warnings)
 
 
-def read_layers(keys: Keys, family: Family) -> tuple[Layer, ...]:
-    """Equal layers are one object, so that later steps work on each kind once."""
+def _read_layers(keys: Keys, family: Family) -> tuple[Layer, ...]:
+    """Equal layers share one object, so that later steps handle each kind only once."""
     types = _layer_types(keys, family)
     sparse = _sparse_layers(keys, len(types))
     first_sharing = len(types) - keys.count("num_kv_shared_layers", len(types) - 1)
-    kinds = [_Kind(name, i in sparse, i >= first_sharing) for i, name in enumerate(types)]
+    kinds = [_LayerKind(name, i in sparse, i >= first_sharing) for i, name in enumerate(types)]
     layers = {kind: _read_layer(keys, family, kind) for kind in dict.fromkeys(kinds)}
     return tuple(layers[kind] for kind in kinds)
 
@@ -204,8 +208,8 @@ def _layer_types(keys: Keys, family: Family) -> list[str]:
     if not (listed := keys.texts("layer_types")):
         return _repeating_types(keys, count)
     if len(listed) < count:
-        raise keys.fault("layer_types", f"a list with one name for each of the {count} layers")
-    types = [_OTHER_NAMES.get(name, name) for name in listed[:count]]
+        raise keys.invalid("layer_types", f"a list with one name for each of the {count} layers")
+    types = [_LAYER_TYPE_ALIASES.get(name, name) for name in listed[:count]]
     known = set(_ATTENTION_TYPES)
     known.update(_STATE_TYPES if family.state_kind else ())
     known.update(_MLP_TYPES if family.single_part_layers else ())
@@ -240,20 +244,20 @@ def _sparse_layers(keys: Keys, count: int) -> set[int]:
     return sparse - set(keys.numbers("mlp_only_layers"))
 
 
-def _read_layer(keys: Keys, family: Family, kind: _Kind) -> Layer:
+def _read_layer(keys: Keys, family: Family, kind: _LayerKind) -> Layer:
     hidden = keys.size("hidden_size")
     mixer, mixer_tensors, rope = _read_mixer(keys, family, kind)
     mlp, mlp_tensors = _read_mlp(keys, family, kind)
     tensors = mixer_tensors + mlp_tensors + _norms(keys, family, family.norms)
-    if own_input := keys.count("hidden_size_per_layer_input"):
-        tensors += linear(MLP, whole(own_input), whole(hidden), ("per_layer_input_gate",))
-        tensors += linear(MLP, whole(hidden), whole(own_input), ("per_layer_projection",))
+    if per_layer_input := keys.count("hidden_size_per_layer_input"):
+        tensors += linear(MLP, whole(per_layer_input), whole(hidden), ("per_layer_input_gate",))
+        tensors += linear(MLP, whole(hidden), whole(per_layer_input), ("per_layer_projection",))
         tensors += norms(hidden)
     return Layer(mixer, mlp, tensors, rope)
 
 
 def _read_mixer(
-    keys: Keys, family: Family, kind: _Kind
+    keys: Keys, family: Family, kind: _LayerKind
 ) -> tuple[Mixer | None, Tensors, Rope | None]:
     if kind.layer_type in _MLP_TYPES:
         return None, (), None
@@ -266,7 +270,7 @@ def _read_mixer(
     return attention, tensors, read_rope(keys, family, attention.head_size, kind.layer_type)
 
 
-def _read_mlp(keys: Keys, family: Family, kind: _Kind) -> tuple[Mlp | None, Tensors]:
+def _read_mlp(keys: Keys, family: Family, kind: _LayerKind) -> tuple[Mlp | None, Tensors]:
     if family.single_part_layers and kind.layer_type not in _MLP_TYPES:
         return None, ()
     if kind.layer_type == "moe" or (kind.is_sparse and kind.layer_type != "mlp"):
@@ -284,7 +288,7 @@ def _embedding_width(keys: Keys) -> int:
     return keys.size("word_embed_proj_dim", keys.size("hidden_size"))
 
 
-def read_input_tensors(keys: Keys, family: Family, positions: int) -> Tensors:
+def _read_input_tensors(keys: Keys, family: Family, positions: int) -> Tensors:
     """The token embedding comes first."""
     hidden, width = keys.size("hidden_size"), _embedding_width(keys)
     tensors: Tensors = (Tensor(EMBEDDING, split(keys.size("vocab_size")), whole(width)),)
@@ -293,27 +297,31 @@ def read_input_tensors(keys: Keys, family: Family, positions: int) -> Tensors:
         tensors += (Tensor(POSITIONS, rows, whole(hidden)),)
     if width != hidden:
         tensors += linear(MLP, whole(hidden), whole(width)) * 2
-    if own_input := keys.count("hidden_size_per_layer_input"):
-        all_layers = own_input * keys.size("num_hidden_layers")
+    if per_layer_input := keys.count("hidden_size_per_layer_input"):
+        all_layers = per_layer_input * keys.size("num_hidden_layers")
         vocabulary = keys.size("vocab_size_per_layer_input", keys.size("vocab_size"))
         tensors += (Tensor(EMBEDDING, split(vocabulary), whole(all_layers)),)
-        tensors += linear(MLP, split(all_layers), whole(hidden)) + norms(own_input)
+        tensors += linear(MLP, split(all_layers), whole(hidden)) + norms(per_layer_input)
     return tensors
 
 
-def read_output_tensors(keys: Keys, family: Family, is_tied: bool) -> Tensors:
+def _read_output_tensors(keys: Keys, family: Family, is_tied: bool) -> Tensors:
     rows, width = split(keys.size("vocab_size")), whole(_embedding_width(keys))
     head = linear(OUTPUT_HEAD, rows, width, bias=keys.flag(family.head_bias))
     return _norms(keys, family, family.outer_norms) + (head[1:] if is_tied else head)
 
 
-def _parameter_count(ends: Tensors, layers: tuple[Layer, ...], vision: VisionTower | None) -> int:
+def _parameter_count(
+    outside_layers: Tensors, layers: tuple[Layer, ...], vision: VisionTower | None
+) -> int:
     def count(tensors: Tensors) -> int:
         return sum(tensor.published_elements for tensor in tensors)
 
     by_id = {id(layer): layer for layer in layers}
     repeats = Counter(map(id, layers))
-    total = count(ends) + sum(count(by_id[key].tensors) * times for key, times in repeats.items())
+    total = count(outside_layers) + sum(
+        count(by_id[key].tensors) * times for key, times in repeats.items()
+    )
     if vision:
         total += count(vision.layer_tensors) * (vision.layers + vision.unused_layers)
         total += count(vision.other_tensors)

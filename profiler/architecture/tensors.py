@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class Dim(NamedTuple):
-    """One side of a tensor: the sum of three kinds of part."""
+    """One dimension of a tensor, as the sum of a split, a replicated and a grouped part."""
 
     split: int = 0
     """Divided evenly among the ranks."""
@@ -28,11 +28,11 @@ class Scheme(NamedTuple):
     """int, fp8, mxfp4, nvfp4 or nf4."""
     bits: int
     group_size: int | None = None
-    """The inputs that share a scale; None for all of them."""
+    """How many inputs share a scale; None for all of them."""
     block_rows: int | None = 1
-    """The outputs that share a scale; None for all of them."""
+    """How many outputs share a scale; None for all of them."""
     scale_bytes: int | None = None
-    """None for the model's dtype."""
+    """The size of one scale; None if scales have the model's dtype."""
     zero_points: bool = False
     reordered: bool = False
     """Its inputs are sorted by activation (GPTQ's `desc_act`)."""
@@ -44,13 +44,13 @@ ONE = Dim(whole=1)
 
 class Tensor(NamedTuple):
     part: str
-    """The line of an explanation that it counts towards."""
+    """The row of `estimate --explain` that includes it, such as "attention"."""
     rows: Dim
     columns: Dim = ONE
     experts: int = 0
     """How many such matrices are stacked in it; 0 outside routed experts."""
     modules: tuple[str, ...] = ()
-    """The names that checkpoints give this linear layer. Nothing else is ever quantized."""
+    """The names that checkpoints give this linear layer. A tensor with none is never quantized."""
     float32: bool = False
     scheme: Scheme | None = None
     copied_rows: int = 0

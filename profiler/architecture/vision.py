@@ -139,7 +139,9 @@ def _qwen(vision: Keys, hidden: int, width: int, block: Tensors, other: Tensors)
     return VisionTower(hidden, width, layers, heads, patches, _QWEN_IMAGE_TOKENS, block, other)
 
 
-def _qwen_ends(vision: Keys, hidden: int, text_hidden: int, mergers: int = 1) -> Tensors:
+def _qwen_embedding_and_mergers(
+    vision: Keys, hidden: int, text_hidden: int, mergers: int = 1
+) -> Tensors:
     merged = hidden * vision.size("spatial_merge_size", 2) ** 2
     embedding = _patch_embedding(vision, hidden, False, vision.size("temporal_patch_size", 2))
     return embedding + _mlp(merged, merged, text_hidden, True) * mergers
@@ -149,29 +151,31 @@ def _qwen2_vl(config: Keys, text_hidden: int) -> VisionTower:
     vision = config.section("vision_config").with_defaults(_QWEN2)
     hidden = vision.size("embed_dim")
     width = int(hidden * vision.factor("mlp_ratio", 4))
-    other = _qwen_ends(vision, hidden, text_hidden) + _norms(hidden, 2)
+    other = _qwen_embedding_and_mergers(vision, hidden, text_hidden) + _norms(hidden, 2)
     return _qwen(vision, hidden, width, _block(hidden, width), other)
 
 
 def _qwen2_5_vl(config: Keys, text_hidden: int) -> VisionTower:
     vision = config.section("vision_config").with_defaults(_QWEN2)
     hidden, width = vision.size("hidden_size"), vision.size("intermediate_size", 3420)
-    other = _qwen_ends(vision, hidden, text_hidden) + _norms(hidden, 1)
+    other = _qwen_embedding_and_mergers(vision, hidden, text_hidden) + _norms(hidden, 1)
     return _qwen(vision, hidden, width, _block(hidden, width, gated=True, norm_vectors=2), other)
 
 
 def _qwen3_vl(config: Keys, text_hidden: int) -> VisionTower:
     vision = config.section("vision_config").with_defaults(_QWEN3)
     hidden, width = vision.size("hidden_size"), vision.size("intermediate_size")
-    taps = len(vision.numbers("deepstack_visual_indexes")[:LARGEST_COUNT])
-    other = _qwen_ends(vision, hidden, text_hidden, 1 + taps) + _norms(hidden, 3)
-    other += _norms(hidden * vision.size("spatial_merge_size", 2) ** 2, 2 * taps)
+    deepstack_layers = len(vision.numbers("deepstack_visual_indexes")[:LARGEST_COUNT])
+    other = _qwen_embedding_and_mergers(vision, hidden, text_hidden, 1 + deepstack_layers) + _norms(
+        hidden, 3
+    )
+    other += _norms(hidden * vision.size("spatial_merge_size", 2) ** 2, 2 * deepstack_layers)
     other += _linear(whole(vision.size("num_position_embeddings")), whole(hidden))
     return _qwen(vision, hidden, width, _block(hidden, width), other)
 
 
 def read_plain_tower(config: Keys, text_hidden: int) -> VisionTower | None:
-    """Takes an unknown tower for a plain vision transformer, if it gives the usual dimensions."""
+    """Reads an unknown tower as a plain vision transformer, if its config has the usual keys."""
     vision = config.section("vision_config")
     vision = vision.with_defaults(
         {"num_hidden_layers": vision.raw("depth"), "num_attention_heads": vision.raw("num_heads")}

@@ -39,7 +39,7 @@ from profiler.engines.vllm.weights import Loading, layout_problem, stage_weights
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_a_bad_value_is_refused_by_its_key(llama, key, value):
+def test_a_bad_value_gives_an_error_that_names_its_key(llama, key, value):
     with pytest.raises(InputError, match=key):
         read_architecture(llama | {key: value})
 
@@ -54,12 +54,12 @@ def test_a_bad_value_is_refused_by_its_key(llama, key, value):
         ({"architectures": None, "model_type": None}, "neither"),
     ],
 )
-def test_what_is_no_plain_decoder_is_refused(llama, change, reason):
+def test_a_model_that_is_not_a_plain_decoder_is_refused(llama, change, reason):
     with pytest.raises(InputError, match=reason):
         read_architecture(llama | change)
 
 
-def test_a_fault_in_a_sub_config_names_its_path():
+def test_an_error_in_a_sub_config_names_its_path():
     config = load_config("google/gemma-3-4b-it")
     with pytest.raises(InputError, match=r"'vision_config\.patch_size'"):
         read_architecture(config, {"vision_config": {"patch_size": 0}})

@@ -113,7 +113,7 @@ def test_kv_heads_are_copied_once_each_rank_has_one():
 
 
 @pytest.mark.parametrize(("version", "sizes"), [("0.7.3", [10, 10, 12]), ("0.8.0", [11, 11, 10])])
-def test_spare_layers_go_where_the_release_puts_them(version, sizes):
+def test_leftover_layers_go_where_the_release_puts_them(version, sizes):
     stages = stage_weights(read(LLAMA_8B), loading(version, pp=3))
     assert [len(stage.layers) for stage in stages] == sizes
     assert [i for stage in stages for i in stage.layers] == list(range(32))
@@ -141,7 +141,7 @@ def test_nvfp4_takes_four_and_a_half_bits():
     assert term(first_stage(LLAMA_8B, nvfp4), "MLP").bytes == 32 * 3 * 4096 * 14336 * 4.5 / 8
 
 
-def test_quantized_latent_attention_keeps_a_plain_copy():
+def test_quantized_latent_attention_keeps_a_dequantized_copy():
     stage = first_stage("deepseek-ai/DeepSeek-V3", tp=8)
     assert term(stage, "dequantized MLA projections").bytes == 61 * 16 * 256 * 512 * 2
 
@@ -155,7 +155,7 @@ def test_quantized_latent_attention_keeps_a_plain_copy():
         (MISTRAL_SMALL, {"tp": 2}, "params.json"),
     ],
 )
-def test_an_assumption_is_named_and_widens_the_figure(model, how, warning):
+def test_an_assumption_is_named_and_adds_uncertainty(model, how, warning):
     stage = first_stage(model, **how)
     assert warning in stage.warnings[0]
     assert stage.uncertainty > 0
@@ -215,7 +215,7 @@ def test_context_limits_follow_the_release():
 @pytest.mark.parametrize(
     ("sizes_mib", "splits", "rounding_mib"),
     [
-        ([11], True, 1),  # a rest of 1 MiB stays with its block
+        ([11], True, 1),  # a remainder of 1 MiB stays with its block
         ([10.5], True, 0),  # a larger one is split off
         ([6, 6, 7.5], True, 0.5),  # these share a segment of 20 MiB
         ([20.5], False, 1.5),

@@ -1,7 +1,7 @@
-"""PyTorch's CUDA caching allocator, as far as it decides what counts as allocated.
+"""Simulates PyTorch's CUDA caching allocator, and adds up what loading a model allocates.
 
 "Model loading took" is the allocator's own count, and a block can be larger than its tensor: a
-rest of up to 1 MiB is not split off. Over a few hundred tensors, that reaches 1% of a small model.
+remainder of up to 1 MiB is not split off. Over hundreds of tensors, that is 1% of a small model.
 """
 
 from bisect import bisect_left, insort
@@ -11,50 +11,50 @@ from typing import NamedTuple
 
 from profiler.architecture.tensors import round_up
 from profiler.core.units import MIB
-from profiler.engines.vllm.weights.tensor_sizes import Stored
+from profiler.engines.vllm.weights.tensor_sizes import LoadedTensor
 
-_GRANULE = 512
-SMALL_BYTES = MIB
-"""Tensors up to this size come from a pool of their own, and lose next to nothing."""
+_BLOCK_ALIGNMENT = 512
+_SMALL_BYTES = MIB
+"""Tensors up to this size come from a separate pool, where rounding is negligible."""
 _OWN_SEGMENT_FROM = 10 * MIB
 _SHARED_SEGMENT = 20 * MIB
-_SEGMENT_GRANULE = 2 * MIB
+_SEGMENT_ALIGNMENT = 2 * MIB
 _MAX_SPLIT = 20 * MIB
 _NO_ADDRESS = -1
 
-Span = tuple[int, int]
+_Span = tuple[int, int]
 """Size and address."""
-Block = tuple[int, int, int]
-"""Size, address, and the bytes of it that were not asked for."""
-Group = tuple[Stored, ...]
-"""Tensors that are made together, as those of one layer are."""
+_Block = tuple[int, int, int]
+"""Size, address, and the bytes of it that were not requested."""
+TensorGroup = tuple[LoadedTensor, ...]
+"""Tensors that are allocated together, such as those of one layer."""
 
 
 class Allocator:
     def __init__(self, *, splits_large_blocks: bool) -> None:
         self.rounding = 0
-        """The allocated bytes that no tensor asked for."""
+        """The allocated bytes that no tensor requested."""
         self._splits_large_blocks = splits_large_blocks
-        self._free: list[Span] = []
+        self._free: list[_Span] = []
         self._free_from: dict[int, int] = {}
         self._free_until: dict[int, int] = {}
         self._next_address = 0
 
-    def allocate(self, asked: int) -> Block:
-        size = round_up(asked, _GRANULE)
+    def allocate(self, requested: int) -> _Block:
+        size = round_up(requested, _BLOCK_ALIGNMENT)
         address = _NO_ADDRESS
-        if size > SMALL_BYTES:
+        if size > _SMALL_BYTES:
             found, address = self._best_fit(size) or self._new_segment(size)
-            if found - size > SMALL_BYTES and (self._splits_large_blocks or size < _MAX_SPLIT):
+            if found - size > _SMALL_BYTES and (self._splits_large_blocks or size < _MAX_SPLIT):
                 self._put(found - size, address + size)
             else:
                 size = found
-        self.rounding += size - asked
-        return size, address, size - asked
+        self.rounding += size - requested
+        return size, address, size - requested
 
-    def free(self, block: Block) -> None:
-        size, address, rest = block
-        self.rounding -= rest
+    def free(self, block: _Block) -> None:
+        size, address, unused = block
+        self.rounding -= unused
         if address == _NO_ADDRESS:
             return
         if after := self._free_from.get(address + size):
@@ -65,7 +65,7 @@ class Allocator:
             size, address = size + before, address - before
         self._put(size, address)
 
-    def _best_fit(self, size: int) -> Span | None:
+    def _best_fit(self, size: int) -> _Span | None:
         index = bisect_left(self._free, (size, 0))
         if index == len(self._free):
             return None
@@ -76,10 +76,10 @@ class Allocator:
         self._take(*block)
         return block
 
-    def _new_segment(self, size: int) -> Span:
-        size = _SHARED_SEGMENT if size < _OWN_SEGMENT_FROM else round_up(size, _SEGMENT_GRANULE)
+    def _new_segment(self, size: int) -> _Span:
+        size = _SHARED_SEGMENT if size < _OWN_SEGMENT_FROM else round_up(size, _SEGMENT_ALIGNMENT)
         address = self._next_address
-        self._next_address += size + _GRANULE  # the gap keeps segments from merging
+        self._next_address += size + _BLOCK_ALIGNMENT  # the gap keeps segments from merging
         return size, address
 
     def _put(self, size: int, address: int) -> None:
@@ -92,31 +92,35 @@ class Allocator:
 
 
 class Term(NamedTuple):
+    """One row of `estimate --explain`."""
+
     label: str
     formula: str
     bytes: int
 
 
-class Ledger:
-    def __init__(self, allocator: Allocator | None) -> None:
-        """There is no allocator on a CPU, where the tensors' own bytes are what is measured."""
-        self._allocator = allocator
-        self._groups: Counter[Group] = Counter()
-        self._buffers: list[Term] = []
-        self._to_repack: list[tuple[Block, int]] = []
+class StageMemory:
+    """Replays one pipeline stage's allocations in vLLM's order, and reports them as terms."""
 
-    def count(self, group: Group, times: int = 1) -> None:
-        """Accounts for parameters. `place` gives them memory."""
+    def __init__(self, allocator: Allocator | None) -> None:
+        """`allocator` is None on a CPU, where only the tensors' own bytes are measured."""
+        self._allocator = allocator
+        self._groups: Counter[TensorGroup] = Counter()
+        self._buffers: list[Term] = []
+        self._to_repack: list[tuple[_Block, int]] = []
+
+    def count(self, group: TensorGroup, times: int = 1) -> None:
+        """Adds parameters to the terms. `allocate` simulates their allocation."""
         self._groups[group] += times
 
-    def place(self, group: Group) -> None:
+    def allocate(self, group: TensorGroup) -> None:
         if allocator := self._allocator:
-            for stored in group:
-                scale_bytes = 0 if stored.has_loose_scales else stored.scale_bytes
-                for size in (stored.weight_bytes, scale_bytes):
-                    if size > SMALL_BYTES:
+            for loaded in group:
+                scale_bytes = 0 if loaded.has_separate_scales else loaded.scale_bytes
+                for size in (loaded.weight_bytes, scale_bytes):
+                    if size > _SMALL_BYTES:
                         block = allocator.allocate(size)
-                        if stored.is_repacked:
+                        if loaded.is_repacked:
                             self._to_repack.append((block, size))
 
     def add_buffer(self, term: Term) -> None:
@@ -125,7 +129,7 @@ class Ledger:
             self._allocator.allocate(term.bytes)
 
     def add_rope(self, positions: int, width: int, element_bytes: int) -> None:
-        """Its FP32 intermediates leave free blocks behind, which later tensors are cut from."""
+        """Computing the table in FP32 leaves free blocks behind, which later tensors reuse."""
         size = positions * width * element_bytes
         formula = f"{positions:,} positions × {width} × {element_bytes} B"
         self._buffers.append(Term("RoPE table", formula, size))
@@ -146,31 +150,31 @@ class Ledger:
                 allocator.free(block)
 
     def parameter_terms(self) -> list[Term]:
-        parts: dict[str, Counter[Stored]] = {}
+        parts: dict[str, Counter[LoadedTensor]] = {}
         for group, times in self._groups.items():
-            for stored in group:
-                parts.setdefault(stored.part, Counter())[stored] += times
+            for loaded in group:
+                parts.setdefault(loaded.part, Counter())[loaded] += times
         return [_term(part, tensors) for part, tensors in parts.items()]
 
     def buffer_terms(self) -> list[Term]:
         if not self._allocator or not (rounding := self._allocator.rounding):
             return self._buffers
-        formula = "the rests of PyTorch's blocks that are too small to split off"
+        formula = "unused ends of PyTorch's memory blocks, too small to split off"
         return [*self._buffers, Term("allocator rounding", formula, rounding)]
 
 
-def _term(part: str, tensors: Counter[Stored]) -> Term:
+def _term(part: str, tensors: Counter[LoadedTensor]) -> Term:
     matrices: dict[tuple[int, int], list[str]] = {}
     vectors: Counter[int] = Counter()
     total = scales = 0
-    for stored, times in tensors.items():
-        total += times * (stored.weight_bytes + stored.scale_bytes)
-        scales += times * stored.scale_bytes
-        if stored.shape[-1] == 1:
-            vectors[stored.bits] += times * prod(stored.shape)
+    for loaded, times in tensors.items():
+        total += times * (loaded.weight_bytes + loaded.scale_bytes)
+        scales += times * loaded.scale_bytes
+        if loaded.shape[-1] == 1:
+            vectors[loaded.bits] += times * prod(loaded.shape)
         else:
-            shape = "×".join(f"{side:,}" for side in stored.shape)
-            matrices.setdefault((times, stored.bits), []).append(shape)
+            shape = "×".join(f"{side:,}" for side in loaded.shape)
+            matrices.setdefault((times, loaded.bits), []).append(shape)
     pieces = [
         f"{f'{times} × ' if times > 1 else ''}{_sum(shapes)} × {bits / 8:g} B"
         for (times, bits), shapes in matrices.items()

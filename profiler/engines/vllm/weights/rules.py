@@ -19,13 +19,15 @@ _LFM2 = {"lfm2", "lfm2_moe"}
 
 @dataclass(frozen=True)
 class Loading:
+    """The settings and hardware that affect the size of the loaded weights."""
+
     version: str
     dtype: str
     """Resolved: float16, bfloat16 or float32."""
     tp: int
     pp: int
     max_model_len: int = field(compare=False)
-    """No weight depends on it, so that a search over lengths finds its answers cached."""
+    """Left out of comparisons: no weight depends on it, so all lengths share one cached result."""
     quantization: str | None
     """The `--quantization` flag."""
     compute_capability: float | None
@@ -37,7 +39,7 @@ class Loading:
 
     @property
     def capability(self) -> float:
-        """A GPU that is known only by its size is taken for a Hopper."""
+        """Hopper is assumed for a GPU that is known only by its size."""
         return self.compute_capability or 9.0
 
 
@@ -46,29 +48,31 @@ class Rules(NamedTuple):
 
     transformers_backend: frozenset[str] = frozenset({"smollm3"})
     """The model types that run on transformers' own code, which keeps no RoPE table."""
-    lean_stages: frozenset[str] = frozenset(
+    embedding_and_head_on_end_stages: frozenset[str] = frozenset(
         {"llama", "llama4_text", "mistral", "ministral", "ministral3", "phi3", "granite"}
         | {"qwen2", "qwen3", "qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"}
         | {"deepseek_v2", "deepseek_v3", "deepseek_v32", "kimi_k2", "glm", "glm4", "glm4_moe"}
         | {"glm4_moe_lite", "internlm3", "exaone", "exaone4", "ernie4_5", "nemotron", "arcee"}
         | {"hunyuan_v1_dense", "seed_oss", "minimax_m2", "smollm3"}
     )
-    """The types with the embedding only on the first pipeline stage and the head on the last."""
-    lean_heads: frozenset[str] = frozenset(_QWEN3_5 | _LFM2)
-    """Those that leave only the head to the last stage, and have the embedding on all."""
-    lean_final_norms: frozenset[str] = frozenset(_QWEN3_5 | _LFM2 | {"qwen3_next"})
+    """The model types that have the embedding only on the first pipeline stage, and the final
+    norm and the output head only on the last. Other types have them on every stage."""
+    head_on_last_stage: frozenset[str] = frozenset(_QWEN3_5 | _LFM2)
+    """Further types that have the output head only on the last stage."""
+    final_norm_on_last_stage: frozenset[str] = frozenset(_QWEN3_5 | _LFM2 | {"qwen3_next"})
+    """Further types that have the final norm only on the last stage."""
     has_tower_on_every_stage: bool = True
     removed: frozenset[str] = frozenset()
     no_float16: frozenset[str] = frozenset()
     short_mrope_table: frozenset[str] = frozenset()
-    """Other multimodal RoPE tables are four times the context, for video."""
-    spreads_spare_layers: bool = False
+    """The types whose M-RoPE table is as long as the context. Others have four times that."""
+    spreads_leftover_layers: bool = False
     defaults_to_short_rope: bool = False
     scales_yarn_length: bool = True
     prefers_mistral_format: bool = False
     drops_shared_kv_projections: bool = False
     imported_mla_workspaces: tuple[int, int] = (0, 0)
-    """How many are made by importing the MLA backends: on SM 10.x, and on other GPUs."""
+    """How many workspaces importing the MLA backends allocates: on SM 10.x, and on other GPUs."""
     marlin_capability: float = 8.0
     unpacks_nested_scales: bool = False
     has_bitsandbytes: bool = True
@@ -81,7 +85,7 @@ class Rules(NamedTuple):
 
 
 _CHANGES: dict[str, dict[str, Any]] = {
-    "0.8.0": {"spreads_spare_layers": True},
+    "0.8.0": {"spreads_leftover_layers": True},
     "0.9.2": {"no_float16": {"gemma2", "gemma3", "glm4"}},
     "0.10.0": {"unpacks_nested_scales": True},
     "0.11.0": {"no_float16": {"gemma3_text"}, "mxfp4_triton_capabilities": (9.0, 99.0)},
@@ -117,7 +121,13 @@ _CHANGES: dict[str, dict[str, Any]] = {
     "0.35.0": {
         "transformers_backend": {"llama", "qwen2", "qwen2_moe", "phi3", "gptj"}
         | {"ernie4_5", "exaone", "internlm3"},
-        "lean_stages": {"gemma3_text", "qwen3_moe", "qwen3_next", "gpt_oss", "nemotron_h"}
+        "embedding_and_head_on_end_stages": {
+            "gemma3_text",
+            "qwen3_moe",
+            "qwen3_next",
+            "gpt_oss",
+            "nemotron_h",
+        }
         | {"granitemoehybrid", *_QWEN3_5},
         "removed": {"jamba", "mamba", "falcon_mamba"},
     },
@@ -137,7 +147,7 @@ _LAST_RELEASE_WITHOUT = {
     "0.13.0": ("Glm4MoeLiteFor", "Qwen3_5For", "Qwen3_5MoeFor"),
     "0.18.0": ("Gemma4For",),
 }
-"""By the start of an architecture's name, the last release that we read whose registry lacks it."""
+"""Prefixes of architecture names, by the last release that we read that does not support them."""
 
 
 @cache
@@ -160,6 +170,7 @@ def context_limits(architecture: Architecture, version: str) -> ContextLimits:
 
 
 def predates(version: str, architecture: Architecture) -> bool:
+    """Whether this vLLM release is known to be older than its support for the architecture."""
     return any(
         architecture.name.startswith(names)
         and release_of(version).release[:3] <= release_of(last).release

@@ -18,13 +18,13 @@ from profiler.architecture.tensors import (
     unsplit,
 )
 from profiler.core.units import MIB
-from profiler.engines.vllm.weights.allocator import Allocator, Group, Ledger, Term
+from profiler.engines.vllm.weights.allocator import Allocator, StageMemory, TensorGroup, Term
 from profiler.engines.vllm.weights.rules import Loading, Rules, rules_of
-from profiler.engines.vllm.weights.tensor_sizes import ON_LINE_SCHEMES, scheme_of, store
+from profiler.engines.vllm.weights.tensor_sizes import ONLINE_SCHEMES, loaded_tensor, scheme_of
 
 _MLA_WORKSPACE_BYTES = 128 * MIB
 _VIDEO_POSITIONS_FACTOR = 4
-# These are bounds by judgement, for what the config cannot tell; none is fitted.
+# Relative uncertainties for what the config does not show. They are judged, not fitted.
 _UNKNOWN_ARCHITECTURE = 0.15
 _UNKNOWN_METHOD = 0.75
 _KERNEL_LAYOUT = 0.01
@@ -41,9 +41,9 @@ class StageWeights:
     buffer_bytes: int
     """RoPE tables, workspaces and the allocator's rounding: the rest of "Model loading took"."""
     terms: tuple[Term, ...]
-    """They sum to the total."""
+    """The breakdown of `total_bytes`."""
     uncertainty: float
-    """Relative."""
+    """A fraction of `total_bytes`."""
     warnings: tuple[str, ...]
 
     @property
@@ -53,13 +53,13 @@ class StageWeights:
 
 @lru_cache(maxsize=1024)
 def stage_weights(architecture: Architecture, loading: Loading) -> tuple[StageWeights, ...]:
-    """One per pipeline stage, for one tensor-parallel rank. Ask `layout_problem` first."""
+    """The weights of one tensor-parallel rank in each stage. Check `layout_problem` first."""
     loader = _Loader(architecture, loading)
-    uncertainty, warnings = doubts_about(architecture, loading, loader.rules)
+    uncertainty, warnings = _uncertainty(architecture, loading, loader.rules)
     stages = []
-    for index, layers in enumerate(partition(len(architecture.layers), loading.pp, loader.rules)):
-        ledger = loader.load(layers, is_first=index == 0, is_last=index == loading.pp - 1)
-        parameters, buffers = ledger.parameter_terms(), ledger.buffer_terms()
+    for index, layers in enumerate(_partition(len(architecture.layers), loading.pp, loader.rules)):
+        memory = loader.load(layers, is_first=index == 0, is_last=index == loading.pp - 1)
+        parameters, buffers = memory.parameter_terms(), memory.buffer_terms()
         stages.append(
             StageWeights(
                 layers=layers,
@@ -77,54 +77,58 @@ class _Loader:
     def __init__(self, architecture: Architecture, loading: Loading) -> None:
         self.architecture, self.loading = architecture, loading
         self.rules = rules_of(loading.version)
-        self._halves = {id(layer): self._halved(layer) for layer in architecture.distinct_layers}
+        self._layer_groups = {
+            id(layer): self._split_at_rope(layer) for layer in architecture.distinct_layers
+        }
 
-    def _stored(self, tensors: Tensors) -> Group:
-        return tuple(store(t, self.architecture, self.loading, self.rules) for t in tensors)
+    def _loaded(self, tensors: Tensors) -> TensorGroup:
+        return tuple(loaded_tensor(t, self.architecture, self.loading, self.rules) for t in tensors)
 
-    def _halved(self, layer: Layer) -> tuple[Group, Group]:
-        """The RoPE table is made between a layer's attention and the rest of it."""
-        group = self._stored(layer_tensors(layer, self.architecture, self.rules))
-        attention = tuple(stored for stored in group if stored.part == ATTENTION)
-        return attention, tuple(stored for stored in group if stored.part != ATTENTION)
+    def _split_at_rope(self, layer: Layer) -> tuple[TensorGroup, TensorGroup]:
+        """A layer's attention tensors and its others. vLLM allocates the RoPE table in between."""
+        group = self._loaded(_layer_tensors(layer, self.architecture, self.rules))
+        attention = tuple(loaded for loaded in group if loaded.part == ATTENTION)
+        return attention, tuple(loaded for loaded in group if loaded.part != ATTENTION)
 
-    def load(self, indices: range, *, is_first: bool, is_last: bool) -> Ledger:
+    def load(self, indices: range, *, is_first: bool, is_last: bool) -> StageMemory:
         architecture, rules = self.architecture, self.rules
         allocator = Allocator(splits_large_blocks=rules.splits_large_blocks)
-        ledger = Ledger(None if self.loading.on_cpu else allocator)
+        memory = StageMemory(None if self.loading.on_cpu else allocator)
         layers = architecture.layers[indices.start : indices.stop]
-        inputs, outputs = end_tensors(architecture, rules, is_first=is_first, is_last=is_last)
+        inputs, outputs = _input_and_output_tensors(
+            architecture, rules, is_first=is_first, is_last=is_last
+        )
         if architecture.vision and (is_first or rules.has_tower_on_every_stage):
-            tower_layer, tower_rest = tower_tensors(architecture, rules)
-            self._add(ledger, tower_layer, architecture.vision.layers)
-            self._add(ledger, tower_rest)
-        self._add(ledger, inputs)
-        self._add_layers(ledger, layers)
-        self._add(ledger, outputs)
-        ledger.repack()
-        self._add_latent_buffers(ledger, layers)
-        return ledger
+            tower_layer, tower_other = tower_tensors(architecture, rules)
+            self._add(memory, tower_layer, architecture.vision.layers)
+            self._add(memory, tower_other)
+        self._add(memory, inputs)
+        self._add_layers(memory, layers)
+        self._add(memory, outputs)
+        memory.repack()
+        self._add_mla_buffers(memory, layers)
+        return memory
 
-    def _add(self, ledger: Ledger, tensors: Tensors, times: int = 1) -> None:
-        group = self._stored(tensors)
-        ledger.count(group, times)
-        ledger.place(group * times)
+    def _add(self, memory: StageMemory, tensors: Tensors, times: int = 1) -> None:
+        group = self._loaded(tensors)
+        memory.count(group, times)
+        memory.allocate(group * times)
 
-    def _add_layers(self, ledger: Ledger, layers: tuple[Layer, ...]) -> None:
+    def _add_layers(self, memory: StageMemory, layers: tuple[Layer, ...]) -> None:
         for key, times in Counter(map(id, layers)).items():
-            ledger.count(sum(self._halves[key], ()), times)
-        has_tables = not runs_on_transformers(self.architecture, self.rules)
+            memory.count(sum(self._layer_groups[key], ()), times)
+        has_tables = not _runs_on_transformers(self.architecture, self.rules)
         tables: set[Rope] = set()
         for layer in layers:
-            attention, rest = self._halves[id(layer)]
-            ledger.place(attention)
+            attention, rest = self._layer_groups[id(layer)]
+            memory.allocate(attention)
             if has_tables and layer.rope and layer.rope not in tables:
                 tables.add(layer.rope)
-                shape = rope_shape(layer.rope, self.architecture, self.loading, self.rules)
-                ledger.add_rope(*shape)
-            ledger.place(rest)
+                shape = _rope_shape(layer.rope, self.architecture, self.loading, self.rules)
+                memory.add_rope(*shape)
+            memory.allocate(rest)
 
-    def _add_latent_buffers(self, ledger: Ledger, layers: tuple[Layer, ...]) -> None:
+    def _add_mla_buffers(self, memory: StageMemory, layers: tuple[Layer, ...]) -> None:
         loading = self.loading
         latent = [layer for layer in layers if isinstance(layer.mixer, LatentAttention)]
         if not latent or loading.on_cpu:
@@ -132,8 +136,8 @@ class _Loader:
         on_sm10, elsewhere = self.rules.imported_mla_workspaces
         if count := on_sm10 if int(loading.capability) == 10 else elsewhere:
             formula = f"{count} × 128 MiB, made when vLLM imports its MLA backends"
-            ledger.add_buffer(Term("MLA workspace", formula, count * _MLA_WORKSPACE_BYTES))
-        # Decoding multiplies by the up projection itself, so a quantized one gets a plain copy.
+            memory.add_buffer(Term("MLA workspace", formula, count * _MLA_WORKSPACE_BYTES))
+        # MLA decoding needs the up projection unquantized, so vLLM keeps a dequantized copy.
         copies = [
             tensor.elements(loading.tp)
             for layer in latent
@@ -144,45 +148,50 @@ class _Loader:
         if copies:
             formula = f"{len(copies)} × {copies[0]:,} × {loading.element_bytes} B"
             size = sum(copies) * loading.element_bytes
-            ledger.add_buffer(Term("dequantized MLA projections", formula, size))
+            memory.add_buffer(Term("dequantized MLA projections", formula, size))
 
 
-def partition(layers: int, stages: int, rules: Rules) -> list[range]:
-    """Spare layers go to the stages before the last, which has the output head to hold."""
-    each, spare = divmod(layers, stages)
+def _partition(layers: int, stages: int, rules: Rules) -> list[range]:
+    """The layers of each stage. Newer releases keep leftover layers off the last stage."""
+    each, leftover = divmod(layers, stages)
     sizes = [each] * stages
-    if rules.spreads_spare_layers:
-        sizes[stages - 1 - spare : stages - 1] = [each + 1] * spare
+    if rules.spreads_leftover_layers:
+        sizes[stages - 1 - leftover : stages - 1] = [each + 1] * leftover
     else:
-        sizes[-1] += spare
+        sizes[-1] += leftover
     return [range(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
 
 
-def runs_on_transformers(architecture: Architecture, rules: Rules) -> bool:
+def _runs_on_transformers(architecture: Architecture, rules: Rules) -> bool:
     return architecture.text_model_type in rules.transformers_backend
 
 
-def end_tensors(
+def _input_and_output_tensors(
     architecture: Architecture, rules: Rules, *, is_first: bool, is_last: bool
 ) -> tuple[Tensors, Tensors]:
-    """What the stage makes before its layers, and what after them."""
+    """The tensors that a stage allocates before its layers, and those after them."""
     inputs, outputs = architecture.input_tensors, architecture.output_tensors
-    on_transformers = runs_on_transformers(architecture, rules)
+    on_transformers = _runs_on_transformers(architecture, rules)
     if on_transformers:  # that backend makes the head without its bias
         outputs = tuple(t for t in outputs if (t.part, t.columns) != (OUTPUT_HEAD, ONE))
     model_type = architecture.text_model_type
-    is_lean = on_transformers or model_type in rules.lean_stages
-    if is_lean and not is_first:
+    only_where_used = on_transformers or model_type in rules.embedding_and_head_on_end_stages
+    if only_where_used and not is_first:
         inputs = inputs[:1] if is_last and architecture.tied_embeddings else ()
     if not is_last:
-        absent = {OUTPUT_HEAD: rules.lean_heads, NORMS: rules.lean_final_norms}
-        outputs = tuple(t for t in outputs if not (is_lean or model_type in absent[t.part]))
+        last_stage_only = {
+            OUTPUT_HEAD: rules.head_on_last_stage,
+            NORMS: rules.final_norm_on_last_stage,
+        }
+        outputs = tuple(
+            t for t in outputs if not (only_where_used or model_type in last_stage_only[t.part])
+        )
     return inputs, outputs
 
 
-def layer_tensors(layer: Layer, architecture: Architecture, rules: Rules) -> Tensors:
-    if architecture.text_model_type == "gpt_bigcode" and runs_on_transformers(architecture, rules):
-        # transformers has no plan for splitting its MLP.
+def _layer_tensors(layer: Layer, architecture: Architecture, rules: Rules) -> Tensors:
+    if architecture.text_model_type == "gpt_bigcode" and _runs_on_transformers(architecture, rules):
+        # transformers has no tensor-parallel plan for this model's MLP.
         return tuple(unsplit((t,))[0] if t.part == MLP else t for t in layer.tensors)
     mixer = layer.mixer
     if not (isinstance(mixer, Attention) and mixer.shares_kv and rules.drops_shared_kv_projections):
@@ -192,18 +201,18 @@ def layer_tensors(layer: Layer, architecture: Architecture, rules: Rules) -> Ten
 
 
 def tower_tensors(architecture: Architecture, rules: Rules) -> tuple[Tensors, Tensors]:
-    """Those of one layer of the vision tower, and the others."""
+    """The tensors of one layer of the vision tower, and those outside its layers."""
     if (vision := architecture.vision) is None:
         return (), ()
-    if takes_mistral_format(architecture, rules):
+    if _uses_mistral_format(architecture, rules):
         return unsplit(vision.layer_tensors), unsplit(vision.other_tensors)
     return vision.layer_tensors, vision.other_tensors
 
 
-def takes_mistral_format(architecture: Architecture, rules: Rules) -> bool:
-    """Mistral publishes its own format beside transformers', and its tower is then not split.
+def _uses_mistral_format(architecture: Architecture, rules: Rules) -> bool:
+    """Whether vLLM loads Mistral's own checkpoint format, whose vision tower it does not split.
 
-    The config does not tell. But Mistral's releases are unquantized or plain FP8, and other
+    The config does not say. But Mistral's releases are unquantized or plain FP8, and other
     people's quantizations come in transformers' format alone.
     """
     method = architecture.quantization.method if architecture.quantization else "fp8"
@@ -211,7 +220,7 @@ def takes_mistral_format(architecture: Architecture, rules: Rules) -> bool:
     return is_mistrals_own and rules.prefers_mistral_format
 
 
-def rope_shape(
+def _rope_shape(
     rope: Rope, architecture: Architecture, loading: Loading, rules: Rules
 ) -> tuple[int, int, int]:
     """Positions, width and bytes per element."""
@@ -220,41 +229,41 @@ def rope_shape(
     return positions, rope.width, 4 if rope.float32 else loading.element_bytes
 
 
-def doubts_about(
+def _uncertainty(
     architecture: Architecture, loading: Loading, rules: Rules
 ) -> tuple[float, tuple[str, ...]]:
-    """The relative uncertainty, and the warnings beyond the architecture's own."""
-    doubts = _about_quantization(architecture, loading, rules)
+    """The relative uncertainty of the weights, and warnings to add to the architecture's own."""
+    sources = _quantization_uncertainty(architecture, loading, rules)
     if not architecture.is_exact:
-        doubts.append((_UNKNOWN_ARCHITECTURE, ""))
-    if loading.tp > 1 and takes_mistral_format(architecture, rules):
+        sources.append((_UNKNOWN_ARCHITECTURE, ""))
+    if loading.tp > 1 and _uses_mistral_format(architecture, rules):
         warning = (
             "The vision tower is counted in full on every rank, as vLLM loads it from Mistral's "
             "own format. A checkpoint without params.json splits it, and needs less."
         )
-        doubts.append((_KERNEL_LAYOUT, warning))
-    return sum(size for size, _ in doubts), tuple(text for _, text in doubts if text)
+        sources.append((_KERNEL_LAYOUT, warning))
+    return sum(size for size, _ in sources), tuple(text for _, text in sources if text)
 
 
-def _about_quantization(
+def _quantization_uncertainty(
     architecture: Architecture, loading: Loading, rules: Rules
 ) -> list[tuple[float, str]]:
     checkpoint = architecture.quantization
     method = checkpoint.method if checkpoint else loading.quantization
     if method is None:
         return []
-    if checkpoint is None and method not in ON_LINE_SCHEMES:
+    if checkpoint is None and method not in ONLINE_SCHEMES:
         warning = f"--quantization {method} is not modelled; the weights are counted unquantized."
         return [(_UNKNOWN_METHOD, warning)]
     is_checked = method in _LAYOUTS_SEEN_IN_LOGS and not loading.on_cpu
-    doubts = [(_KERNEL_LAYOUT if is_checked else _UNCHECKED_KERNEL_LAYOUT, "")]
+    sources = [(_KERNEL_LAYOUT if is_checked else _UNCHECKED_KERNEL_LAYOUT, "")]
     if method == "bitsandbytes" and not rules.has_bitsandbytes:
         warning = (
-            f"vLLM {loading.version} has no bitsandbytes of its own. "
+            f"vLLM {loading.version} has no bitsandbytes support built in. "
             "The weights are counted as earlier releases load them."
         )
-        doubts.append((_UNCHECKED_KERNEL_LAYOUT, warning))
+        sources.append((_UNCHECKED_KERNEL_LAYOUT, warning))
     if method == "mxfp4" and loading.compute_capability is None and not loading.on_cpu:
         warning = "MXFP4 experts are padded by GPU generation. Name the GPU; Hopper is assumed."
-        doubts.append((_UNCHECKED_KERNEL_LAYOUT, warning))
-    return doubts
+        sources.append((_UNCHECKED_KERNEL_LAYOUT, warning))
+    return sources

@@ -10,7 +10,7 @@ from profiler.engines.vllm.weights.rules import Loading, Rules
 VOCABULARY_PADDING = 64
 _NATIVE_FP8_CAPABILITY = 8.9
 
-ON_LINE_SCHEMES = {
+ONLINE_SCHEMES = {
     "fp8": schemes.FP8_PER_TENSOR,
     "fp8_per_tensor": schemes.FP8_PER_TENSOR,
     "fp8_per_channel": schemes.FP8_PER_CHANNEL,
@@ -20,22 +20,24 @@ ON_LINE_SCHEMES = {
     "experts_int8": schemes.INT8,
 }
 """The `--quantization` methods that quantize an ordinary checkpoint as it loads."""
-_GROUP_SIZE = 32
-_SCALE_TILE_ROWS = 256
-_WEIGHT_TILE = (64, 128)
+_MXFP4_GROUP_SIZE = 32
+_MXFP4_SCALE_TILE_ROWS = 256
+_MXFP4_WEIGHT_TILE = (64, 128)
 
 
-class Stored(NamedTuple):
+class LoadedTensor(NamedTuple):
+    """A tensor as one rank holds it."""
+
     part: str
     shape: tuple[int, ...]
     bits: int
     weight_bytes: int
     scale_bytes: int = 0
-    """With zero points and indices."""
+    """Includes zero points and group indices."""
     is_repacked: bool = False
     """Copied into the kernel's layout after loading."""
-    has_loose_scales: bool = False
-    """They are made later, in many small pieces, and not beside the weights."""
+    has_separate_scales: bool = False
+    """The scales are allocated later, in many small pieces, and not with the weights."""
 
 
 def scheme_of(tensor: Tensor, architecture: Architecture, loading: Loading) -> Scheme | None:
@@ -43,10 +45,12 @@ def scheme_of(tensor: Tensor, architecture: Architecture, loading: Loading) -> S
         return tensor.scheme
     if loading.quantization == "experts_int8" and not tensor.experts:
         return None
-    return ON_LINE_SCHEMES.get(loading.quantization)
+    return ONLINE_SCHEMES.get(loading.quantization)
 
 
-def store(tensor: Tensor, architecture: Architecture, loading: Loading, rules: Rules) -> Stored:
+def loaded_tensor(
+    tensor: Tensor, architecture: Architecture, loading: Loading, rules: Rules
+) -> LoadedTensor:
     rows, columns = tensor.rows.on_rank(loading.tp), tensor.columns.on_rank(loading.tp)
     if tensor.part in (EMBEDDING, OUTPUT_HEAD):
         rows = round_up(tensor.rows.split, VOCABULARY_PADDING) // loading.tp
@@ -54,11 +58,11 @@ def store(tensor: Tensor, architecture: Architecture, loading: Loading, rules: R
     method = architecture.quantization.method if architecture.quantization else ""
     if scheme is None:
         is_mxfp4_bias = method == "mxfp4" and tensor.experts and not tensor.modules
-        is_wide = tensor.float32 or (is_mxfp4_bias and has_float32_biases(loading, rules))
-        bits = 32 if is_wide else 8 * loading.element_bytes
+        is_float32 = tensor.float32 or (is_mxfp4_bias and _mxfp4_has_float32_biases(loading, rules))
+        bits = 32 if is_float32 else 8 * loading.element_bytes
         return _matrices(tensor, rows, columns, bits)
     if scheme.format == "mxfp4" and tensor.experts:
-        rows, columns, scales = padded_expert(
+        rows, columns, scales = _padded_mxfp4_expert(
             rows, columns, loading, rules, is_gate_and_up=tensor.rows.split > 0
         )
         return _matrices(tensor, rows, columns, scheme.bits, scales, is_repacked=True)
@@ -70,17 +74,19 @@ def store(tensor: Tensor, architecture: Architecture, loading: Loading, rules: R
     extra = scales * (scheme.scale_bytes or loading.element_bytes)
     extra += scales * scheme.bits // 8 * scheme.zero_points + 8 * columns * scheme.reordered
     if scheme.format == "nf4":
-        return _matrices(tensor, rows, columns, scheme.bits, extra)._replace(has_loose_scales=True)
+        return _matrices(tensor, rows, columns, scheme.bits, extra)._replace(
+            has_separate_scales=True
+        )
     return _matrices(tensor, rows, columns, scheme.bits, extra, is_repacked=scheme.weight_only)
 
 
 def _matrices(
     tensor: Tensor, rows: int, columns: int, bits: int, extra: int = 0, is_repacked: bool = False
-) -> Stored:
+) -> LoadedTensor:
     count = tensor.experts or 1
     shape = (count, rows, columns) if tensor.experts else (rows, columns)
     size = count * rows * columns * bits // 8
-    return Stored(tensor.part, shape, bits, size, count * extra, is_repacked)
+    return LoadedTensor(tensor.part, shape, bits, size, count * extra, is_repacked)
 
 
 def _as_loaded(
@@ -93,7 +99,7 @@ def _as_loaded(
     if scheme.format == "fp8" and (
         scheme.weight_only or loading.capability < _NATIVE_FP8_CAPABILITY
     ):
-        # Marlin wants a scale for every output, in the model's dtype.
+        # Marlin needs a scale for every output, in the model's dtype.
         return scheme._replace(block_rows=1, scale_bytes=None, weight_only=True)
     # Marlin drops GPTQ's constant zero points. Hopper's Machete and the expert kernels keep them.
     has_marlin = loading.capability >= rules.marlin_capability and loading.quantization != "gptq"
@@ -102,7 +108,7 @@ def _as_loaded(
     return scheme
 
 
-def _backend(loading: Loading, rules: Rules) -> str:
+def _mxfp4_backend(loading: Loading, rules: Rules) -> str:
     least, beyond = rules.mxfp4_triton_capabilities
     if loading.on_cpu:
         return "cpu"
@@ -111,15 +117,15 @@ def _backend(loading: Loading, rules: Rules) -> str:
     return "triton" if least <= loading.capability < beyond else "marlin"
 
 
-def has_float32_biases(loading: Loading, rules: Rules) -> bool:
-    return _backend(loading, rules) != "marlin"
+def _mxfp4_has_float32_biases(loading: Loading, rules: Rules) -> bool:
+    return _mxfp4_backend(loading, rules) != "marlin"
 
 
-def padded_expert(
+def _padded_mxfp4_expert(
     rows: int, columns: int, loading: Loading, rules: Rules, *, is_gate_and_up: bool
 ) -> tuple[int, int, int]:
-    """The rows, columns and scale bytes of one expert's matrix."""
-    backend = _backend(loading, rules)
+    """The rows, columns and scale bytes of an MXFP4 expert's matrix, as the backend pads it."""
+    backend = _mxfp4_backend(loading, rules)
     hidden_step, width_step = {
         "cpu": (32, 32),
         "trtllm": (256, rules.trtllm_expert_alignment),
@@ -130,11 +136,14 @@ def padded_expert(
         rows, columns = 2 * round_up(rows // 2, width_step), round_up(columns, hidden_step)
     else:
         rows, columns = round_up(rows, hidden_step), round_up(columns, width_step)
-    groups = columns // _GROUP_SIZE
+    groups = columns // _MXFP4_GROUP_SIZE
     if backend != "triton":
         return rows, columns, rows * groups
-    # Triton's kernels work on a tiled copy, and for long vLLM held on to the original scales.
-    scales = (round_up(rows, _SCALE_TILE_ROWS) + rows * rules.keeps_untiled_scales) * groups
+    # Triton's kernels work on a tiled copy, and older releases keep the original scales too.
+    scales = (round_up(rows, _MXFP4_SCALE_TILE_ROWS) + rows * rules.keeps_untiled_scales) * groups
     if rules.tiles_mxfp4_weights:
-        rows, columns = round_up(rows, _WEIGHT_TILE[0]), round_up(columns, _WEIGHT_TILE[1])
+        rows, columns = (
+            round_up(rows, _MXFP4_WEIGHT_TILE[0]),
+            round_up(columns, _MXFP4_WEIGHT_TILE[1]),
+        )
     return rows, columns, scales

@@ -24,7 +24,7 @@ _FLAGS_BY_METHOD = {
 }
 """The other `--quantization` values that go with a checkpoint's method."""
 _NEEDS_CHECKPOINT = {"compressed-tensors", "awq", "awq_marlin", "gptq", "gptq_marlin"}
-_LEAST_CAPABILITY = {"awq": 7.5, "mxfp4": 8.0, "bitsandbytes": 7.0}
+_MINIMUM_CAPABILITY = {"awq": 7.5, "mxfp4": 8.0, "bitsandbytes": 7.0}
 
 
 @lru_cache(maxsize=1024)
@@ -66,10 +66,12 @@ def _precision_problems(
         yield f"{flag} needs a checkpoint that was quantized with it. Give one, or use fp8."
     if method in ("awq", "gptq", "mxfp4") and loading.dtype == "float32":
         yield f"{method} does not run in float32. Leave dtype unset."
-    least = rules.marlin_capability if method == "fp8" else _LEAST_CAPABILITY.get(method or "", 0)
-    if capability and capability < least:
+    minimum = (
+        rules.marlin_capability if method == "fp8" else _MINIMUM_CAPABILITY.get(method or "", 0)
+    )
+    if capability and capability < minimum:
         yield (
-            f"{method} needs compute capability {least}, and this GPU has {capability}. "
+            f"{method} needs compute capability {minimum}, and this GPU has {capability}. "
             "Use another checkpoint or GPU."
         )
 
@@ -123,5 +125,5 @@ def _scale_problems(tensor: Tensor, scheme: Scheme, tp: int) -> Iterator[str]:
     if scheme.group_size and inputs % scheme.group_size:
         yield (
             f"leaves each rank {inputs:,} inputs of a quantized matrix, "
-            f"which is no multiple of its groups of {scheme.group_size}"
+            f"which cannot be divided into its groups of {scheme.group_size}"
         )
