@@ -1,8 +1,11 @@
-"""What differs between vLLM releases, as read from their source."""
+"""What differs between vLLM releases, as read from their source.
+
+The differences in loading a model's weights have their own table, in `weights/rules.py`.
+"""
 
 from enum import StrEnum
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from packaging.version import Version
 
@@ -11,6 +14,7 @@ NEWEST_RELEASE = "0.35.0"
 CPU_RELEASES = ("0.34.0", "0.35.0")
 """Those whose source the patches in `install/cpu_source.py` are known to fit."""
 
+_Row = TypeVar("_Row", bound=NamedTuple)
 GraphModeOptions = tuple[tuple[str, dict[str, Any] | None], ...]
 
 
@@ -207,14 +211,22 @@ def release_of(version: str) -> Version:
     return Version(Version(version).base_version)
 
 
+def apply_changes(oldest: _Row, changes: dict[str, dict[str, Any]], version: str) -> _Row:
+    """Applies the changes of each release up to `version`. A set adds to the set so far."""
+    row = oldest
+    for since, changed in changes.items():
+        if release_of(since) <= release_of(version):
+            values: dict[str, Any] = {
+                name: getattr(row, name) | value if isinstance(value, set) else value
+                for name, value in changed.items()
+            }
+            row = row._replace(**values)
+    return row
+
+
 @cache
 def traits_of(version: str | None) -> Traits:
-    release = release_of(version or NEWEST_RELEASE)
-    changes: dict[str, Any] = {}
-    for since, changed in _CHANGES.items():
-        if release >= release_of(since):
-            changes |= changed
-    return Traits(**changes)
+    return apply_changes(Traits(), _CHANGES, version or NEWEST_RELEASE)
 
 
 def first_release_with(trait: str) -> str:

@@ -8,10 +8,8 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
-from packaging.version import Version
-
 from profiler.architecture.model import Architecture, ContextLimits
-from profiler.engines.vllm.releases import release_of
+from profiler.engines.vllm.releases import apply_changes, release_of
 
 _QWEN3_5 = {"qwen3_5_text", "qwen3_5_moe_text"}
 _LFM2 = {"lfm2", "lfm2_moe"}
@@ -152,16 +150,7 @@ _LAST_RELEASE_WITHOUT = {
 
 @cache
 def rules_of(version: str) -> Rules:
-    release, rules = release_of(version), Rules()
-    for since, changes in _CHANGES.items():
-        if release < Version(since):
-            break
-        merged: dict[str, Any] = {
-            name: getattr(rules, name) | value if isinstance(value, set) else value
-            for name, value in changes.items()
-        }
-        rules = rules._replace(**merged)
-    return rules
+    return apply_changes(Rules(), _CHANGES, version)
 
 
 def context_limits(architecture: Architecture, version: str) -> ContextLimits:
