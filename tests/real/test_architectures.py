@@ -5,6 +5,7 @@ import pytest
 from tests.support import models
 
 pytestmark = pytest.mark.slow
+extended = pytest.mark.extended
 
 EXACT_FIGURES = ("kv_cache_bytes", "kv_cache_blocks", "kv_cache_tokens", "kv_bytes_per_token")
 # Neither is a multiple of any block size, so that every rounding is put to the test.
@@ -16,13 +17,17 @@ WORKLOAD = {"concurrency": 3, "prompt_tokens": [31, 159, 383], "output_tokens": 
 @pytest.mark.parametrize(
     ("config", "settings", "workload"),
     [
-        pytest.param(models.QWEN3, {"block_size": 32}, WORKLOAD, id="qwen3"),
-        pytest.param(models.QWEN3_MOE, {}, None, id="qwen3-moe"),
+        pytest.param(models.QWEN3, {"block_size": 32}, WORKLOAD, id="qwen3", marks=extended),
+        pytest.param(models.QWEN3_MOE, {}, None, id="qwen3-moe", marks=extended),
         pytest.param(models.GEMMA3, {"max_num_batched_tokens": 700}, WORKLOAD, id="gemma-3"),
-        pytest.param(models.DEEPSEEK_V2, {}, None, id="deepseek-v2"),
-        pytest.param(models.QWEN3_NEXT, {}, None, id="qwen3-next"),
-        pytest.param(models.LLAMA, {"tensor_parallel_size": 2}, None, id="llama-tp2"),
-        pytest.param(models.LLAMA, {"pipeline_parallel_size": 2}, None, id="llama-pp2"),
+        pytest.param(models.DEEPSEEK_V2, {}, None, id="deepseek-v2", marks=extended),
+        pytest.param(models.QWEN3_NEXT, {}, None, id="qwen3-next", marks=extended),
+        pytest.param(
+            models.LLAMA, {"tensor_parallel_size": 2}, None, id="llama-tp2", marks=extended
+        ),
+        pytest.param(
+            models.LLAMA, {"pipeline_parallel_size": 2}, None, id="llama-pp2", marks=extended
+        ),
     ],
 )
 def test_the_prediction_is_exact(workspace, config, settings, workload):
@@ -47,6 +52,7 @@ def test_the_prediction_is_exact(workspace, config, settings, workload):
     )
 
 
+@extended
 def test_failed_starts_are_classified_and_foreseen(workspace):
     workspace.scenario(
         engine="vllm",
@@ -60,6 +66,7 @@ def test_failed_starts_are_classified_and_foreseen(workspace):
     ]
 
 
+@extended
 def test_the_exact_context_limit_is_found_in_at_most_three_starts(workspace):
     settings = {"load_format": "dummy", "kv_cache_memory_bytes": "9MiB"}
     workspace.scenario(engine="vllm", settings=settings, find="max_model_len", workload=WORKLOAD)

@@ -1,8 +1,14 @@
-"""The README's path for someone with no checkout: a wheel, `init`, `run` and `report`."""
+"""The README's path for someone with no checkout: a wheel, `init`, `run` and `report`.
+
+With --all, pip installs the wheel's dependencies and all four points run. Without it, the wheel
+uses the dependencies of this environment, and the first point runs.
+"""
 
 import os
+import shutil
 import subprocess
 import sys
+import sysconfig
 
 import pytest
 from uv import find_uv_bin
@@ -21,33 +27,34 @@ def call(*command, folder):
 
 
 @pytest.fixture(scope="module")
-def kvscope(tmp_path_factory):
+def is_whole(pytestconfig):
+    return pytestconfig.getoption("--all")
+
+
+@pytest.fixture(scope="module")
+def kvscope(tmp_path_factory, is_whole):
     folder = tmp_path_factory.mktemp("installed")
     call(sys.executable, "-m", "pip", "wheel", "--no-deps", ROOT, folder=folder)
     (wheel,) = folder.glob("*.whl")
     call(find_uv_bin(), "venv", "--python", sys.executable, "venv", folder=folder)
-    call(
-        sys.executable,
-        "-m",
-        "pip",
-        "--python",
-        "venv",
-        "install",
-        "--no-compile",
-        wheel,
-        folder=folder,
-    )
+    install = (sys.executable, "-m", "pip", "--python", "venv", "install", "--no-compile", wheel)
+    call(*install, *([] if is_whole else ["--no-deps"]), folder=folder)
+    if not is_whole:
+        (packages,) = folder.glob("venv/lib/*/site-packages")
+        (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     return lambda *args: call(folder / "venv" / "bin" / "kvscope", *args, folder=folder)
 
 
 @pytest.fixture(scope="module")
-def records(kvscope):
+def records(kvscope, is_whole):
     kvscope("init")
-    return json_lines(kvscope("run", "quickstart.yaml", "--json"))
+    shard = "0/1" if is_whole else "0/4"
+    return json_lines(kvscope("run", "quickstart.yaml", "--shard", shard, "--json"))
 
 
-def test_it_takes_four_starts_and_all_are_clean(records):
-    assert [(record["outcome"], record["warnings"]) for record in records] == [("ok", [])] * 4
+def test_it_takes_one_start_for_each_point_and_all_are_clean(records, is_whole):
+    expected = [("ok", [])] * (4 if is_whole else 1)
+    assert [(record["outcome"], record["warnings"]) for record in records] == expected
 
 
 def test_the_kv_cache_is_predicted_exactly(records):
@@ -83,11 +90,14 @@ def test_the_wheel_holds_the_data_for_an_estimate(kvscope):
     assert answer["outcome"] == "ok"
 
 
-def test_the_same_scenario_run_twice_passes_the_gate(kvscope, records):
-    earlier = ROOT / "results" / "quickstart"
+def test_the_same_scenario_run_twice_passes_the_gate(kvscope, records, tmp_path):
+    earlier = tmp_path / "earlier"
+    for record in records:
+        shutil.copytree(ROOT / "results" / "quickstart" / record["id"], earlier / record["id"])
     done = kvscope("compare", earlier, "kvscope-results", "--max-loss", "0", "--json")
-    assert [each["status"] for each in json_lines(done)] == ["unchanged"] * 4
+    assert [each["status"] for each in json_lines(done)] == ["unchanged"] * len(records)
 
 
-def test_the_wheel_holds_what_the_html_report_needs(kvscope, records):
-    assert "All 4 runs started." in kvscope("report", "kvscope-results", "--format", "html").stdout
+def test_the_wheel_holds_what_the_html_report_needs(kvscope, records, is_whole):
+    summary = "All 4 runs started." if is_whole else "The engine started."
+    assert summary in kvscope("report", "kvscope-results", "--format", "html").stdout

@@ -3,7 +3,7 @@ import pytest
 from tests.support import daemons
 from tests.support.cli import json_lines
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 
 def test_real_vllm_runs_in_a_task_of_a_real_slurm(workspace):
