@@ -1,21 +1,22 @@
 """From a folder of evidence to a record. It needs no engine, GPU or network."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
 
 from profiler.architecture import Config
 from profiler.core.constants import Calibration
-from profiler.core.evidence import Evidence
+from profiler.core.evidence import Evidence, Mark
+from profiler.core.figures import Phase, RankFigures
 from profiler.core.readings import Deployment, Failure, Readings
 from profiler.core.record import PhaseMemory, Record, WorkloadResult
-from profiler.core.samples import read_samples
+from profiler.core.samples import Series, read_samples
 from profiler.engines.registry import get_engine
 from profiler.records import warnings
 from profiler.records.build import build_record
 from profiler.records.load import load_stored_config, request_of_evidence
 from profiler.records.outcome import last_phase, run_failure, summarize_load
 from profiler.records.reconcile import combine, limiting_rank
-from profiler.records.timeline import sampled_figures, split_into_phases
 from profiler.store import RunFolder, read_evidence
 
 
@@ -100,7 +101,7 @@ def _timelines(evidence: Evidence, samples: Path) -> dict[int, tuple[PhaseMemory
         return {}
     series = read_samples(samples)
     return {
-        rank: split_into_phases(
+        rank: _split_into_phases(
             series[device.id], device.baseline_bytes, evidence.marks, evidence.duration_s
         )
         for rank, device in enumerate(evidence.sampling.devices)
@@ -114,7 +115,7 @@ def _sampled_readings(
     is_sum_of_ranks = not evidence.machine.devices and evidence.launched_settings.device_count > 1
     if is_sum_of_ranks:
         return Readings()
-    return Readings(ranks=[sampled_figures(rank, phases) for rank, phases in timelines.items()])
+    return Readings(ranks=[_sampled_figures(rank, phases) for rank, phases in timelines.items()])
 
 
 def _why_unknown(
@@ -133,3 +134,67 @@ def _why_unknown(
     if missing:
         return f"the {' and the '.join(missing)} gave nothing, and the log does not state it"
     return "this release of the engine does not report it"
+
+
+def _split_into_phases(
+    series: Series, baseline_bytes: int, marks: Sequence[Mark], duration_s: float
+) -> tuple[PhaseMemory, ...]:
+    def above_baseline(reading: int | None) -> int | None:
+        return None if reading is None else reading - baseline_bytes
+
+    times = [*(mark.time_s for mark in marks), duration_s]
+    phases = [None, *(mark.phase for mark in marks), None]
+    borders = [
+        above_baseline(_reading_at_border(series, time_s, left, entered))
+        for time_s, left, entered in zip(times, phases, phases[1:], strict=False)
+    ]
+
+    def peak(index: int) -> int | None:
+        inside = above_baseline(series.peak(times[index], times[index + 1]))
+        readings = (inside, borders[index], borders[index + 1])
+        return max((reading for reading in readings if reading is not None), default=None)
+
+    return tuple(
+        PhaseMemory(
+            phase=mark.phase,
+            start_s=times[index],
+            end_s=times[index + 1],
+            start_bytes=borders[index],
+            end_bytes=borders[index + 1],
+            peak_bytes=peak(index),
+        )
+        for index, mark in enumerate(marks)
+    )
+
+
+def _reading_at_border(
+    series: Series, time_s: float, left: Phase | None, entered: Phase | None
+) -> int | None:
+    """A log line falls between two samples; take the one that keeps a step in its own phase."""
+    before, after = series.before(time_s), series.after(time_s)
+    if left is Phase.KV_ALLOCATION:
+        return after  # the pool is allocated, and torch's cache emptied, just before the line
+    if left is Phase.GRAPH_CAPTURE and before is not None and after is not None:
+        return min(before, after)  # the cache is emptied just before it, and refilled just after
+    return after if left is None else before
+
+
+def _sampled_figures(rank: int, phases: Sequence[PhaseMemory]) -> RankFigures:
+    def last_step(wanted: Phase) -> int | None:
+        # A phase that ended in a crash shows the fall to zero, and not a step.
+        whole = [
+            phase
+            for phase, following in pairwise(phases)
+            if phase.phase is wanted and following.phase is not Phase.SHUTDOWN
+        ]
+        return whole[-1].step_bytes if whole else None
+
+    peaks = [phase.peak_bytes for phase in phases if phase.peak_bytes is not None]
+    if any(phase.peak_bytes is None for phase in phases if phase.phase is not Phase.SHUTDOWN):
+        peaks = []  # the highest of the other phases could be far too low
+    return RankFigures(
+        rank=rank,
+        kv_cache_bytes=last_step(Phase.KV_ALLOCATION),
+        cuda_graph_bytes=last_step(Phase.GRAPH_CAPTURE),
+        device_peak_bytes=max(peaks, default=None),
+    )

@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from profiler.analysis.measurements import read_measurements
 from profiler.architecture import Config, load_config
 from profiler.core.errors import InputError
 from profiler.core.evidence import Evidence
@@ -13,7 +12,7 @@ from profiler.core.readings import Deployment
 from profiler.core.record import MeasuredStart, Record
 from profiler.core.request import Request
 from profiler.estimate.prediction import request_of_run
-from profiler.records.measurement_file import start_of_measurement
+from profiler.records.measurement_file import read_measurements, start_of_measurement
 from profiler.store import (
     ResultsFolder,
     RunFolder,

@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from profiler.analysis.compare.pairing import release_order
-from profiler.analysis.measurements import read_measurements
 from profiler.core.errors import InputError
 from profiler.core.json_lines import read_json_lines
 from profiler.core.record import Record
 from profiler.core.value_types import Release, parse_as
 from profiler.records.infer import Overrides
-from profiler.records.measurement_file import start_of_measurement
+from profiler.records.measurement_file import read_measurements, start_of_measurement
 from profiler.runner.logs import find_logs, import_log
 from profiler.store import Found, holds_runs, parse_record, read_files, record_files
 from profiler.store.results import RECORD_FILE

@@ -5,7 +5,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from profiler.analysis.measurements import read_measurements
 from profiler.analysis.plan import make_plan, read_plan_request, search
 from profiler.analysis.plan.request import offers_for
 from profiler.analysis.plan.roofline import bounds_of
@@ -16,6 +15,7 @@ from profiler.core.settings import Settings
 from profiler.estimate import load_calibration, predict, read_request
 from profiler.hardware import find_gpu
 from profiler.hardware.offers import Offer
+from profiler.records.measurement_file import read_measurements
 from tests.support.cli import ROOT
 
 LLAMA_70B, LLAMA_8B = (f"meta-llama/Llama-3.1-{size}-Instruct" for size in ("70B", "8B"))

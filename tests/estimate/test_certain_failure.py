@@ -2,10 +2,10 @@ from collections import Counter
 
 import pytest
 
-from profiler.analysis.measurements import read_measurements
 from profiler.architecture import load_config
 from profiler.estimate import predict, read_request
 from profiler.estimate.prediction import certain_failure
+from profiler.records.measurement_file import read_measurements
 from tests.support.cli import ROOT, STAND_IN_COMMAND
 
 
