@@ -1,4 +1,4 @@
-"""What a start's figures mean for the person who has to act on them."""
+"""Why a start failed, and the changes that would fix it."""
 
 from enum import StrEnum
 from typing import Literal
@@ -53,14 +53,14 @@ class Remedy(Data):
     settings: dict[str, JsonValue] = Field(default_factory=dict)
     """The changes, where they can be put as settings."""
     checked_by: Literal["model", "figures"] | None = None
-    """Our model, or arithmetic on the engine's own figures. None gives only a direction."""
+    """Checked by the memory model or by the engine's own figures. None if it is unchecked."""
 
 
 class Diagnosis(Data):
     stage: Phase | None = None
-    """Where a start failed."""
+    """The phase in which the start failed."""
     summary: str
     shortfall_bytes: int | None = None
-    """On one device. Where an allocation failed, it is a lower bound."""
+    """The memory missing on one device. After a failed allocation, it is a lower bound."""
     remedies: tuple[Remedy, ...] = ()
     """Alternatives, the least drastic first."""

@@ -12,7 +12,7 @@ from profiler.core.spec import RunSpec
 from profiler.core.value_types import Data
 
 SCHEMA_VERSION = 1
-"""Of the record and the evidence. Raising it needs a migration in `profiler.store`."""
+"""The format of records and evidence. Raising it needs a migration in `profiler.store`."""
 
 
 class Ending(StrEnum):

@@ -48,7 +48,7 @@ class SampledDevice(Data):
     other_processes: int | None = None
     """Most processes seen on the device that were not the server's; None if NVML hides them."""
     shared: bool = False
-    """Someone else held memory on the device before or during the run."""
+    """Another process held memory on the device before or during the run."""
     sharing_note: str | None = None
     """Why the device counts as shared, or why other users cannot be ruled out."""
     released: bool | None = None

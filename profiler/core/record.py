@@ -65,7 +65,7 @@ class Record(Data):
     gpu: str | None
     """None on a CPU, and where the evidence does not name it."""
     settings: dict[str, JsonValue]
-    """What the scenario asked for."""
+    """The settings that the user asked for."""
     outcome: Outcome
     reason: str | None = None
     """Why the outcome is not `ok`, in the engine's words where it gave any."""
@@ -75,11 +75,11 @@ class Record(Data):
     predicted: Figures | None
 
     sources: dict[str, str] = Field(default_factory=dict)
-    """The witness behind each observed figure."""
+    """The source of each observed figure."""
     unknown: dict[str, str] = Field(default_factory=dict)
     """The reason for each observed figure that is None."""
     witnesses: dict[str, dict[str, int | float]] = Field(default_factory=dict)
-    """All that each witness said, whether or not it was chosen."""
+    """The figures that each source reported, whether or not they were chosen."""
     unexplained_bytes: int | None = None
     """The sampled peak less weights, non-torch memory, graphs and pool."""
     peak_kv_usage: float | None = None
@@ -99,11 +99,11 @@ class Record(Data):
     backend: str | None = None
     """`cuda`, `cpu`, `rocm` and so on, where the evidence tells."""
     last_phase: Phase | None = None
-    """The one in which the evidence ends, or the failure came."""
+    """The phase in which the evidence ends or the failure happened."""
     gpu_total_bytes: int | None = None
-    """As CUDA sees it."""
+    """The device's total memory as CUDA reports it."""
     assumed_settings: tuple[str, ...] = ()
-    """Those that the evidence does not show, so that the prediction takes their defaults."""
+    """The settings that the evidence does not show. The prediction takes their defaults."""
     effective_settings: dict[str, JsonValue] = Field(default_factory=dict)
     """What we launched with, overlaid with what the engine says that it resolved."""
     env: dict[str, str] = Field(default_factory=dict)
@@ -122,13 +122,13 @@ class Record(Data):
     duration_s: float | None = None
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
-    """Reasons to doubt a figure."""
+    """Reasons why a figure may be wrong."""
     thresholds: dict[str, str] = Field(default_factory=dict)
-    """By figure, what the scenario lets `compare` pass."""
+    """The largest change in each figure that the scenario lets `compare` pass."""
     search: SearchStep | None = None
 
     def setting(self, name: str) -> JsonValue:
-        """As the engine resolved it, or else as it was asked for."""
+        """Return a setting as the engine resolved it, or else as it was asked for."""
         return self.effective_settings.get(name, self.settings.get(name))
 
     @property
@@ -146,12 +146,12 @@ class Record(Data):
 
     @property
     def was_shared(self) -> bool:
-        """Whether someone else used one of its GPUs."""
+        """Whether another process used one of its GPUs."""
         return self.sampling is not None and any(device.shared for device in self.sampling.devices)
 
     @property
     def is_final(self) -> bool:
-        """A failure beside another user of the GPU says nothing about the settings."""
+        """Whether a retry would add nothing. A failure on a shared GPU is worth a retry."""
         return self.outcome is Outcome.OK or (self.outcome.is_result and not self.was_shared)
 
 

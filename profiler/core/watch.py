@@ -1,4 +1,4 @@
-"""What was seen of a running server over time."""
+"""The readings that `attach` takes of a running server over time."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -16,9 +16,9 @@ class Moment(Data):
     """From 0 to 1."""
     running: int | None = None
     preemptions: int | None = None
-    """Since the server started."""
+    """The count since the server started."""
     gpu_bytes: tuple[int | None, ...] = ()
-    """All that is in use on each of its GPUs."""
+    """The memory in use on each of its GPUs, by all processes."""
 
 
 class Watch(Data):
@@ -28,10 +28,10 @@ class Watch(Data):
     median_kv_usage: float | None
     peak_running: int | None
     preemptions: int | None
-    """During the watch."""
+    """The count during the watch."""
     preemptions_before: int | None
     timeline: tuple[Moment, ...]
-    """Thinned for a long watch, keeping the fullest moment of each stretch."""
+    """A long watch is thinned to the moment with the highest KV use in each interval."""
 
     @classmethod
     def of(cls, moments: Sequence[Moment], missed: int) -> "Watch":

@@ -1,4 +1,4 @@
-"""Works out the model, GPU and settings of an engine that we did not start."""
+"""Infers the model, GPU and settings of an engine that kvscope did not start."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -30,7 +30,7 @@ _RESOLVED_SETTINGS = ("quantization", "block_size", "load_format", "revision")
 
 @dataclass(frozen=True)
 class Overrides:
-    """What the user says where the evidence is silent."""
+    """What the user supplies, such as `--gpu` and `--set`, where the evidence lacks it."""
 
     engine: str | None = None
     engine_version: str | None = None
@@ -51,7 +51,7 @@ class Overrides:
         settings: Mapping[str, Any] | None = None,
         calibration: str | Path | None = None,
     ) -> "Overrides":
-        """Raises InputError."""
+        """Validate the options, and load the files that they name. Raises InputError."""
         try:
             engine = engine and parse_as(Annotated[str, one_of(*_readable_engines())], engine)
             version = engine_version and parse_as(Release, engine_version)

@@ -1,4 +1,4 @@
-"""From a folder of evidence to a record. It needs no engine, GPU or network."""
+"""Builds the record of a run from its folder of evidence, with no engine, GPU or network."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -96,7 +96,7 @@ def _lines(log: Path) -> Iterator[str]:
 
 
 def _timelines(evidence: Evidence, samples: Path) -> dict[int, tuple[PhaseMemory, ...]]:
-    """By rank: rank n runs on the n-th device."""
+    """Return each rank's memory by phase. Rank n runs on the n-th device."""
     if evidence.sampling is None or not samples.exists():
         return {}
     series = read_samples(samples)

@@ -1,4 +1,4 @@
-"""The record of a start in a measurement file, which has a request and figures on each line."""
+"""Measurement files, which have a request and its observed figures on each line."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -23,7 +23,7 @@ _LARGEST_FIGURE = 2**50
 class Measurement(NamedTuple):
     id: str
     model: str
-    """As written. The request has the place of a config file."""
+    """The model as the file names it. The request has the path of its config instead."""
     request: Request
     outcome: Outcome
     figures: dict[str, Any]

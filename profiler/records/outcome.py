@@ -10,7 +10,7 @@ from profiler.core.record import WorkloadResult
 
 
 def run_failure(evidence: Evidence, logged: Failure | None) -> Failure | None:
-    """None if the run went well. `logged` is the failure that the engine's log names."""
+    """Return why the run failed, if it did. `logged` is the failure in the engine's log."""
     if evidence.ending is Ending.NOT_STARTED:
         return Failure(Outcome.SKIPPED, evidence.problems["start"])
     if "port" in evidence.problems:
@@ -21,7 +21,7 @@ def run_failure(evidence: Evidence, logged: Failure | None) -> Failure | None:
         return logged  # this holds for a timeout too: the other ranks hang when one runs out
     if evidence.ending is Ending.TIMED_OUT:
         return _timeout(evidence)
-    return logged or Failure(Outcome.ERROR, _silent_death(evidence))
+    return logged or Failure(Outcome.ERROR, _unexplained_exit(evidence))
 
 
 def _failed_requests(load: LoadTrace | None) -> Failure | None:
@@ -49,7 +49,7 @@ def _timeout(evidence: Evidence) -> Failure:
     )
 
 
-def _silent_death(evidence: Evidence) -> str:
+def _unexplained_exit(evidence: Evidence) -> str:
     status = evidence.exit_status
     if status is None:
         how = "stopped answering"

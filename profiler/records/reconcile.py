@@ -1,4 +1,4 @@
-"""Chooses each figure from the most trusted source that speaks of it."""
+"""Chooses each figure from the most trusted source that reports it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from profiler.core.readings import Readings
 from profiler.core.units import GIB, format_bytes
 
 SAMPLERS = ("nvml", "host")
-# A step in the samples also holds whatever else was allocated then, so it only corroborates.
+# A step in the samples also holds whatever else was allocated then, so it is only a check.
 _TAKEN_FROM_SAMPLES = ("device_peak_bytes",)
 _LOG_ROUNDING_BYTES = 0.021 * GIB
 """The log prints 0.01 GiB, and some figures are the difference of two."""
@@ -63,10 +63,10 @@ def limiting_rank(readings: Mapping[str, Readings]) -> int:
 def findings_for(rank: int, readings: Mapping[str, Readings], ranks_per_stage: int) -> Findings:
     findings = Findings()
     for source, each in readings.items():
-        said = _said_of(rank, each, 1 if source in SAMPLERS else ranks_per_stage)
-        if said:
-            findings.by_source[source] = said
-        for name, value in said.items():
+        figures = _figures_of(rank, each, 1 if source in SAMPLERS else ranks_per_stage)
+        if figures:
+            findings.by_source[source] = figures
+        for name, value in figures.items():
             if name not in findings.observed and (
                 source not in SAMPLERS or name in _TAKEN_FROM_SAMPLES
             ):
@@ -76,22 +76,22 @@ def findings_for(rank: int, readings: Mapping[str, Readings], ranks_per_stage: i
     return findings
 
 
-def _said_of(rank: int, readings: Readings, ranks_per_stage: int) -> dict[str, int | float]:
+def _figures_of(rank: int, readings: Readings, ranks_per_stage: int) -> dict[str, int | float]:
     """The log prints some lines for a stage's first rank only; its other ranks are alike."""
     by_rank = {figures.rank: figures.known() for figures in readings.ranks}
-    said = by_rank.get(rank - rank % ranks_per_stage, {}) | by_rank.get(rank, {})
-    said |= Figures.of(readings.shared).known()
-    return {name: value for name, value in said.items() if name != "rank"}
+    figures = by_rank.get(rank - rank % ranks_per_stage, {}) | by_rank.get(rank, {})
+    figures |= Figures.of(readings.shared).known()
+    return {name: value for name, value in figures.items() if name != "rank"}
 
 
 def _add_used_bytes(findings: Findings, readings: Mapping[str, Readings]) -> None:
     figures = RankFigures.of(findings.observed | {"rank": 0})
     pool, blocks = figures.kv_cache_bytes or 0, figures.kv_cache_blocks
-    for source, said in readings.items() if pool > 0 else ():
-        if said.used_blocks is not None and blocks:
-            used = said.used_blocks * (figures.kv_block_bytes or pool / blocks)
-        elif said.peak_kv_usage is not None:
-            used = said.peak_kv_usage * pool
+    for source, each in readings.items() if pool > 0 else ():
+        if each.used_blocks is not None and blocks:
+            used = each.used_blocks * (figures.kv_block_bytes or pool / blocks)
+        elif each.peak_kv_usage is not None:
+            used = each.peak_kv_usage * pool
         else:
             continue
         findings.observed["kv_cache_used_peak_bytes"] = round(used)
@@ -100,18 +100,18 @@ def _add_used_bytes(findings: Findings, readings: Mapping[str, Readings]) -> Non
 
 
 def disagreements(findings: Findings) -> list[str]:
-    """Where the engine's own accounts differ by more than their rounding explains."""
+    """Return a warning wherever two of the engine's sources differ by more than rounding."""
     found = []
-    for source, said in findings.by_source.items():
+    for source, figures in findings.by_source.items():
         for name in FIGURE_NAMES:
             # The log gives the memory available for the pool, which a rank need not fill.
-            if source in SAMPLERS or name not in said or name == "kv_cache_bytes":
+            if source in SAMPLERS or name not in figures or name == "kv_cache_bytes":
                 continue
             chosen, is_size = findings.observed[name], name.endswith("_bytes")
-            if abs(said[name] - chosen) > (_LOG_ROUNDING_BYTES if is_size else 0.006):
+            if abs(figures[name] - chosen) > (_LOG_ROUNDING_BYTES if is_size else 0.006):
                 show = format_bytes if is_size else "{:,}".format
                 found.append(
-                    f"The witnesses disagree on {name}: {findings.sources[name]} says "
-                    f"{show(chosen)}, and {source} says {show(said[name])}."
+                    f"The sources disagree on {name}: {findings.sources[name]} says "
+                    f"{show(chosen)}, and {source} says {show(figures[name])}."
                 )
     return found

@@ -1,4 +1,4 @@
-"""The reasons to doubt a run's figures that its evidence shows."""
+"""Warnings and notes about a run's figures, from what its evidence shows."""
 
 from collections.abc import Iterator, Mapping
 
@@ -14,8 +14,8 @@ def about_sampling(sampling: Sampling) -> Iterator[str]:
     for device in sampling.devices:
         if device.shared:
             yield (
-                f"Someone else was using {device.id}, which changes the engine's budget and the "
-                f"samples. {device.sharing_note}"
+                f"Another process was using {device.id}, which changes the engine's budget and "
+                f"the samples. {device.sharing_note}"
             )
         if device.released is False:
             yield f"{device.id} did not return to its baseline, which may disturb the next run."
@@ -29,7 +29,7 @@ def about_dummy_weights(evidence: Evidence) -> Iterator[str]:
 
 
 def about_exclusivity(evidence: Evidence) -> list[str]:
-    """Not a warning: inside a container it holds for every run."""
+    """These are notes, not warnings, because they apply to every run inside a container."""
     devices = evidence.sampling.devices if evidence.sampling else ()
     return sorted({each.sharing_note for each in devices if each.sharing_note and not each.shared})
 

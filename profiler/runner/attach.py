@@ -44,7 +44,7 @@ _NOT_ALLOWED = (401, 403)
 
 @dataclass(frozen=True)
 class AttachOptions:
-    """What to watch, and for how long."""
+    """Which server to watch, and for how long."""
 
     url: str
     duration_s: float = 30
@@ -64,7 +64,7 @@ def attach(
     results: ResultsFolder | None = None,
     on_reading: Callable[[Moment], None] = lambda _: None,
 ) -> Watched:
-    """An interrupt ends the watch early, and what was seen until then is kept."""
+    """Watch a server and return its record. Ctrl-C ends the watch early and keeps the readings."""
     if options.interval_s < _SHORTEST_INTERVAL_S:
         raise InputError(f"Give an interval of at least {_SHORTEST_INTERVAL_S} s.")
     url, key = parse_address(options.url), api_key_in(options.api_key_variable)
@@ -116,7 +116,7 @@ def attach(
 def _poll(
     options: AttachOptions, remote: Remote, reader: Reader, local: LocalServer
 ) -> Iterator[tuple[Moment, bool]]:
-    """One request at a time, so that a slow server is asked less often."""
+    """Yield each reading and whether the server answered. A slow server is asked less often."""
     start, devices = time.monotonic(), local.machine.devices if local.machine else ()
     while True:
         elapsed, load = time.monotonic() - start, None
@@ -151,7 +151,7 @@ def _architecture(deployment: Deployment, overrides: Overrides) -> Architecture 
 
 
 def _sampled_peaks(moments: Sequence[Moment], local: LocalServer) -> Readings:
-    """Nothing tells which rank a GPU holds, so the fullest stands for all."""
+    """Report the fullest GPU as rank 0, since NVML does not tell which rank a GPU holds."""
     peak = max((size for each in moments for size in each.gpu_bytes if size), default=None)
     if peak is None:
         why = local.why_no_gpus or "NVML gave no reading"
@@ -225,7 +225,7 @@ def detect_engine(remote: Remote, name: str | None, has_key: bool) -> Detected:
         all_errors += errors
     statuses = {each.status for each in all_errors}
     if statuses.intersection(_NOT_ALLOWED):
-        raise InputError(f"{remote.address} refuses us (HTTP 401 or 403). {about_key}")
+        raise InputError(f"{remote.address} refuses access (HTTP 401 or 403). {about_key}")
     if any(status >= 500 for status in statuses):
         raise MachineError(
             f"{remote.address} answers HTTP {max(statuses)}. Try again once the server is ready."

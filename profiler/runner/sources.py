@@ -1,4 +1,4 @@
-"""The records behind the paths given to `report` and `compare`. Nothing is stored."""
+"""Loads the records from the paths given to `report` and `compare`. Nothing is stored."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -18,7 +18,7 @@ from profiler.store.results import RECORD_FILE
 
 _HEAD_BYTES = 8192
 _LOG_SUFFIXES = (".log", ".gz")
-"""A folder of logs may hold other files too, but these are meant to be read."""
+"""In a folder, only a file with one of these suffixes is reported if it gives no record."""
 _OPENS_JSON = re.compile(r"[\s\[]*\{")
 _WITH_VERSION = re.compile(r"(.+)@(v?\d[\w.+-]*)")
 
@@ -34,9 +34,9 @@ class Loaded:
 
 
 def load_sources(sources: Iterable[Path], overrides: Overrides | None = None) -> Loaded:
-    """A source is a results folder, a log, or a file of records or of measurements.
+    """Load results folders, logs, and files of records or of measurements.
 
-    `SOURCE@VERSION` takes only that engine version from it.
+    `SOURCE@VERSION` takes only that engine version from a source.
     """
     loaded, seen = Loaded(), set()
     for source in dict.fromkeys(sources):
@@ -133,7 +133,10 @@ def _read_logs(source: Path, overrides: Overrides) -> Loaded:
 def load_sides(
     base: Path, new: Path | None, overrides: Overrides | None = None
 ) -> tuple[list[Record], list[Record], list[str]]:
-    """The records of each side, and what is damaged. One source gives its last two versions."""
+    """Return the base records, the new records, and a message for each damaged one.
+
+    Without `new`, the sides are the last two engine versions in `base`.
+    """
     old = load_sources([base], overrides)
     if new is not None:
         now = load_sources([new], overrides)

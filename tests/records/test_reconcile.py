@@ -16,8 +16,8 @@ def test_rounding_is_no_disagreement_but_more_is():
     findings = findings_for(0, {"probe": probe, "log": log}, 1)
     assert findings.observed["weights_bytes"] == GIB + 1000
     assert disagreements(findings) == [
-        "The witnesses disagree on activation_bytes: probe says 1.00 GiB, and log says 2.00 GiB.",
-        "The witnesses disagree on kv_cache_blocks: probe says 10, and log says 11.",
+        "The sources disagree on activation_bytes: probe says 1.00 GiB, and log says 2.00 GiB.",
+        "The sources disagree on kv_cache_blocks: probe says 10, and log says 11.",
     ]
 
 

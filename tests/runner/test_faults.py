@@ -104,7 +104,7 @@ def test_a_gpu_that_someone_else_uses_is_flagged(gpu_workspace, nvml):
     nvml.devices[0].allocate(3 * server.GIB)
     gpu_workspace.scenario()
     (record,) = gpu_workspace.run("--gpus", "0")
-    assert "Someone else" in record["warnings"][0]
+    assert "Another process" in record["warnings"][0]
     assert record["sampling"]["devices"][0]["baseline_bytes"] == 3 * server.GIB
 
 

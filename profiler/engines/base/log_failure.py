@@ -1,4 +1,4 @@
-"""Tells the error that ended an engine from the errors that it got over."""
+"""Finds and reads the error that ended an engine, ignoring errors that it recovered from."""
 
 import re
 from contextlib import suppress
@@ -73,7 +73,7 @@ class FailureTracker:
         self.cause: str | None = None
         """The first error of a known kind."""
         self.known_outcome: Outcome | None = None
-        """Its kind, unless it is a lack of memory."""
+        """Its outcome. None for an out-of-memory error, whose outcome depends on the phase."""
         self._phase = Phase.STARTUP
         self._traced: Phase | None = None
         self._trace_is_final = False
@@ -86,27 +86,27 @@ class FailureTracker:
         if self.cause is None:
             self._traced, self._trace_is_final = None, False
 
-    def take(self, entry: LogLine, flat: str, phase: Phase) -> bool:
-        """`flat` is the line without its spaces."""
-        if entry.level in _HARMLESS_LEVELS:
+    def take(self, line: LogLine, compact: str, phase: Phase) -> bool:
+        """Return whether the line is part of an error. `compact` is its text without spaces."""
+        if line.level in _HARMLESS_LEVELS:
             return False
-        was_traced = self._trace(entry.text)
-        message = entry.message.strip()
+        was_traced = self._trace(line.text)
+        message = line.message.strip()
         exception = _EXCEPTION.search(message, 0, _LONGEST_MESSAGE)
-        lead = entry.message.partition(exception[0])[0] if exception else entry.message
+        lead = line.message.partition(exception[0])[0] if exception else line.message
         if _SOURCE_CODE.search(lead[:_LONGEST_MESSAGE]):
             return was_traced
-        if exception and entry.engine is None:
+        if exception and line.engine is None:
             message = message[exception.start() :]  # drops a prefix that we do not know
         known_outcome = next(
-            (kind for text, kind in self._known_errors.items() if text in flat), None
+            (kind for text, kind in self._known_errors.items() if text in compact), None
         )
-        lacks_memory = any(text in flat for text in _OUT_OF_MEMORY) and not _ADVICE.search(
+        is_out_of_memory = any(text in compact for text in _OUT_OF_MEMORY) and not _ADVICE.search(
             re.split("(?i)memory", lead, maxsplit=1)[0]
         )
-        if phase is Phase.IDLE and not lacks_memory:
+        if phase is Phase.IDLE and not is_out_of_memory:
             return False  # a request's own error
-        if (known_outcome or lacks_memory) and self.cause is None:
+        if (known_outcome or is_out_of_memory) and self.cause is None:
             self.cause, self._phase = message, phase
             self.known_outcome = known_outcome
             self._trace_is_final = self._traced is not None
@@ -114,10 +114,14 @@ class FailureTracker:
             is_secondary = any(text in message for text in self._log_format.secondary_errors)
             if not is_secondary or self._last_exception is None:
                 self._last_exception = message
-        return bool(known_outcome or lacks_memory or exception or was_traced)
+        return bool(known_outcome or is_out_of_memory or exception or was_traced)
 
     def _trace(self, text: str) -> bool:
-        """Frames come outermost first. A profile run calls all else, and all call a step."""
+        """Note the phase that a traceback's frame shows.
+
+        Frames come outermost first. A profile run calls the code of every other phase, and every
+        phase calls the code that serves a step, so those inner frames do not count.
+        """
         traces = self._log_format.traces
         phase = next((phase for marker, phase in traces.items() if marker in text), None)
         if phase is None or self._trace_is_final:
@@ -146,5 +150,5 @@ class FailureTracker:
         if self._phase is Phase.IDLE or self._traced is None:
             return self._phase
         if self._traced is Phase.IDLE and self._phase in (Phase.LOAD, Phase.PROFILE):
-            return self._phase  # the frames of a step, cut off from the profile run that took it
+            return self._phase  # the traceback lacks the outer frames of the profile run
         return self._traced

@@ -1,4 +1,4 @@
-"""The form of the table that describes an engine's log.
+"""The types of the table that describes an engine's log.
 
 Lines are matched with their spaces taken out, since wrapping a line loses some.
 """
@@ -17,7 +17,7 @@ _PLACEHOLDER = re.compile(r"<<(\w+)>>")
 
 
 class StartupStep(IntEnum):
-    """What happens once in a start-up, in order. Seeing one again tells the next start-up."""
+    """The steps that happen once in a start-up, in order. A repeat marks the next start-up."""
 
     BANNER = 1
     ARGUMENTS = 2
@@ -39,14 +39,16 @@ class LineRule:
     """A pattern for what follows. A group's name is the fact that it states, and `<<name>>` is
     such a group for a number. A name that ends in `_gib` is a size on the rank that printed it."""
     begins: Phase | None = None
+    """The phase that the line begins. `IDLE` means that the server is ready."""
     only_in: tuple[Phase, ...] = ()
     """The phases from which `begins` is entered; any if empty."""
     states: tuple[str, str] | None = None
+    """The name and value of a fact that the line implies."""
     step: StartupStep | None = None
     is_fallback: bool = False
     """Its facts count only where no other line states them."""
     must_match: bool = False
-    """A line with the keyword and not the rest is worth a warning."""
+    """Whether to warn about a line that has the keyword but does not match `rest`."""
     key: str = field(init=False)
     pattern: re.Pattern[str] = field(init=False)
 

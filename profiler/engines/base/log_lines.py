@@ -1,4 +1,4 @@
-"""Takes a line of a log out of what was wrapped around it: colours, JSON and prefixes."""
+"""Strips colours, JSON and prefixes from a line of a log."""
 
 import json
 import re

@@ -66,7 +66,7 @@ class LogParser:
 
     @property
     def wants_next_line(self) -> bool:
-        """Whether it is in the middle of something that spans lines."""
+        """Whether the parser is inside a message of several lines, and needs the next one."""
         return False
 
     @property
@@ -89,17 +89,17 @@ class LogParser:
         return sum(map(self.take, parse_line(line, self._all_formats))) > 0
 
     def take(self, entry: LogLine) -> bool:
-        log_format, flat = self.log_format, without_spaces(entry.text)
+        log_format, compact = self.log_format, without_spaces(entry.text)
         if entry.engine not in (None, log_format.engine):
             return False
-        candidates = [rule for rule in log_format.rules if rule.key in flat]
-        matches = [(rule, match) for rule in candidates if (match := rule.match(flat))]
+        candidates = [rule for rule in log_format.rules if rule.key in compact]
+        matches = [(rule, match) for rule in candidates if (match := rule.match(compact))]
         for rule, match in matches:
             stated = {name: text for name, text in match.groupdict().items() if text is not None}
             self._apply(rule, stated | dict([rule.states] if rule.states else []), entry)
-        is_trouble = self._failure.take(entry, flat, self.phase)
-        is_unparsed = not is_trouble and (
-            any(rule.must_match and not rule.match(flat) for rule in candidates)
+        is_error = self._failure.take(entry, compact, self.phase)
+        is_unparsed = not is_error and (
+            any(rule.must_match and not rule.match(compact) for rule in candidates)
             or (not matches and self._resembles_a_figure(entry))
         )
         if is_unparsed and len(self._unparsed) < _MOST_WARNINGS:
@@ -112,14 +112,14 @@ class LogParser:
             or self._failure.known_outcome
             or (log_format.signature and log_format.signature in entry.text)
         )
-        return bool(matches or is_trouble or is_unparsed)
+        return bool(matches or is_error or is_unparsed)
 
     def _apply(self, rule: LineRule, stated: dict[str, str], entry: LogLine) -> None:
         self._note(rule, stated, entry)
         if rule.step:
             self.reached = max(rule.step, self.reached or rule.step)
         begins = rule.begins if not rule.only_in or self.phase in rule.only_in else None
-        # Nothing that a dying server still prints undoes its failure.
+        # Only becoming ready clears an error, since a failing server goes on logging.
         is_recovery = begins is Phase.IDLE and self.phase is not Phase.IDLE
         if begins or rule.step:
             self._failure.note_progress(is_recovery)

@@ -1,4 +1,4 @@
-"""What a running TGI tells anyone who asks."""
+"""Reads the HTTP pages of a running TGI server: `/info` and `/metrics`."""
 
 import json
 from collections.abc import Sequence
@@ -45,13 +45,13 @@ def _deployment(pages: Pages, command: Sequence[str]) -> Deployment:
 
 
 def _readings(pages: Pages, model: Architecture | None) -> Readings:
-    said = read_info(pages[INFO_FILE])
-    said.not_applicable["kv_cache_used_peak_bytes"] = "TGI has no gauge of KV use"
-    if not said.shared:
-        said.warnings.append(
+    readings = read_info(pages[INFO_FILE])
+    readings.not_applicable["kv_cache_used_peak_bytes"] = "TGI has no gauge of KV use"
+    if not readings.shared:
+        readings.warnings.append(
             "This TGI does not serve its KV pool's size. `kvscope import` reads it from the log."
         )
-    return said
+    return readings
 
 
 def read_info(text: str, expected_version: str | None = None) -> Readings:
@@ -60,17 +60,17 @@ def read_info(text: str, expected_version: str | None = None) -> Readings:
     if not isinstance(info, dict) or not isinstance(info.get("max_total_tokens"), int):
         raise ValueError("it has no max_total_tokens")
     counts = {name: value for name, value in info.items() if isinstance(value, int) and value > 0}
-    said = Readings(
+    readings = Readings(
         settings={name: counts[key] for key, name in _SETTINGS.items() if key in counts}
     )
     if isinstance(dtype := info.get("model_dtype"), str):
-        said.settings["dtype"] = dtype.removeprefix("torch.")
+        readings.settings["dtype"] = dtype.removeprefix("torch.")
     if version := release_behind(str(info.get("version")), expected_version):
-        said.versions["tgi"] = version
+        readings.versions["tgi"] = version
     tokens, context = counts.get("max_batch_total_tokens"), counts.get("max_total_tokens")
     if tokens and context and tokens != max(_LIMIT_WITHOUT_POOL, context):
-        said.shared = {"kv_cache_tokens": tokens, "max_concurrency": tokens / context}
-    return said
+        readings.shared = {"kv_cache_tokens": tokens, "max_concurrency": tokens / context}
+    return readings
 
 
 def read_load(page: str) -> LoadReading:

@@ -144,7 +144,7 @@ class TgiLogParser(LogParser):
 
     def _final_failure(self) -> Failure | None:
         failure = self._failure.failure_in(self.phase)
-        # The launcher has the router's words for a limit that the user set, before any pool exists.
+        # Before any pool exists, the launcher rejects a user's limit in the router's wording.
         if failure and "ArgumentValidation" in failure.message and self.phase is Phase.STARTUP:
             return replace(failure, outcome=Outcome.INVALID_SETTINGS)
         return failure

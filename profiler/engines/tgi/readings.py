@@ -1,4 +1,4 @@
-"""Hears TGI's two accounts of one run: the log and `/info`."""
+"""Reads the two sources of a TGI run: the log and `/info`."""
 
 from collections.abc import Iterable
 from types import MappingProxyType
@@ -42,16 +42,16 @@ class TgiReader(RuleBasedReader):
             reader.feed(line)
         logged = reader.readings()
         logged.not_applicable = _UNREPORTED | logged.not_applicable
-        heard, silent = {"log": logged}, {}
+        by_source, missing = {"log": logged}, {}
         if INFO_FILE in documents:
             try:
-                heard["info"] = read_info(documents[INFO_FILE], evidence.engine_version)
+                by_source["info"] = read_info(documents[INFO_FILE], evidence.engine_version)
             except ValueError as error:
-                silent["info"] = f"{INFO_FILE} is unreadable: {error}"
+                missing["info"] = f"{INFO_FILE} is unreadable: {error}"
             else:
                 # Only the log says that there is no pool.
                 if "kv_cache_tokens" in logged.not_applicable:
-                    heard["info"].shared = {}
+                    by_source["info"].shared = {}
         elif INFO_FILE in evidence.problems:
-            silent["info"] = evidence.problems[INFO_FILE]
-        return heard, silent
+            missing["info"] = evidence.problems[INFO_FILE]
+        return by_source, missing

@@ -1,4 +1,4 @@
-"""Reads the child's two accounts: its events in the log, and its answer at the end."""
+"""Reads the two sources of a Transformers run: the child's log events and its final answer."""
 
 import json
 import re
@@ -87,7 +87,7 @@ class TransformersReader(Reader):
             probe = _read_answer(json.loads(documents[PROBE_FILE]), job)
         except (ValueError, TypeError, LookupError) as error:
             return {"log": logged}, {"probe": f"{PROBE_FILE} is unreadable: {error}"}
-        logged.ranks = []  # the same figures again would be no second source
+        logged.ranks = []  # the log only repeats the probe's figures
         logged.not_applicable |= probe.not_applicable
         return {"probe": probe, "log": logged}, {}
 

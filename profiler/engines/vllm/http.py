@@ -1,4 +1,4 @@
-"""What a running vLLM tells anyone who asks."""
+"""Reads the HTTP pages of a running vLLM server: `/metrics`, `/version` and `/v1/models`."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -82,39 +82,41 @@ def _deployment(pages: Pages, command: Sequence[str]) -> Deployment:
 def _readings(pages: Pages, model: Architecture | None) -> Readings:
     page = pages.get(METRICS_FILE, "")
     try:
-        said = read_cache_config(page)
+        readings = read_cache_config(page)
     except ValueError:
-        said = Readings(
+        readings = Readings(
             warnings=[
                 "The server's metrics do not describe its KV cache, as with --disable-log-stats. "
                 "`kvscope import` reads the capacity from its log."
             ]
         )
-    said.settings |= _settings(pages)
+    readings.settings |= _settings(pages)
     if version := served_version(pages.get(VERSION_FILE, "")):
-        said.versions["vllm"] = version
+        readings.versions["vllm"] = version
     if (engines := count_engines(page)) > 1:
         why = f"the server adds up {engines} data-parallel engines"
-        said.not_applicable |= dict.fromkeys(said.shared, why)
-        said.shared = {}
-        said.warnings.append(f"No capacity is given, since {why}. KV use is that of the fullest.")
-    elif "kv_cache_blocks" in said.shared and "kv_cache_tokens" not in said.shared:
-        _add_tokens(said, model, "mamba_page_size_padded" in _labels(pages))
-    return said
+        readings.not_applicable |= dict.fromkeys(readings.shared, why)
+        readings.shared = {}
+        readings.warnings.append(
+            f"No capacity is given, since {why}. KV use is that of the fullest."
+        )
+    elif "kv_cache_blocks" in readings.shared and "kv_cache_tokens" not in readings.shared:
+        _add_tokens(readings, model, "mamba_page_size_padded" in _labels(pages))
+    return readings
 
 
-def _add_tokens(said: Readings, model: Architecture | None, has_state_layers: bool) -> None:
+def _add_tokens(readings: Readings, model: Architecture | None, has_state_layers: bool) -> None:
     """Before 0.24 the page counts only blocks, of which a hybrid needs several for one token."""
-    size, length = said.settings.get("block_size"), said.settings.get("max_model_len")
+    size, length = readings.settings.get("block_size"), readings.settings.get("max_model_len")
     if has_state_layers or (model and not _is_uniform(model)) or not isinstance(size, int):
         why = "this release serves only a block count, which does not tell this model's tokens"
-        said.not_applicable |= dict.fromkeys(("kv_cache_tokens", "max_concurrency"), why)
+        readings.not_applicable |= dict.fromkeys(("kv_cache_tokens", "max_concurrency"), why)
         return
-    said.shared["kv_cache_tokens"] = tokens = said.shared["kv_cache_blocks"] * size
+    readings.shared["kv_cache_tokens"] = tokens = readings.shared["kv_cache_blocks"] * size
     if isinstance(length, int) and length > 0:
-        said.shared["max_concurrency"] = tokens / length
+        readings.shared["max_concurrency"] = tokens / length
     if model is None:
-        said.warnings.append(
+        readings.warnings.append(
             "The token count is blocks × block size, which is too high for a hybrid model. "
             "Give --model to have that checked."
         )
@@ -140,7 +142,7 @@ def _settings(pages: Pages) -> dict[str, Any]:
 
 
 def _base_model(pages: Pages) -> dict[str, Any]:
-    """LoRA adapters come after it."""
+    """Return the first entry of `/v1/models`. LoRA adapters come after it."""
     with suppress(ValueError, LookupError, TypeError, RecursionError):
         return dict(json.loads(pages[_MODELS_FILE])["data"][0])
     return {}
@@ -183,7 +185,7 @@ def read_cache_config(page: str) -> Readings:
 
 
 def read_labels(page: str) -> dict[str, str]:
-    """The cache's settings and the model's name."""
+    """Return the labels that give the cache's settings and the model's name."""
     samples = prometheus_samples(page, _CACHE_CONFIG + _RUNNING)
     return {name: text for sample in samples for name, text in _stated(sample.labels).items()}
 

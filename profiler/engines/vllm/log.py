@@ -98,7 +98,7 @@ class VllmLogParser(LogParser):
             self._given, self._lists_defaults = fields, "Namespace(" in text
             return
         self._config = fields
-        for name in fields.keys() & self.facts.keys():  # this word on them is the later one
+        for name in fields.keys() & self.facts.keys():  # the engine's config is the later statement
             del self.facts[name]
 
     def _resembles_a_figure(self, entry: LogLine) -> bool:
@@ -165,7 +165,7 @@ class VllmLogParser(LogParser):
             return "blocks_of_all_engines" in self.facts and not self._failure.failure_in(
                 self.phase
             )
-        # Engine V0 has nothing left to do after the capture, and at first said no more.
+        # Engine V0 has nothing left to do after the capture, and early releases log no more.
         return "engine_started" in self.facts or (
             "is_v0" in self.facts and self.phase is Phase.WARMUP
         )
@@ -252,7 +252,7 @@ def _bytes(gib: str) -> int:
 
 
 def _v0_block_size(counts: dict[str, float], settings: dict[str, Any]) -> int | None:
-    """Engine V0 logs no token count, but its concurrency gives the size of a block away."""
+    """Engine V0 logs no token count, but its concurrency implies the block size."""
     tokens = counts.get("max_concurrency", 0) * settings.get("max_model_len", 0)
     if tokens > 0 and counts["kv_cache_blocks"] > 0:
         size: int = 2 ** round(log2(tokens / counts["kv_cache_blocks"]))

@@ -30,7 +30,7 @@ class Workers:
         )
         """By data-parallel engine, then by pipeline stage and rank within it."""
         self._by_pid: dict[str, Sizes] = defaultdict(dict)
-        """Those whose name does not give their rank, as under Ray."""
+        """The workers whose name does not give their rank, as under Ray."""
 
     def sizes_of(self, entry: LogLine) -> Sizes:
         process = entry.process or ""
@@ -45,7 +45,7 @@ class Workers:
 
     @property
     def _by_place(self) -> dict[tuple[int, int], Sizes]:
-        """Of the engine with the smallest pool, over what only the others printed."""
+        """The sizes of the engine with the smallest pool, with gaps filled from the others."""
 
         def pool(places: dict[tuple[int, int], Sizes]) -> float:
             return min((sizes.get("kv_cache", inf) for sizes in places.values()), default=inf)

@@ -1,4 +1,4 @@
-"""Hears vLLM's three accounts of one run: the probe, the metrics and the log."""
+"""Reads the three sources of a vLLM run: the probe, the metrics and the log."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -72,17 +72,17 @@ class VllmReader(RuleBasedReader):
             "probe": (PROBE_FILE, lambda text: read_probe(text, traits)),
             "metrics": (METRICS_FILE, read_cache_config),
         }
-        heard, silent = {}, {}
+        by_source, missing = {}, {}
         for source, (file, read) in readers.items():
             if file in documents:
                 try:
-                    heard[source] = read(documents[file])
+                    by_source[source] = read(documents[file])
                 except ValueError as error:
-                    silent[source] = f"{file} is unreadable: {str(error).splitlines()[0]}"
+                    missing[source] = f"{file} is unreadable: {str(error).splitlines()[0]}"
             elif source == "probe" and not traits.has_probe_route:
-                silent[source] = f"it needs vLLM {first_release_with('has_probe_route')} or later"
+                missing[source] = f"it needs vLLM {first_release_with('has_probe_route')} or later"
             elif file in evidence.problems:
-                silent[source] = evidence.problems[file]
+                missing[source] = evidence.problems[file]
 
         from_log = reader.readings(evidence.launched_settings.tensor_parallel_size or 1)
         from_log.peak_kv_usage = None  # a reading every ten seconds misses a short workload's peak
@@ -91,9 +91,9 @@ class VllmReader(RuleBasedReader):
         }
         from_log.not_applicable = _not_applicable(evidence)
         from_log.versions = {"vllm": version} if version else {}
-        heard["log"] = from_log
-        _complete_counts(heard, evidence, traits)
-        return heard, silent
+        by_source["log"] = from_log
+        _complete_counts(by_source, evidence, traits)
+        return by_source, missing
 
 
 def _not_applicable(evidence: Evidence) -> dict[str, str]:
@@ -108,17 +108,17 @@ def _not_applicable(evidence: Evidence) -> dict[str, str]:
     return reasons
 
 
-def _complete_counts(heard: dict[str, Readings], evidence: Evidence, traits: Traits) -> None:
-    """Add the counts that follow from what the witnesses said."""
+def _complete_counts(by_source: dict[str, Readings], evidence: Evidence, traits: Traits) -> None:
+    """Add the counts that follow from what the sources report."""
     shared: dict[str, float] = {}
-    for each in reversed(heard.values()):
+    for each in reversed(by_source.values()):
         shared |= each.shared
     blocks = shared.get("kv_cache_blocks")
-    metrics = heard.get("metrics")
+    metrics = by_source.get("metrics")
     if metrics is None or blocks is None:
         return
     block_size = metrics.settings.get("block_size")
-    is_v0 = "kv_cache_tokens" not in shared and "kv_cache_blocks" in heard["log"].shared
+    is_v0 = "kv_cache_tokens" not in shared and "kv_cache_blocks" in by_source["log"].shared
     if is_v0 and isinstance(block_size, int):
         metrics.shared["kv_cache_tokens"] = blocks * block_size
 

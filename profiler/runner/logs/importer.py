@@ -1,4 +1,4 @@
-"""From the start-ups in a log to stored records."""
+"""Builds and stores a record for each start-up in a log."""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -34,17 +34,17 @@ def import_log(
     log: LogFile, results: ResultsFolder | None, overrides: Overrides
 ) -> Iterator[Imported]:
     """Yield a record for each start-up, in order. Raises InputError if there is none."""
-    count, has_orphan_failure = 0, False
+    count, has_unattributed_failure = 0, False
     for startup in _startups(log, overrides.engine):
-        reader = startup.reader
-        if reader is None or not reader.shows_a_start:
-            has_orphan_failure |= any(each.has_failed for each in startup.readers)
+        parser = startup.parser
+        if parser is None or not parser.shows_a_start:
+            has_unattributed_failure |= any(each.has_failed for each in startup.parsers)
             continue
         count += 1
         origin = Redactor({}).text(f"{log.name}#{count}")
-        record, deployment = _record_of(startup, reader, origin, log.damage, overrides)
+        record, deployment = _record_of(startup, parser, origin, log.damage, overrides)
         stored = results and _stored(results, record.id)
-        if stored and not overrides.are_given and not _says_more(record, stored):
+        if stored and not overrides.are_given and not _shows_more(record, stored):
             yield Imported(stored, is_new=False)
             continue
         if results:
@@ -52,7 +52,7 @@ def import_log(
             store_record(results, record, deployment, {log_name: startup.text})
         yield Imported(record, is_new=stored is None)
     if not count:
-        raise InputError(" ".join([_why_nothing(log, has_orphan_failure), *log.damage]))
+        raise InputError(" ".join([_why_nothing(log, has_unattributed_failure), *log.damage]))
 
 
 def _startups(log: LogFile, engine: str | None) -> Iterator[Startup]:
@@ -71,8 +71,8 @@ def _importable_engines() -> list[str]:
     return [reader.log_format.engine for reader in rule_based_readers()]
 
 
-def _why_nothing(log: LogFile, has_orphan_failure: bool) -> str:
-    if has_orphan_failure:
+def _why_nothing(log: LogFile, has_unattributed_failure: bool) -> str:
+    if has_unattributed_failure:
         options = " or ".join(f"--engine {name}" for name in _importable_engines())
         return (
             f"{log.name} has an out-of-memory error, but nothing that shows the engine. "
@@ -86,15 +86,15 @@ def _why_nothing(log: LogFile, has_orphan_failure: bool) -> str:
 
 
 def _record_of(
-    startup: Startup, reader: LogParser, origin: str, damage: list[str], overrides: Overrides
+    startup: Startup, parser: LogParser, origin: str, damage: list[str], overrides: Overrides
 ) -> tuple[Record, Deployment]:
-    readings = {"log": reader.readings()}
-    deployment = infer_deployment(reader.deployment(), readings, overrides)
+    readings = {"log": parser.readings()}
+    deployment = infer_deployment(parser.deployment(), readings, overrides)
     failure = readings["log"].failure
     if deployment.has_started and failure and failure.outcome is Outcome.ERROR:
         failure = None  # an error of the program that used the engine
     elif failure is None and not deployment.has_started:
-        where = f" in phase {reader.phase}" if reader.phase is not Phase.STARTUP else ""
+        where = f" in phase {parser.phase}" if parser.phase is not Phase.STARTUP else ""
         failure = Failure(Outcome.INCOMPLETE, f"The log stops{where}, and names no error.")
     record = build_record(
         deployment,
@@ -106,7 +106,7 @@ def _record_of(
         id=startup.id,
         made_by="import",
         origin=origin,
-        last_phase=(failure and failure.phase) or reader.phase,
+        last_phase=(failure and failure.phase) or parser.phase,
         started_at=_time(startup.started_at),
     )
     return record, deployment
@@ -126,7 +126,7 @@ def _stored(results: ResultsFolder, record_id: str) -> Record | None:
         return None
 
 
-def _says_more(record: Record, stored: Record) -> bool:
+def _shows_more(record: Record, stored: Record) -> bool:
     """A longer copy of a log may show a later crash or a higher KV use."""
     crashed_later = (stored.outcome, record.outcome) == (Outcome.OK, Outcome.OOM_SERVING)
     is_busier = (record.peak_kv_usage or 0) > (stored.peak_kv_usage or 0)

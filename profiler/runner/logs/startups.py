@@ -20,55 +20,57 @@ _SAME_MOMENT_S = 10
 
 
 class Startup:
+    """The lines of one start of one server."""
+
     def __init__(
         self, source: str | None, readers: Sequence[RuleBasedReader], engine: str | None
     ) -> None:
         self.source = source
         self._formats = {each.log_format.engine: each.log_format for each in readers}
-        self.readers = [
+        self.parsers = [
             each.new_log_reader() for each in readers if engine in (None, each.log_format.engine)
         ]
         self._engine_is_given = engine is not None
         self.pids: dict[str, str] = {}
-        """By process name, or by itself where several processes share a name."""
+        """Keyed by the process name, or by the pid where several processes share a name."""
         self.started_at: str | None = None
         self.is_interleaved = False
         self._steps: dict[tuple[str, str | None], str | None] = {}
-        """The clock at each step, by its keyword and process."""
-        self._has_opening = False
+        """The time of each step, keyed by its rule's keyword and its process."""
+        self._has_first_steps = False
         self._lines: list[str] = []
         self._last_lines: deque[str] = deque(maxlen=_LAST_LINES)
         self._characters = 0
         self._fingerprint = hashlib.sha256()
 
     @property
-    def reader(self) -> LogParser | None:
-        """None while nothing shows which engine wrote it."""
+    def parser(self) -> LogParser | None:
+        """The parser of the engine that wrote the log, once a line has shown which it is."""
         if self._engine_is_given:
-            return self.readers[0]
-        return next((reader for reader in self.readers if reader.is_recognised), None)
+            return self.parsers[0]
+        return next((parser for parser in self.parsers if parser.is_recognised), None)
 
     @property
     def id(self) -> str:
-        """Of the start alone, so that a longer copy of a server's log is the same start-up."""
+        """A hash of the lines up to the end of the start, so a longer copy has the same id."""
         return self._fingerprint.hexdigest()[:12]
 
     @property
     def text(self) -> str:
-        """The lines that told something."""
+        """The relevant lines."""
         return "".join(f"{line}\n" for line in (*self._lines, *self._last_lines))
 
     def take(self, entry: LogLine, rule: LineRule | None) -> None:
-        reader = self.reader
-        was_over = reader is not None and reader.reached is StartupStep.END
-        told = [each.take(entry) for each in ([reader] if reader else self.readers)]
+        parser = self.parser
+        was_over = parser is not None and parser.reached is StartupStep.END
+        were_relevant = [each.take(entry) for each in ([parser] if parser else self.parsers)]
         if entry.engine and entry.process and entry.pid and len(self.pids) < _MOST_TRACKED:
             is_unique = self._formats[entry.engine].is_unique_process(entry.process)
             self.pids[entry.process if is_unique else entry.pid] = entry.pid
         if rule and rule.step and len(self._steps) < _MOST_TRACKED:
             self._steps[rule.keyword, entry.process] = entry.clock
-            self._has_opening |= rule.step <= StartupStep.ENGINE
-        if not any(told):
+            self._has_first_steps |= rule.step <= StartupStep.ENGINE
+        if not any(were_relevant):
             return
         self.started_at = self.started_at or entry.utc_time
         if not was_over:
@@ -78,24 +80,24 @@ class Startup:
         is_full = self._characters > _MOST_KEPT_CHARACTERS
         (self._last_lines if is_full else self._lines).append(entry.text)
 
-    def cannot_hold(self, entry: LogLine, engine: str | None, rule: LineRule | None) -> bool:
+    def excludes(self, entry: LogLine, engine: str | None, rule: LineRule | None) -> bool:
         """Whether the line must belong to another start-up."""
-        reader = self.reader
+        parser = self.parser
         if self.pids.get(entry.process or "", entry.pid) != entry.pid:
             return True
-        if reader is None or rule is None or rule.step is None or "[repeated " in entry.text:
+        if parser is None or rule is None or rule.step is None or "[repeated " in entry.text:
             return False
-        if reader.log_format.engine != engine:
+        if parser.log_format.engine != engine:
             return True
-        reached, key = reader.reached or rule.step, (rule.keyword, entry.process)
+        reached, key = parser.reached or rule.step, (rule.keyword, entry.process)
         if rule.step <= StartupStep.ENGINE:
             return key in self._steps or reached > StartupStep.ENGINE
         if rule.step is StartupStep.END:
-            return reader.has_failed and reader.phase is not Phase.IDLE and key in self._steps
+            return parser.has_failed and parser.phase is not Phase.IDLE and key in self._steps
         if key not in self._steps:
-            return reached is StartupStep.END and not entry.pid and reader.phase is Phase.IDLE
-        # Several ranks print the same line, and only a log that was filtered has no opening.
-        is_later = not self._has_opening and _are_apart(self._steps[key], entry.clock)
+            return reached is StartupStep.END and not entry.pid and parser.phase is Phase.IDLE
+        # Several ranks print the same line, and only a filtered log lacks the first steps.
+        is_later = not self._has_first_steps and _are_apart(self._steps[key], entry.clock)
         return is_later or reached > rule.step
 
 
@@ -114,17 +116,17 @@ class Splitter:
         self.formats = tuple(each.log_format for each in self._readers)
         self._redactor = Redactor({})
         self._open: deque[Startup] = deque()
-        """In the order in which they began."""
+        """The start-ups that may still get lines, in the order in which they began."""
         self._latest: Startup | None = None
 
     @property
     def wants_next_line(self) -> bool:
-        return any(each.reader and each.reader.wants_next_line for each in self._open)
+        return any(each.parser and each.parser.wants_next_line for each in self._open)
 
     @property
     def are_all_serving(self) -> bool:
-        """Of the latest start-up from each source."""
-        latest = {each.source: each.reader for each in self._open}.values()
+        """Whether the latest start-up of every container or pod is serving."""
+        latest = {each.source: each.parser for each in self._open}.values()
         return bool(latest) and all(each and each.phase is Phase.IDLE for each in latest)
 
     @property
@@ -133,7 +135,7 @@ class Splitter:
         return len(sources) > 1 or any(each.is_interleaved for each in self._open)
 
     def take(self, line: str) -> Iterator[Startup]:
-        """Yield the start-ups that are too far back to hear of again."""
+        """Assign a line to its start-up. Yield the oldest start-ups if too many are open."""
         for entry in parse_line(line, self.formats, self._redactor.text):
             engine, rule = self._step_in(entry)
             self._latest = self._startup_of(entry, engine, rule)
@@ -146,31 +148,31 @@ class Splitter:
             yield self._open.popleft()
 
     def _startup_of(self, entry: LogLine, engine: str | None, rule: LineRule | None) -> Startup:
-        alike = [each for each in reversed(self._open) if each.source == entry.source]
-        owner = next((each for each in alike if entry.pid in each.pids.values()), None)
-        startup = owner or (alike[0] if alike else None)
+        same_source = [each for each in reversed(self._open) if each.source == entry.source]
+        owner = next((each for each in same_source if entry.pid in each.pids.values()), None)
+        startup = owner or (same_source[0] if same_source else None)
         if (
             startup is None
             and self._latest
             and (entry.source is None or not (rule or entry.engine))
         ):
             startup = self._latest  # a worker's own line, or a prefix that names no server
-        if startup is None or startup.cannot_hold(entry, engine, rule):
+        if startup is None or startup.excludes(entry, engine, rule):
             if (
                 startup
                 and startup.source == entry.source
                 and (startup is owner or entry.pid is None)
             ):
-                startup.pids.clear()  # a restarted container has the same ones again
+                startup.pids.clear()  # a restarted container has the same pids again
             startup = Startup(entry.source, self._readers, self._engine)
             self._open.append(startup)
-        elif alike and startup is not alike[0] and rule is not None:
-            startup.is_interleaved = alike[0].is_interleaved = True
+        elif same_source and startup is not same_source[0] and rule is not None:
+            startup.is_interleaved = same_source[0].is_interleaved = True
         return startup
 
     def _step_in(self, entry: LogLine) -> tuple[str | None, LineRule | None]:
         """A line that several engines print is taken for the engine that wrote the one before."""
-        parser = self._latest and self._latest.reader
+        parser = self._latest and self._latest.parser
         current = parser and parser.log_format
         for each in sorted(self.formats, key=lambda each: each is not current):
             if entry.engine in (None, each.engine) and (rule := each.step_rule(entry.text)):

@@ -38,7 +38,7 @@ def test_requests_and_answers_keep_to_the_contract(release):
         validator = Draft4Validator(content["schema"] | {"components": api["components"]})
         return [error.message for error in validator.iter_errors(value)]
 
-    args, call = server_args(release), TGI.launcher.completion("a/b", [11, 12, 13], 4, (), {})
+    args, call = server_args(release), TGI.launcher.completion("a/b", [11, 12, 13], 4)
     assert (
         "get"
         in api["paths"][TGI.launcher.health_path].keys()
@@ -54,9 +54,7 @@ def test_requests_and_answers_keep_to_the_contract(release):
     assert faults(route["requestBody"], call.body | {"parameters": {"ignore_eos": True}})
     events = server.events(release, args, call.body)
     assert [faults(route["responses"]["200"], event) for event in events] == [[]] * 4
-    (known_outcome,) = server.events(
-        release, args, TGI.launcher.completion("a/b", [11], 9999, (), {}).body
-    )
+    (known_outcome,) = server.events(release, args, TGI.launcher.completion("a/b", [11], 9999).body)
     assert faults(route["responses"]["422"], known_outcome) == []
     assert "error" in call.as_openai_event(known_outcome)
 
