@@ -202,8 +202,9 @@ def test_a_stranger_during_the_run_is_told_from_the_server(nvml, path):
         visited.allocate(GIB)
         # The host's id for the server happens to be that of an unrelated local process.
         in_container.allocate(GIB, pid=server.pid, listed_as=os.getpid())
+        # Two lists each: the server must outlive the sampler's work on the first.
         for gpu, count in [(gpu, gpu.lists_served) for gpu in (alone, visited, in_container)]:
-            assert wait_until(lambda gpu=gpu, count=count: gpu.lists_served > count)
+            assert wait_until(lambda gpu=gpu, count=count: gpu.lists_served > count + 1)
     devices = sampler.summary().devices[:3]
     assert [(device.shared, device.other_processes) for device in devices] == [
         (False, 0),

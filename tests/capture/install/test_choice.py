@@ -1,3 +1,4 @@
+import platform
 import sys
 from pathlib import Path
 
@@ -170,6 +171,15 @@ def test_environments_that_cannot_be_shared_have_their_own_folders(monkeypatch):
     folders.append(managed_environment("0.35.0", "cpu").folder)
 
     assert len(set(folders)) == 5
+
+
+def test_an_engine_that_an_earlier_kvscope_installed_is_found(monkeypatch):
+    monkeypatch.setattr(sys, "version_info", (3, 11))
+    folder = cache_root() / "engines" / f"vllm-0.35.0-cpu-{platform.machine()}-py3.11-r1"
+    for name in ("installed", "venv/bin/python", "venv/bin/vllm"):
+        write_program(folder / name, "")
+
+    assert choose_engine(EngineSpec(version="0.35.0"), "cpu").ready
 
 
 @pytest.mark.parametrize(

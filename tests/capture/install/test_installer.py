@@ -8,8 +8,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from profiler.capture.install import EngineChoice, ensure_installed
+from profiler.capture.install import EngineChoice, choose_engine, ensure_installed
 from profiler.core.errors import MachineError
+from profiler.core.spec import EngineSpec
 from profiler.engines.vllm.install.locate import Build, identify, managed_environment
 from tests.capture.install.stand_ins import PYTHON, SOURCE, source_release
 
@@ -93,6 +94,20 @@ def test_an_install_runs_with_the_packages_of_its_release_day(index, monkeypatch
     index.requests.clear()
     install(backend, progress=pytest.fail)
     assert index.requests == []
+
+
+@pytest.mark.parametrize(("backend", "torch"), [("cpu", "2.13.0+cpu"), ("cuda", "2.13.0")])
+def test_transformers_gets_the_torch_of_its_backend(index, backend, torch):
+    index.add_wheel("transformers", "4.99.0")
+    index.add_wheel("accelerate", "1.16.0")
+    index.add_wheel("bitsandbytes", "0.50.2")
+    choice = choose_engine(EngineSpec(name="transformers", version="4.99.0"), backend)
+
+    ensure_installed(choice, lambda message: None)
+
+    assert choice.ready
+    installed = {path.name for path in choice.environment.site_packages.glob("t*.dist-info")}
+    assert {"transformers-4.99.0.dist-info", f"torch-{torch}.dist-info"} <= installed
 
 
 def test_a_cpu_build_of_torch_is_preferred():
