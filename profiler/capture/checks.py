@@ -29,7 +29,7 @@ def run_checks() -> list[Check]:
         machine = find_machine()
     except KvscopeError as error:
         machine = Machine()
-        gpus = [Check("GPU", "missing", str(error), "Until that is put right, no run starts.")]
+        gpus = [Check("GPU", "missing", str(error), "No run can start until that is fixed.")]
     else:
         gpus = list(_gpus(machine))
     runtimes = runtime_checks()
@@ -88,7 +88,7 @@ def _gpu(device: Device, used_bytes: int | None) -> Check:
 def _cuda_graphs(machine: Machine) -> Check:
     if machine.devices:
         return Check("CUDA graphs", "ok", "their memory can be measured")
-    detail = "a CPU has none, so a sweep's graph axis is collapsed"
+    detail = "a CPU has none, so runs that differ only in graph settings are one run"
     return Check("CUDA graphs", "warning", detail, "Run the same scenario on an NVIDIA GPU.")
 
 

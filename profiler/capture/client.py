@@ -73,7 +73,7 @@ class Load:
     timeout_s: float
     clock: Callable[[], float]
     keep_going: Callable[[], bool]
-    """Asked between readings."""
+    """Called between readings. False ends the workload."""
     _exchanges: list[dict[str, Any]] = field(default_factory=list)
     _readings: list[tuple[float, LoadReading]] = field(default_factory=list)
     _abandoned: bool = False
@@ -125,7 +125,7 @@ class Load:
                     await near_peak.wait()
 
     async def _read_gauges(self, client: httpx.AsyncClient) -> None:
-        with suppress(httpx.HTTPError, ValueError):  # a reading that is lost leaves the others
+        with suppress(httpx.HTTPError, ValueError):  # one failed reading does not end the workload
             response = await client.get(self.engine.reader.metrics_path, timeout=5)
             reading = self.engine.reader.read_load(response.raise_for_status().text)
             if not self._readings or self._readings[-1][1] != reading:

@@ -18,7 +18,7 @@ from profiler.core.errors import MachineError
 from profiler.core.machine import Device
 
 _SHARED_MEMORY = "16g"
-"""A limit, not a reservation. Docker's own 64 MB is too little for ranks to talk through."""
+"""A limit, not a reservation. Docker's default of 64 MB is too little for NCCL."""
 _INSPECT_TIMEOUT_S = 10
 
 _PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
@@ -28,7 +28,7 @@ _PASSED_ON = (
     *map(str.lower, _PROXIES),
 )
 _CACHE_VARIABLES = ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE")
-"""TGI 2.2 knows only the second, and its image sets it."""
+"""Older images read only the second, and set it themselves."""
 
 
 @dataclass
@@ -45,7 +45,7 @@ class Container(ABC):
     def command(
         self, inner: Sequence[str], env: Mapping[str, str], port: int | None = None
     ) -> tuple[str, ...]:
-        """The values of `env` travel in `client_environment`, since anyone may read a command."""
+        """The values of `env` go in `client_environment`, since any user can read a command."""
 
     @abstractmethod
     def client_environment(self, env: Mapping[str, str]) -> dict[str, str]: ...
@@ -94,7 +94,7 @@ class Docker(Container):
             options += ["--gpus", _csv("device=" + ",".join(each.uuid for each in self.devices))]
         if port:
             options += ["--publish", f"127.0.0.1:{port}:{port}"]
-        if self.scratch:  # what root wrote to the host's folder, we could not delete
+        if self.scratch:  # a volume, since we could not delete files that root wrote to the host
             options += ["--mount", f"type=volume,{_csv(f'destination={self.scratch}')}"]
         options += self._mounts()
         for name in sorted(env):
@@ -167,7 +167,7 @@ def _csv(text: str) -> str:
 
 
 def hub_variables(env: Mapping[str, str]) -> dict[str, str]:
-    """Those that let a container use the Hub as the host would, with the host's cache."""
+    """The variables that let a container use the Hub as the host would, with the host's cache."""
     default_home = Path(env.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     home = Path(env.get("HF_HOME") or default_home).expanduser().absolute()
     cache = Path(next(filter(None, map(env.get, _CACHE_VARIABLES)), home / "hub"))

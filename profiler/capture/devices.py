@@ -125,7 +125,7 @@ def visibility_env(devices: Sequence[Device]) -> dict[str, str]:
 
 
 def _query_nvml(query: Callable[[], _T]) -> _T:
-    """Ask from a thread that can be left behind, since a sick driver may never answer."""
+    """Use a thread that can be abandoned, since a hung driver may never answer."""
     answer: Future[_T] = Future()
 
     def ask() -> None:
@@ -157,7 +157,7 @@ def _explain(error: Any) -> str:
 
 
 def _means_no_driver(error: Any) -> bool:
-    """Half a driver is a fault only where there is a GPU: login nodes often have the library."""
+    """A partial driver is an error only if there is a GPU: login nodes often have the library."""
     if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
         return not Path("/dev/nvidiactl").exists()
     if error.value == pynvml.NVML_ERROR_DRIVER_NOT_LOADED:

@@ -97,7 +97,7 @@ class LocalServer:
 
 
 def find_local_server(peer: str | None, port: int, gpus: str | None) -> LocalServer:
-    """`gpus` is the user's word on the server's GPUs, and is taken wherever the address leads."""
+    """`gpus` is the --gpus option, which is trusted even if the address is not this machine's."""
     is_here = peer is not None and _is_this_machine(peer)
     command, pids = _listener(peer or "", port) if is_here else ((), set())
     if not is_here and gpus is None:
@@ -111,7 +111,7 @@ def find_local_server(peer: str | None, port: int, gpus: str | None) -> LocalSer
     if not machine.devices:
         return LocalServer(command, why_no_gpus="no GPU is visible here")
     listed = processes_on(machine.devices)
-    # A port on this machine may be a tunnel, so only a process that NVML lists settles it.
+    # A port on this machine may be a tunnel, so a GPU counts only if NVML lists the process.
     own = [each for each in machine.devices if gpus is not None or listed[each.uuid] & pids]
     if not own:
         return LocalServer(

@@ -33,7 +33,7 @@ class Image:
     runtime: str
     program: str
     folder: Path
-    """Ours, for what is kept between starts: compile caches and Apptainer's copy of the image."""
+    """Holds what is kept between starts: compile caches and Apptainer's copy of the image."""
     entry_point_folder: str | None = None
     """Where to run the image's own entry point. With None, the command replaces it."""
 
@@ -121,7 +121,7 @@ def ensure_pulled(image: Image, say: Callable[[str], None]) -> None:
     if failure is not None:
         raise MachineError(
             f"Cannot pull {image.name}. Check the name, the network, and that you may use "
-            f"{image.runtime} (`kvscope doctor`). It said:{failure}"
+            f"{image.runtime} (`kvscope doctor`). Its output:{failure}"
         )
 
 
@@ -144,7 +144,7 @@ def _pull(image: Image) -> str | None:
 
 
 def _failure_of(command: Sequence[str]) -> str | None:
-    """Run a command, and return its last words unless it succeeds."""
+    """Run a command, and return its last lines of output if it fails."""
     with KeptProcess(command, os.environ, _GRACE_S) as process, process.output as output:
         lines = deque(output, _QUOTED_LINES)
     if process.poll() == 0:

@@ -33,7 +33,7 @@ _GRACE = timedelta(days=1)
 
 @dataclass(frozen=True)
 class UvInstallContext:
-    """The sole right to change one environment, and the means to."""
+    """The `InstallContext` of an install that holds the environment's lock."""
 
     environment: Environment
     progress: Progress
@@ -74,11 +74,10 @@ class UvInstallContext:
         return self.start(command, variables).wait() == 0
 
     def failure(self, cause: str, next_step: str, commands: int = 1) -> MachineError:
-        """Return the error, with the last words of the last `commands`, which ran together."""
         lines = self.environment.log.read_text(errors="replace").splitlines()
         starts = [n for n, line in enumerate(lines) if "] $ " in line[:25]][-commands:]
-        said = [lines[n] for n in range(min(starts, default=0), len(lines)) if n not in starts]
-        quoted = "".join(f"\n  {line[:300]}" for line in said[-_QUOTED_LOG_LINES:])
+        output = [lines[n] for n in range(min(starts, default=0), len(lines)) if n not in starts]
+        quoted = "".join(f"\n  {line[:300]}" for line in output[-_QUOTED_LOG_LINES:])
         return MachineError(f"{cause}. {next_step}{quoted}")
 
     def release_date(self, package: str) -> datetime | None:
@@ -126,7 +125,7 @@ class UvInstallContext:
             self.install(*arguments)
             return
         dated = ("--exclude-newer", f"{released + _GRACE:%Y-%m-%dT%H:%M:%SZ}", *arguments)
-        # Only a failure to resolve gives the date up. A failed download must not change what
+        # The date is dropped only if resolving fails. A failed download must not change what
         # ends up in the environment.
         if self.try_install("--dry-run", *dated) or not self.try_install("--dry-run", *arguments):
             self.install(*dated)

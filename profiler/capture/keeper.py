@@ -1,4 +1,4 @@
-"""The process between kvscope and a server, which sees that nothing of the server outlives either.
+"""The keeper: a process between kvscope and a server, which stops the server when kvscope ends.
 
 It runs as a script and imports nothing of ours. Its standard input is a socket to kvscope. One JSON
 request arrives on it, and `started PID` or `failed REASON`, then `exited STATUS`, go back. Closing
@@ -7,7 +7,7 @@ the socket stops the server. The keeper's standard error becomes the server's ou
 A Docker container belongs to the daemon and outlives its client, so the request may hold a command
 that removes it. That runs last, however the server ended, and `left REASON` says that it failed.
 
-It signals only children that it has not reaped, whose ids cannot have passed to a stranger.
+It signals only children that it has not reaped, whose ids cannot have been reused.
 """
 
 import ctypes

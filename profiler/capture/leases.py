@@ -21,7 +21,7 @@ class Lease:
 
 
 class GpuPool:
-    """For one thread."""
+    """Not thread-safe."""
 
     def __init__(self, devices: Sequence[Device]) -> None:
         self._devices = devices
@@ -30,7 +30,7 @@ class GpuPool:
     def acquire(self, like: Sequence[Device]) -> Lease | None:
         """GPUs of the same kinds as `like`, or None if the run has to wait.
 
-        A card that someone else uses is lent only if there are too few others.
+        A GPU that another process uses is leased only if there are too few idle ones.
         """
         kinds = [each.name for each in like]
         matching = [each for each in self._devices if each.name in kinds]
@@ -70,7 +70,7 @@ class GpuPool:
 
 
 def _lock(device: Device) -> int | None:
-    """None if another kvscope has the card. Where no lock can be had, nothing is held."""
+    """None if another kvscope has the GPU. If locking is impossible, the file is unlocked."""
     path = Path(tempfile.gettempdir(), f"kvscope-{device.uuid.replace('/', '-')}.lock")
     with suppress(OSError):  # the file may be another user's, which can still be locked
         os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o644))

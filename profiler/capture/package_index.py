@@ -108,7 +108,7 @@ def _pip_sources() -> Sources:
     def locations(name: str) -> tuple[str, ...]:
         return tuple(map(_absolute, setting(name).split()))
 
-    # pip passes over a local index or folder that is not there; uv would stop.
+    # pip skips a local index or folder that is not there; uv would stop.
     return Sources(
         next(iter(locations("index-url")), None),
         tuple(filter(_may_exist, locations("extra-index-url"))),
@@ -248,7 +248,7 @@ def find_release(package: str, version: str, sources: Sources) -> list[ReleaseFi
 
 
 def download(file: ReleaseFile, target: Path, sources: Sources) -> None:
-    """Put the file at `target` only once it is whole."""
+    """Put the file at `target` only once it is complete."""
     draft = target.with_name(f"{target.name}.part")
     if path := local_path(file.url):
         shutil.copyfile(path, draft)
@@ -318,7 +318,7 @@ def _get(url: str, index: str, sources: Sources) -> Iterator[httpx.Response]:
 
 
 def _credentials(url: httpx.URL, index: httpx.URL) -> httpx.Auth | None:
-    """An index's password also opens its files, but goes to no other server."""
+    """An index's password is also used for its files, but is sent to no other server."""
     if index.userinfo and (url.scheme, url.netloc) == (index.scheme, index.netloc):
         return httpx.BasicAuth(index.username, index.password)
     try:

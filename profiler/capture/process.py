@@ -125,7 +125,7 @@ class KeptProcess:
     def _start_keeper(self, locks: Sequence[int]) -> None:
         self._channel, keepers_end = socket.socketpair()
         try:
-            # The server's environment travels in the request, so it cannot disturb the keeper.
+            # The server's environment is sent in the request, so it cannot disturb the keeper.
             self._keeper = subprocess.Popen(
                 [sys.executable, "-I", "-S", keeper.__file__],
                 stdin=keepers_end.fileno(),
@@ -189,7 +189,7 @@ class KeptProcess:
 
 
 def _kill_descendants(server: psutil.Process) -> None:
-    """Without the keeper, the server's orphans can no longer be told from strangers."""
+    """Without the keeper, the server's orphans can no longer be told from other processes."""
     with suppress(psutil.Error):
         for process in [server, *server.children(recursive=True)]:
             with suppress(psutil.Error):

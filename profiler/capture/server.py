@@ -162,7 +162,7 @@ class Server:
         self._cleanup.close()
 
     def root_pid(self) -> int | None:
-        """The process that all the server's descend from; None while it cannot be found."""
+        """The ancestor of all the server's processes; None while it cannot be found."""
         if self._container is None:
             return self.process.keeper_pid
         return self._container.root_pid(self.process.keeper_pid, self._address_args)
@@ -174,7 +174,7 @@ class Server:
             if self.is_healthy():
                 if self._owns_port():
                     return None
-                time.sleep(1)  # a stranger took the port, and ours is about to fail
+                time.sleep(1)  # another server took the port, and ours is about to fail
             if time.monotonic() > deadline:
                 return Ending.TIMED_OUT
             tick()
@@ -192,7 +192,7 @@ class Server:
     def _owns_port(self) -> bool:
         if self.process.listens_on(self._port) is not False:
             return True
-        # A command may start the engine outside our tree, in a container; its log still tells.
+        # The engine may run in a container, outside our tree. Its log shows if it is ready.
         if self._reader.phase is not Phase.IDLE:
             return False
         if self._container is None:  # uvicorn says that it is ready, and only then tries to bind

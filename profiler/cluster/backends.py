@@ -1,4 +1,4 @@
-"""What the commands need from a scheduler, and the wait that is the same for all."""
+"""What the commands need from a scheduler, and waiting for its jobs."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from profiler.scenario import Scenario
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 15.0
 _MOST_FAILED_QUERIES = 8
-"""A busy controller misses some questions, and that is no reason to stop waiting."""
+"""In a row. A busy scheduler drops some queries, which should not end the wait."""
 
 
 class Draft(Protocol):

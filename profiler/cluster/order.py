@@ -1,4 +1,7 @@
-"""What a job's tasks are to measure. It is data, so no text of a scenario meets a shell."""
+"""The order: the runs that a submission's tasks measure.
+
+It is sent as JSON, so no text from a scenario is interpreted by a shell.
+"""
 
 import json
 import os
@@ -119,7 +122,7 @@ def _without_secrets(spec: RunSpec) -> RunSpec:
 
 
 def _check_flags(spec: RunSpec, has_gpus: bool) -> None:
-    """A typo should not wait in the queue."""
+    """Refuse a wrong setting now, before the job has waited in the queue."""
     card = Device(uuid="", name="", visible_as="0")
     machine = Machine(devices=(card,) * spec.settings.device_count * has_gpus)
     engine = get_engine(spec.engine.name)

@@ -145,6 +145,6 @@ def call(
     except subprocess.TimeoutExpired as error:
         raise MachineError(f"{command[0]} gave no answer in {_TIMEOUT_S} s. Try again.") from error
     if done.returncode:
-        said = " ".join(done.stderr.decode(errors="replace").split())[-600:].rstrip(".")
-        raise MachineError(f"{command[0]} failed: {said}. {next_step}")
+        output = " ".join(done.stderr.decode(errors="replace").split())[-600:].rstrip(".")
+        raise MachineError(f"{command[0]} failed: {output}. {next_step}")
     return (done.stdout or b"").decode(errors="replace")

@@ -28,7 +28,7 @@ _IDLE_S = 0.05
 """Long enough for a few samples of the server at rest."""
 _PORT_TRIES = 3
 _EXIT_WAIT_S = 5
-"""How long a server that broke under load gets to print its reason and exit."""
+"""How long a server that failed under load gets to print its reason and exit."""
 
 
 class Progress:
@@ -41,7 +41,7 @@ class Progress:
         """`position` counts from 1."""
 
     def engine_launched(self) -> None:
-        """Now is the time for slow preparations: the engine will keep us waiting anyway."""
+        """Called while the engine starts, when slow preparations cost no time."""
 
     def run_advanced(self, run: PlannedRun, phase: Phase, used_bytes: int | None) -> None:
         """Called many times a second."""
@@ -63,7 +63,7 @@ class Supervision:
     progress: Progress
     stop: threading.Event
     locks: Sequence[int] = ()
-    """On the run's cards."""
+    """The locks on the run's GPUs."""
 
     def check(self) -> None:
         if self.stop.is_set():
@@ -169,7 +169,7 @@ class _Start:
         self.had_port_conflict |= server.log.port_was_taken and not was_ready
         if self.had_port_conflict:
             ending, load = Ending.DIED, None
-            self._problems["port"] = "Another server took its port, three times over."
+            self._problems["port"] = "Another server took its port on each of three tries."
             for name in run.engine.reader.documents:
                 (self._folder.path / name).unlink(missing_ok=True)
         return {

@@ -94,7 +94,7 @@ def plan_sweep(
 def _unused_gpu_notes(machine: Machine, runs: Iterable[PlannedRun]) -> Iterator[str]:
     used = {device.name for run in runs for device in run.machine.devices}
     if unused := sorted({device.name for device in machine.devices} - used):
-        yield f"A sweep keeps to the first GPU's kind; --gpus can choose the {' or '.join(unused)}."
+        yield f"Only GPUs like the first are used; --gpus can choose the {' or '.join(unused)}."
 
 
 def _must_exist(scenario: Scenario, model: str) -> bool:

@@ -43,7 +43,7 @@ class PlannedRun:
     """Why it cannot be started here."""
     calibration: Calibration | None
     needs_own_cache: bool = False
-    """Other runs may compile at the same time, so its cards get a compile cache of their own."""
+    """Other runs may compile at the same time, so its GPUs get their own compile cache."""
 
     @property
     def engine(self) -> Engine:
@@ -72,7 +72,7 @@ class PlannedRun:
             "gpus": [device.name for device in self.machine.devices],
             "local_config": self.config if self.spec.model_path else None,
         }
-        if image := self.spec.engine.image:  # a file's name, like a model's, is free of its place
+        if image := self.spec.engine.image:  # moving a .sif file must not change the id
             definition["image"] = Path(image).name if image.startswith("/") else image
         return hashlib.sha256(json.dumps(definition, sort_keys=True).encode()).hexdigest()[:12]
 
@@ -114,7 +114,7 @@ class PlannedRun:
         return env | self._own_caches(cache_root() / "compiled", env)
 
     def _own_caches(self, root: Path, env: Mapping[str, str]) -> dict[str, str]:
-        """Where the user has placed a cache, the cards' own is inside that."""
+        """If the user has set a cache folder, the GPUs' own cache is a folder inside it."""
         if not (self.needs_own_cache and self.machine.devices):
             return {}
         card = self.machine.devices[0].uuid

@@ -50,7 +50,7 @@ def run_sweep(
         ensure_installable(choice)
     if any(is_done) and any(run.choice.version is None for run in plan.runs):
         progress.message(
-            "The engine's version cannot be told before it starts. If it has changed since the "
+            "The engine's version is unknown until it starts. If it has changed since the "
             "finished runs, give engine.version or --force."
         )
     results.create()
@@ -70,6 +70,8 @@ def finished_record(results: ResultsFolder, run: PlannedRun) -> Record | None:
 
 @dataclass(frozen=True)
 class _PointRunner:
+    """Gets the records of one point of a sweep: from the results folder, or by measuring."""
+
     plan: Plan
     position: int
     results: ResultsFolder
@@ -101,7 +103,7 @@ class _PointRunner:
         self.supervision.check()
         with self.results.claim(run.id) as draft:
             if draft is None:
-                progress.message(f"Run {run.id} is left to the other kvscope that is measuring it.")
+                progress.message(f"Skipping run {run.id}: another kvscope is measuring it.")
                 return None
             earlier = finished_record(self.results, run)
             if earlier is not None and not self.force:
@@ -113,7 +115,9 @@ class _PointRunner:
                     draft.write_record(record)
                     self.results.publish(draft)
                 else:
-                    progress.message(f"The earlier result stays. This try is in {draft.path}")
+                    progress.message(
+                        f"Keeping the earlier result. The failed attempt is in {draft.path}"
+                    )
         progress.run_finished(record, was_measured_now=earlier is None or self.force)
         return record
 
@@ -205,7 +209,7 @@ class _Sweep:
             self._records[index] = result
 
     def _start_what_fits(self) -> None:
-        # The widest first: narrow runs fill the gaps, and would never leave one wide enough.
+        # Runs with more GPUs go first. Small runs would never leave enough GPUs free at once.
         for _, queue in sorted(self._waiting.items(), reverse=True):
             while queue and len(self._running) < self.width:
                 run = self.plan.runs[queue[0]]

@@ -50,7 +50,7 @@ class Recorder:
         self._add(now, sample)
 
     def store_latest(self) -> None:
-        """Store the latest reading, if it was passed over for being no change."""
+        """Store the latest reading, if it was skipped because nothing had changed."""
         if self._stored is not None and self._stored_at < self._latest_at:
             self._store(self._latest_at, self._stored)
 

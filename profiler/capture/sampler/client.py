@@ -31,7 +31,7 @@ _GPU_DRIFT_BYTES = 32 * MIB
 class Sampler:
     """Samples the devices, or with none the server's host memory, into a file at 100 Hz.
 
-    Nothing that goes wrong with sampling is raised; it is told in the summary. Stored times are
+    Nothing that goes wrong with sampling is raised; it is reported in the summary. Stored times are
     time.monotonic() less `origin`. NVML can take many seconds to start where GPUs are not kept in
     persistence mode, and after `start_timeout_s` the run goes on without a baseline.
     """

@@ -1,4 +1,4 @@
-"""Reads one GPU's memory through whichever of NVML's two interfaces the driver offers."""
+"""GPU memory through NVML: its use at every tick, and each GPU's processes once a second."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,7 +20,10 @@ _UNSUPPORTED = "NVML does not report this device's memory, as is usual where mem
 
 
 class MemoryGauge:
-    """It keeps to the version that first answers, since v1's `used` includes reserved memory."""
+    """Reads one GPU's memory through version 2 of NVML's interface, or else version 1.
+
+    It keeps to the version that first answers, since v1's `used` includes reserved memory.
+    """
 
     def __init__(self) -> None:
         self.version: int | None = None
@@ -56,6 +59,12 @@ class MemoryGauge:
 
 
 class _GpuProcesses:
+    """Tells the server's processes on a GPU from other processes, as far as NVML allows.
+
+    In a container NVML may give the host's process ids, or none. So a new id counts as another
+    process only once NVML has listed one of the server's processes on that GPU.
+    """
+
     def __init__(self) -> None:
         self.at_baseline = 0
         self._server_listed = False

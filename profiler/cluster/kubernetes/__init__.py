@@ -234,4 +234,4 @@ def _unpack(archive: IO[bytes], folder: Path) -> None:
                     (folder / parts[0]).mkdir(exist_ok=True)
                     folder.joinpath(*parts).write_bytes(content.read())
     except tarfile.TarError as error:
-        raise MachineError(f"The copy of the results broke off ({error}). Try again.") from error
+        raise MachineError(f"Copying the results was interrupted ({error}). Try again.") from error

@@ -232,7 +232,7 @@ def bootstrap_files() -> dict[str, str]:
 
 
 def packed_package() -> bytes:
-    """The same bytes each time. Compressed as a whole, it is a third smaller than a wheel."""
+    """kvscope's code, as reproducible bytes. One xz stream is a third smaller than a wheel."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for path in sorted(_PACKAGE.rglob("*")):

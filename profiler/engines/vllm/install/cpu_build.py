@@ -122,7 +122,7 @@ def _build_kernels(context: InstallContext, source: Path) -> None:
 
 
 def _write_lean_torch_header(scratch: Path) -> Path:
-    """Stand in for <torch/all.h>: the kernels use tensors, not torch's layers and optimizers."""
+    """Replace <torch/all.h>: the kernels use tensors, not torch's layers and optimizers."""
     header = scratch / "include" / "torch" / "all.h"
     header.parent.mkdir(parents=True, exist_ok=True)
     header.write_text("#include <torch/types.h>\n")
