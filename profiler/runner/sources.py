@@ -9,6 +9,7 @@ from profiler.analysis.compare.pairing import release_order
 from profiler.core.errors import InputError
 from profiler.core.json_lines import read_json_lines
 from profiler.core.record import Record
+from profiler.core.text import decode_text
 from profiler.core.value_types import Release, parse_as
 from profiler.records.infer import Overrides
 from profiler.records.measurement_file import read_measurements, start_of_measurement
@@ -92,7 +93,7 @@ def _json_head(source: Path) -> str:
     if not source.is_file():
         return ""
     with source.open("rb") as file:
-        head = file.read(_HEAD_BYTES).decode("ascii", "ignore").replace("\0", "")
+        head = decode_text(file.read(_HEAD_BYTES))[0]
     return head if _OPENS_JSON.match(head) else ""
 
 

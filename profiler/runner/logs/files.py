@@ -19,8 +19,8 @@ from profiler.store import is_stored_file
 
 STDIN = Path("-")
 _BLOCK_BYTES = MIB
-# After logrotate's copytruncate, a log opens with NUL bytes in place of what was moved away.
-_ROTATION_GAP = re.compile(rb"\A\0{2,}")
+_BINARY_OPENING = re.compile(rb"\A(?:\0{2,}|[\1\2]\0\0\0....)", re.DOTALL)
+"""Not text: the gap that logrotate's copytruncate leaves, or the frame header of Docker's API."""
 _GZIP_MAGIC = b"\x1f\x8b"
 _OTHER_ARCHIVES = (b"PK\x03\x04", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 _NOT_LOGS = (".safetensors", ".bin", ".pt", ".gguf", ".parquet", ".py", ".pyc", ".png", ".so")
@@ -54,7 +54,7 @@ class LogFile:
         if first.startswith(_OTHER_ARCHIVES):
             raise InputError(f"{self.name} is an archive, and only gzip is read. Unpack it first.")
         # JSON's rule needs no valid bytes but the first few, so it suits a damaged stream.
-        encoding = json.detect_encoding(_ROTATION_GAP.sub(b"", first))
+        encoding = json.detect_encoding(_BINARY_OPENING.sub(b"", first))
         decoder = io.IncrementalNewlineDecoder(
             codecs.getincrementaldecoder(encoding)(errors="replace"), translate=True
         )

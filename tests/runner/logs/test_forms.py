@@ -31,6 +31,10 @@ FORMS = {
     "utf-16 with no mark": encoded("utf-16-le"),
     "tail of powershell": lambda lines: b"\0" + encoded("utf-16-le", "\r\n")(lines),
     "rotated": lambda lines: bytes(4097) + text_of(lines).encode(),
+    "docker's api": lambda lines: b"".join(
+        b"\1\0\0\0" + len(line).to_bytes(4) + line
+        for line in text_of(lines).encode().splitlines(True)
+    ),
     "cut inside a character": lambda lines: f"{text_of(lines)}█".encode()[:-1],
     "gzip": lambda lines: gzip.compress(text_of(lines).encode()),
     "no last newline": lambda lines: "\n".join(lines).encode(),
