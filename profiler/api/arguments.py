@@ -14,11 +14,6 @@ def ignore(*_: object) -> None:
     """The default for a callback."""
 
 
-def engines_with_logs() -> tuple[str, ...]:
-    """The engines that `import`, `attach` and `compare` can read."""
-    return ("vllm", "tgi")
-
-
 def optional_path(path: str | Path | None) -> Path | None:
     return Path(path).expanduser() if path else None
 

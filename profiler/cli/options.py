@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from profiler.api.arguments import engines_with_logs
 from profiler.core.errors import InputError
 
 
@@ -66,13 +65,12 @@ KvQuote = Annotated[
 ]
 
 # For import, attach and compare, where a log or a server may not show everything.
-_EngineName: TypeAlias = Literal[engines_with_logs()]  # type: ignore[valid-type]
 ModelOverride = Annotated[
     str | None,
     Option("--model", metavar="MODEL", help="The model: a Hub id, a folder or a config file."),
 ]
 EngineOverride = Annotated[
-    _EngineName | None, Option(case_sensitive=False, help="The engine, if it is not detected.")
+    str | None, Option(metavar="NAME", help="The engine, such as vllm, if it is not detected.")
 ]
 VersionOverride = Annotated[
     str | None, Option(metavar="VERSION", help="The engine's version, if it does not report it.")

@@ -1,21 +1,28 @@
 """The input of a prediction: a model, a GPU, an engine and its settings."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, ValidationError, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from profiler.core.errors import InputError, did_you_mean
 from profiler.core.settings import NestedSettings, Settings
 from profiler.core.spec import Workload
 from profiler.core.value_types import (
     DEFAULT_ENGINE,
-    EngineName,
     Release,
     Size,
     StrictData,
     Text,
     as_list,
+    choose,
     describe_errors,
     one_of,
 )
@@ -43,7 +50,7 @@ class Request(StrictData):
     model: Text
     gpu: _Word
     gpu_total_bytes: Size | None = None
-    engine: EngineName = DEFAULT_ENGINE
+    engine: str = DEFAULT_ENGINE
     engine_version: Release | None = None
     settings: NestedSettings = Field(default_factory=Settings)
     env: Annotated[dict[str, str], BeforeValidator(_variables)] = Field(default_factory=dict)
@@ -60,6 +67,11 @@ class Request(StrictData):
             )
         return {key: value for key, value in given.items() if value is not None or key not in _KEYS}
 
+    @field_validator("engine", mode="before")
+    @classmethod
+    def _read_engine(cls, given: object, info: ValidationInfo) -> object:
+        return choose(given, info.context) if info.context else given
+
     @property
     def on_cpu(self) -> bool:
         return self.gpu.lower() == CPU
@@ -72,10 +84,10 @@ class Request(StrictData):
 _KEYS = frozenset(Request.model_fields)
 
 
-def parse_request(data: object) -> Request:
-    """Raises InputError, naming each field that is wrong."""
+def parse_request(data: object, engines: Collection[str]) -> Request:
+    """Raises InputError, naming each field that is wrong. `engines` are the registry's names."""
     try:
-        return Request.model_validate(data)
+        return Request.model_validate(data, context=engines)
     except ValidationError as error:
         items = data.items() if isinstance(data, Mapping) else ()
         given = [key for key, value in items if value is not None or key not in _KEYS]

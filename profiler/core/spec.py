@@ -15,7 +15,6 @@ from profiler.core.settings import NestedSettings, Settings
 from profiler.core.value_types import (
     DEFAULT_ENGINE,
     Count,
-    EngineName,
     Release,
     Seconds,
     StrictData,
@@ -28,7 +27,7 @@ ContainerRuntime = Annotated[str, one_of("docker", "apptainer")]
 
 
 class EngineSpec(StrictData):
-    name: EngineName = DEFAULT_ENGINE
+    name: str = DEFAULT_ENGINE
     version: Release | None = Field(None, description="Installed on demand if it is not at hand.")
     command: tuple[str, ...] | None = Field(
         None,

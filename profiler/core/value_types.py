@@ -20,8 +20,8 @@ from pydantic_core import ErrorDetails
 from profiler.core import units
 from profiler.core.errors import did_you_mean, sentence
 
-ENGINE_TITLES = {"vllm": "vLLM", "tgi": "TGI", "transformers": "Transformers"}
 DEFAULT_ENGINE = "vllm"
+"""Part of the file formats: a scenario or a request that names no engine means this one."""
 WORD_SCHEMA: dict[str, Any] = {"type": ["string", "number", "boolean"]}
 """In a scenario, any of these is taken as the text that was typed."""
 
@@ -90,22 +90,24 @@ def typed_or_text(json_type: str, pattern: str, **limits: int) -> dict[str, Any]
     return {"anyOf": [{"type": json_type, **limits}, {"type": "string", "pattern": pattern}]}
 
 
-def one_of(*names: str, aliases: Mapping[str, str] | None = None) -> GetPydanticSchema:
-    """An annotation: one of `names` or `aliases`, in any case and with dashes for underscores."""
+def choose(value: object, names: Collection[str], aliases: Mapping[str, str] | None = None) -> str:
+    """Read one of `names` or `aliases`, in any case and with dashes for underscores."""
     known = {name.lower(): name for name in names} | dict(aliases or {})
+    word = str(value).strip().lower().replace("-", "_")
+    if word not in known:
+        hint = did_you_mean(word.upper() if all(map(str.isupper, names)) else word, names)
+        raise ValueError(f"{str(value)[:60]!r} is not a valid value. {hint}")
+    return known[word]
 
-    def parse(value: object) -> str:
-        word = str(value).strip().lower().replace("-", "_")
-        if word not in known:
-            hint = did_you_mean(word.upper() if names[0].isupper() else word, names)
-            raise ValueError(f"{str(value)[:60]!r} is not a valid value. {hint}")
-        return known[word]
 
+def one_of(*names: str, aliases: Mapping[str, str] | None = None) -> GetPydanticSchema:
+    """An annotation for what `choose` reads."""
+    known = [*map(str.lower, names), *(aliases or ())]
     # Editors complete from the enum; the pattern lets the other spellings pass.
     forms: list[object] = [{"enum": list(names)}, {"type": "string", "pattern": _any_case(known)}]
     if "false" in known:  # what `off` is to a YAML 1.1 reader
         forms.append({"const": False})
-    return read_with(parse, {"anyOf": forms})
+    return read_with(lambda value: choose(value, names, aliases), {"anyOf": forms})
 
 
 def as_list(value: object) -> list[Any] | tuple[Any, ...]:
@@ -170,4 +172,3 @@ Switch = Annotated[bool, read_with(units.parse_bool, _SWITCH_SCHEMA)]
 Release = Annotated[str, read_with(_release, typed_or_text("number", r"^v?[0-9]"))]
 Text = Annotated[str, read_with(_text, WORD_SCHEMA | {"minLength": 1})]
 LowercaseText = Annotated[Text, AfterValidator(str.lower)]
-EngineName = Annotated[str, one_of(*ENGINE_TITLES)]

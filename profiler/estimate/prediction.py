@@ -19,7 +19,7 @@ from profiler.core.settings import SETTING_NAMES, Settings, canonical_name
 from profiler.core.spec import RunSpec
 from profiler.core.value_types import DEFAULT_ENGINE
 from profiler.engines.base.model import Estimate
-from profiler.engines.registry import get_engine
+from profiler.engines.registry import ENGINES, get_engine
 from profiler.estimate.calibration_file import shipped_calibration
 from profiler.estimate.rules import baselines_of
 from profiler.hardware import Gpu, find_gpu
@@ -95,7 +95,7 @@ def _modified_ns(model: str) -> int | None:
 def read_request(data: object) -> Request:
     """An argument of the default engine that is not one of our settings is taken as its flag."""
     if not isinstance(data, dict) or not isinstance(data.get("settings"), dict):
-        return parse_request(data)
+        return parse_request(data, ENGINES)
     settings, flags = {}, []
     for key, value in data["settings"].items():
         name = canonical_name(str(key))
@@ -106,7 +106,7 @@ def read_request(data: object) -> Request:
             flags += (
                 [] if value is True else [value if isinstance(value, str) else json.dumps(value)]
             )
-    request = parse_request(data | {"settings": settings})
+    request = parse_request(data | {"settings": settings}, ENGINES)
     return request.replace(extra_args=(*request.extra_args, *flags))
 
 

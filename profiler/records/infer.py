@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 from profiler.architecture import Config, load_config, read_architecture
 from profiler.architecture.config import cached_snapshot, shipped_config, shipped_models
@@ -15,7 +15,7 @@ from profiler.core.readings import Deployment, Readings
 from profiler.core.request import CPU, Request
 from profiler.core.settings import Settings
 from profiler.core.units import GIB
-from profiler.core.value_types import Release, one_of, parse_as
+from profiler.core.value_types import Release, choose, parse_as
 from profiler.engines.base.log_parser import RuleBasedReader
 from profiler.engines.registry import all_engines
 from profiler.estimate import load_calibration
@@ -53,7 +53,7 @@ class Overrides:
     ) -> "Overrides":
         """Validate the options, and load the files that they name. Raises InputError."""
         try:
-            engine = engine and parse_as(Annotated[str, one_of(*_readable_engines())], engine)
+            engine = engine and choose(engine, _readable_engines())
             version = engine_version and parse_as(Release, engine_version)
             given = Settings.parse(settings or {})
         except ValueError as error:

@@ -28,10 +28,19 @@ from pydantic_core import InitErrorDetails, PydanticCustomError
 from typing_extensions import TypeAliasType
 
 from profiler.core.search import Search, Searchable
-from profiler.core.settings import ALIASES, SETTING_NAMES, Settings, canonical_name
+from profiler.core.settings import ALIASES, SETTING_NAMES, Settings
 from profiler.core.spec import CompileCacheChoice, EngineSpec, Timeouts, Workload
 from profiler.core.thresholds import FIGURE_SPELLINGS, parse_thresholds
-from profiler.core.value_types import WORD_SCHEMA, Count, EngineName, StrictData, Switch, as_list
+from profiler.core.value_types import (
+    DEFAULT_ENGINE,
+    WORD_SCHEMA,
+    Count,
+    StrictData,
+    Switch,
+    as_list,
+    one_of,
+)
+from profiler.engines.registry import ENGINES, all_engines, get_engine
 from profiler.scenario.cluster_options import Kubernetes, Slurm
 from profiler.scenario.yaml_file import shorten
 
@@ -167,7 +176,12 @@ def _split(text: str) -> list[str]:
         raise _error(f"cannot split it into words: {str(error).lower()}.") from None
 
 
+_EngineName = Annotated[str, one_of(*ENGINES)]
+
+
 class Engine(EngineSpec):
+    name: _EngineName = DEFAULT_ENGINE
+
     @field_validator("command", mode="wrap", json_schema_input_type=str | list[str])
     @classmethod
     def _read_command(
@@ -185,8 +199,9 @@ class Engine(EngineSpec):
     @field_validator("image")
     @classmethod
     def _read_image(cls, image: str, info: ValidationInfo) -> str:
-        if info.data.get("name") == "transformers":
-            raise _error("only vllm and tgi run in a container. Remove it.")
+        if get_engine(info.data.get("name", DEFAULT_ENGINE)).installer.image_layout is None:
+            able = " and ".join(each.name for each in all_engines() if each.installer.image_layout)
+            raise _error(f"only {able} run in a container. Remove it.")
         if image.endswith(".sif") and "://" not in image:
             return str(_beside(info, image))
         if not _IMAGE_NAME.fullmatch(image):
@@ -218,7 +233,10 @@ def _variable_value(value: object) -> object:
     return value
 
 
-def _extra_args(given: object, handler: Callable[[object], tuple[str, ...]]) -> tuple[str, ...]:
+def _extra_args(
+    given: object, handler: Callable[[object], tuple[str, ...]], info: ValidationInfo
+) -> tuple[str, ...]:
+    engine = get_engine(info.data["engine"].name if "engine" in info.data else DEFAULT_ENGINE)
     arguments: list[str] = []
     errors: list[tuple[str | int, PydanticCustomError]] = []
     for index, text in enumerate(handler(as_list(given))):
@@ -229,7 +247,9 @@ def _extra_args(given: object, handler: Callable[[object], tuple[str, ...]]) -> 
             continue
         if words and not arguments and not words[0].startswith("-"):
             errors.append((index, _error("must start with a flag, as in `--seed 1`.")))
-        errors += [(index, _error(each)) for each in map(_objection_to_flag, words) if each]
+        errors += [
+            (index, _error(each)) for each in map(engine.why_not_an_extra_arg, words) if each
+        ]
         arguments += words
     _raise_all(errors)
     return tuple(arguments)
@@ -243,38 +263,6 @@ def _words_of_item(text: str) -> list[str]:
     if flag_and_value[2].startswith(("{", "[")):  # splitting JSON would strip its quotes
         return list(flag_and_value.groups())
     return _split(text)
-
-
-_LOOPBACK = "kvscope serves plain HTTP on a free loopback port"
-_OWNED_FLAGS = {
-    "host": _LOOPBACK,
-    "port": _LOOPBACK,
-    "uds": _LOOPBACK,
-    "model": "the scenario's `model` names the model",
-    "served_model_name": "kvscope names the model for its own requests",
-    "worker_extension_cls": "kvscope loads its memory probe that way",
-    "config": "its contents would be missing from the record; move them into this file",
-}
-_OTHER_SPELLINGS = {"q": "quantization", "cuda_graph_sizes": "cudagraph_capture_sizes"}
-
-
-def _objection_to_flag(word: str) -> str | None:
-    """Why this word may not stand in `extra_args`, if it is one of vLLM's flags."""
-    match = re.match(r"--?[A-Za-z][\w-]*", word)
-    if not match:
-        return None
-    flag = match[0]
-    name = canonical_name(flag).removeprefix("no_")
-    name = _OTHER_SPELLINGS.get(name, name)
-    if flag.startswith("--") and name not in SETTING_NAMES and name not in _OWNED_FLAGS:
-        # vLLM takes any unambiguous start of a flag, such as --tensor-parallel.
-        longer = [known for known in (*SETTING_NAMES, *_OWNED_FLAGS) if known.startswith(name)]
-        name = longer[0] if len(longer) == 1 else name
-    if name in SETTING_NAMES:
-        return f"{flag} is a setting. Write it under `settings` or `sweep`, as `{name}`."
-    if reason := _LOOPBACK if name.startswith("ssl_") else _OWNED_FLAGS.get(name):
-        return f"{flag} is not allowed: {reason}."
-    return None
 
 
 def _thresholds(given: dict[str, str]) -> dict[str, str]:
@@ -311,7 +299,8 @@ def _short_for(key: str, given: object) -> object:
 
 
 _Engine = Annotated[
-    Engine, BeforeValidator(partial(_short_for, "name"), json_schema_input_type=Engine | EngineName)
+    Engine,
+    BeforeValidator(partial(_short_for, "name"), json_schema_input_type=Engine | _EngineName),
 ]
 _Search = Annotated[
     Search,

@@ -12,6 +12,7 @@ from profiler.core.errors import InputError
 from profiler.core.evidence import Evidence
 from profiler.core.record import Record
 from profiler.core.request import Request, parse_request
+from profiler.engines.registry import ENGINES
 from profiler.store.migrations import EVIDENCE, RECORD, REQUEST, FileFormat, Json
 from profiler.store.results import RECORD_FILE, RunFolder
 
@@ -33,6 +34,10 @@ def read_record(path: Path) -> Record:
 
 def parse_record(data: object, where: Path | str) -> Record:
     record = _parse(_migrated(data, where, RECORD), where, Record)
+    if record.engine not in ENGINES:
+        raise InputError(
+            f"{where} names an unknown engine, {record.engine[:60]!r}. Upgrade kvscope."
+        )
     for figures in filter(None, (record.observed, record.predicted)):
         for name, value in figures.known().items():
             if not abs(value) < _BEYOND_ANY_FIGURE:
@@ -48,7 +53,7 @@ def read_stored_request(path: Path) -> Request:
     data = _migrated(_read_json(path), path, REQUEST)
     del data["schema_version"]
     try:
-        return parse_request(data)
+        return parse_request(data, ENGINES)
     except InputError as error:
         raise _damaged(path, str(error).rstrip(".")) from error
 

@@ -30,6 +30,7 @@ class Workspace:
 
     path: Path
     env: dict = field(default_factory=lambda: {"CUDA_VISIBLE_DEVICES": ""})
+    command: list = field(default_factory=lambda: KVSCOPE)
 
     @property
     def out(self):
@@ -45,7 +46,7 @@ class Workspace:
     def start(self, *args, **options):
         inherited = {k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"}
         return subprocess.Popen(
-            [*KVSCOPE, *map(str, args)],
+            [*self.command, *map(str, args)],
             cwd=self.path,
             env=inherited | {"PYTHONPATH": str(ROOT), "COLUMNS": "80"} | self.env,
             text=True,

@@ -79,6 +79,10 @@ class Engine(ABC):
         """Settings have the default engine's names, so any engine takes that one's flags."""
         return get_engine(DEFAULT_ENGINE).parse_command(words)
 
+    def why_not_an_extra_arg(self, word: str) -> str | None:
+        """A sentence, if the word is a flag that is a setting or that kvscope gives itself."""
+        return get_engine(DEFAULT_ENGINE).why_not_an_extra_arg(word)
+
     def has_argument(self, name: str) -> bool:
         """Whether it is known to take this argument, which need not be one of our settings."""
         return False

@@ -159,4 +159,6 @@ def with_every_setting(request: Request) -> Request:
     from_env = engine.parse_command([word for pair in variables for word in pair])
     line = engine.parse_command([request.model, *request.extra_args])
     settings = from_env.settings | request.settings.given() | line.settings
-    return parse_request(dict(request) | {"settings": settings, "extra_args": line.extra_args})
+    return parse_request(
+        dict(request) | {"settings": settings, "extra_args": line.extra_args}, [request.engine]
+    )

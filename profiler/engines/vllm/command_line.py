@@ -38,6 +38,17 @@ _OPTIMIZATION_LEVELS: dict[str, dict[str, object]] = {
 }
 _SHELL_OPERATOR = re.compile(r"\d?[|&;>]")
 _ASSIGNMENT = re.compile(r"[A-Z_][A-Z0-9_]*=")
+_LOOPBACK = "kvscope serves plain HTTP on a free loopback port"
+_OWNED_FLAGS = {
+    "host": _LOOPBACK,
+    "port": _LOOPBACK,
+    "uds": _LOOPBACK,
+    "model": "the scenario's `model` names the model",
+    "served_model_name": "kvscope names the model for its own requests",
+    "worker_extension_cls": "kvscope loads its memory probe that way",
+    "config": "its contents would be missing from the record; move them into this file",
+}
+_FORMER_NAMES = {"cuda_graph_sizes": "cudagraph_capture_sizes"}
 
 
 def serve_flags(
@@ -322,3 +333,21 @@ def _json(flag: str, text: str) -> object:
         return json.loads(text)
     except ValueError as error:
         raise InputError(f"{flag} needs a JSON object: {error}.") from error
+
+
+def why_not_an_extra_arg(word: str) -> str | None:
+    match = re.match(r"--?[A-Za-z][\w-]*", word)
+    if not match:
+        return None
+    flag = match[0]
+    name = canonical_name(flag).removeprefix("no_")
+    name = long_name(_FORMER_NAMES.get(name, name))
+    if flag.startswith("--") and name not in SETTING_NAMES and name not in _OWNED_FLAGS:
+        # vLLM takes any unambiguous start of a flag, such as --tensor-parallel.
+        longer = [known for known in (*SETTING_NAMES, *_OWNED_FLAGS) if known.startswith(name)]
+        name = longer[0] if len(longer) == 1 else name
+    if name in SETTING_NAMES:
+        return f"{flag} is a setting. Write it under `settings` or `sweep`, as `{name}`."
+    if reason := _LOOPBACK if name.startswith("ssl_") else _OWNED_FLAGS.get(name):
+        return f"{flag} is not allowed: {reason}."
+    return None

@@ -67,6 +67,11 @@ class Vllm(Engine):
 
         return parse_serve_line(words)
 
+    def why_not_an_extra_arg(self, word: str) -> str | None:
+        from profiler.engines.vllm.command_line import why_not_an_extra_arg
+
+        return why_not_an_extra_arg(word)
+
     def has_argument(self, name: str) -> bool:
         from profiler.engines.vllm.arguments import argument_named
 

@@ -41,7 +41,8 @@ class VllmModel(MemoryModel):
             line = parse_serve_line([request.model, *request.extra_args])
             settings = request.settings.given() | line.settings
             request = parse_request(
-                dict(request) | {"settings": settings, "extra_args": line.extra_args}
+                dict(request) | {"settings": settings, "extra_args": line.extra_args},
+                [request.engine],
             )
         _refuse_what_is_not_modelled(request)
         return request
