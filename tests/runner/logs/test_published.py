@@ -5,6 +5,7 @@ import json
 import pytest
 
 from profiler import api
+from tests.support.cli import ROOT
 from tests.support.shared import SHARED, needs_shared, published_rows
 
 pytestmark = [needs_shared, pytest.mark.slow]
@@ -35,7 +36,11 @@ def test_logs_from_the_wild_give_their_outcomes_and_every_failure_a_diagnosis():
         assert record.outcome in row["outcome"], row["log"]
 
 
-def test_a_real_tgi_pool_is_within_the_predicted_interval():
+def test_the_manual_states_the_error_on_the_one_real_tgi_pool():
+    """The interval was widened to hold this start, so holding it shows no accuracy."""
     (record,) = api.import_logs(SHARED / "logs" / "tgi220-llama31-8b-a10g.log", gpu="a10g")
     low, high = record.prediction.interval["kv_cache_tokens"]
     assert low < record.observed.kv_cache_tokens == 19_056 < high
+    predicted = record.predicted.kv_cache_tokens
+    stated = f"{predicted:,} ({predicted / 19_056 - 1:+.0%})"
+    assert stated in (ROOT / "docs" / "tgi.md").read_text()
