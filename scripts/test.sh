@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs kvscope with its test tools in .venv, and runs the tests. Arguments go to pytest.
-# A few tests start real vLLM; --all adds the other real starts.
+# Two tests start real vLLM. --all adds the other real starts, and the other `extended` tests.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/venv.sh

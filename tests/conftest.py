@@ -57,5 +57,6 @@ def pytest_collection_modifyitems(config, items):
         )
         if folder in MAY_INSTALL_AN_ENGINE:
             item.add_marker(pytest.mark.timeout(INSTALL_TIMEOUT_S))
-    # The real starts take longest, so they begin first.
-    items.sort(key=lambda item: item.path.parent.name != "real")
+    # The longest files begin first, so that the workers end together.
+    has_quick_tests = {item.path for item in items if not item.get_closest_marker("slow")}
+    items.sort(key=lambda item: (item.path.parent.name != "real", item.path in has_quick_tests))

@@ -73,11 +73,13 @@ def promises(row):
 
 
 @pytest.mark.parametrize("row", ["The start's release and settings", "Only its precision"])
+@pytest.mark.slow
 def test_it_promises_more_than_was_measured_in_under_5_percent_of_starts(row):
     assert promises(row)["over"] / promises(row)["asked"] < 0.05
 
 
 @pytest.mark.parametrize("row", GIVEN)
+@pytest.mark.slow
 def test_the_manual_states_how_often_it_promises_too_much(row):
     counts = promises(row)
     cells = (
@@ -100,6 +102,7 @@ questions = st.builds(
 
 @settings(max_examples=15, deadline=None)
 @given(questions)
+@pytest.mark.slow
 def test_each_option_fits_by_estimates_own_interval_and_the_cheapest_is_first(asked):
     options = make_plan(asked, INSTANCES).options
     prices = [each.offer.usd_per_hour or float("inf") for each in options]

@@ -67,6 +67,7 @@ def test_init_writes_an_example_and_never_overwrites_an_edit(kvscope, workspace)
     assert "Did you mean 'gpu-batch'" in kvscope("init", "gpu-bach", status=2).err
 
 
+@pytest.mark.slow
 def test_doctor_names_the_gpus(gpu_workspace, nvml, tmp_path):
     gpu_workspace.env |= {"PATH": str(tmp_path)}  # or it would ask this machine's Docker
     checks = json_lines(gpu_workspace.kvscope("doctor", "--json"))
@@ -109,6 +110,7 @@ def test_a_choice_is_read_in_any_case(kvscope, workspace):
 
 
 @pytest.mark.parametrize("args", [["--help"], ["schema"]])
+@pytest.mark.slow
 def test_a_closed_pipe_is_not_a_failure(args):
     reader, writer = os.pipe()
     os.close(reader)

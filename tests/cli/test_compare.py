@@ -127,6 +127,7 @@ def test_the_benchmark_formats_hold_the_new_figures_under_names_without_a_versio
     )
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_does_not_turn_a_regression_into_a_pass(workspace, sides):
     child = workspace.start("compare", *sides)
     child.stdout.close()

@@ -206,6 +206,7 @@ def test_an_unknown_compute_capability_is_not_passed_over(kvscope, workspace):
     assert "compute capability is unknown" in kvscope(*asked, "--emit", "vllm").err
 
 
+@pytest.mark.slow
 def test_the_rules_are_judged_on_memory_alone(kvscope):
     output = flat(kvscope(*EXAMPLE, "--min-tokens-per-second", "1000").out)
     assert "at $21.96/h. It holds 2." in output

@@ -34,6 +34,7 @@ def test_a_shell_that_runs_the_dry_run_submits_what_kvscope_does(kvscope, worksp
     assert [line for line in seen.split() if "--gres" in line] == ["--gres=gpu:1", "--gres=gpu:2"]
 
 
+@pytest.mark.slow
 def test_an_order_holds_the_whole_scenario(workspace):
     workspace.scenario(
         sweep={"cudagraph_capture_sizes": [[1, 2], None], "compile_cache": ["cold", "shared"]},
@@ -51,6 +52,7 @@ def test_an_order_holds_the_whole_scenario(workspace):
     assert order.batches[0].tasks == 1000
 
 
+@pytest.mark.slow
 def test_tgi_starts_through_its_images_entry_point(kvscope, workspace):
     image = "ghcr.io/huggingface/text-generation-inference:3.3.5"
     workspace.scenario(model="Qwen/Qwen3-8B", engine={"name": "tgi", "image": image})
@@ -95,6 +97,7 @@ def test_bad_input(kvscope, workspace, to, keys, message):
 
 
 @pytest.mark.parametrize(("to", "program"), [("slurm", "sbatch"), ("kubernetes", "kubectl")])
+@pytest.mark.slow
 def test_a_host_without_the_schedulers_program(kvscope, workspace, monkeypatch, to, program):
     workspace.scenario()
     monkeypatch.setenv("PATH", str(workspace.path))

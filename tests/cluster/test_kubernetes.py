@@ -13,7 +13,7 @@ from tests.support.nvml.waiting import wait_until
 from tests.support.pods import kubectl_with_exec, run_pod
 from tests.support.tools import tool
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 SUBMIT = ("submit", "scenario.yaml", "--to", "kubernetes", "--out", "out")
 
 

@@ -10,7 +10,7 @@ from tests.support.cli import Workspace, json_lines
 from tests.support.nvml import StandInNvml
 from tests.support.nvml.waiting import wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 SUBMIT = ("submit", "scenario.yaml", "--to", "slurm", "--out", "out")
 
 

@@ -16,6 +16,7 @@ def verdict(**fields):
     return predict(request), certain_failure(request, load_config(request.model))
 
 
+@pytest.mark.slow
 def test_no_published_start_that_worked_would_be_skipped():
     skipped = Counter(
         row.outcome == "ok"

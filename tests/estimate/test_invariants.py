@@ -1,11 +1,14 @@
 """What must hold for any request. The examples are derived from each test, and so never vary."""
 
+import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from profiler.engines.vllm.sizing.budget import evaluate
 from profiler.estimate import load_calibration, predict, read_request
 from tests.support.vllm_model import start_of
+
+pytestmark = pytest.mark.slow
 
 GIB = 2**30
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=80)

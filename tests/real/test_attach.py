@@ -19,7 +19,7 @@ from profiler.core.spec import EngineSpec
 from tests.support.cli import Workspace, json_lines
 from tests.support.models import LLAMA
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 KEY = "open-sesame-1234"
 FLAGS = (

@@ -7,6 +7,7 @@ from tests.support.cli import ROOT, json_lines
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.extended
 def test_gpt2_is_as_predicted_in_every_precision_beside_the_rule(workspace):
     scenario = (ROOT / "scenarios" / "gpt2-precision.yaml").read_text()
     shorter = scenario.replace("max_model_len: 256", "max_model_len: 24")

@@ -71,6 +71,7 @@ def test_the_models_own_length_ends_the_search(search):
 
 @settings(max_examples=25, deadline=None)
 @given(st.integers(0, 5000))
+@pytest.mark.slow
 def test_with_no_hint_any_limit_is_found(search, limit):
     find = {"largest": "batch_size"}
     tried, found = search(lambda n: {"outcome": "ok" if n <= limit else "oom_serving"}, find)

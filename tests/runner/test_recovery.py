@@ -24,11 +24,13 @@ def outcomes(records):
     return [record["outcome"] for record in records]
 
 
-def test_kvscope_is_killed_at_50_random_moments(gpu_workspace):
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("kills", [5, pytest.param(50, marks=pytest.mark.extended)])
+def test_kvscope_is_killed_at_random_moments(gpu_workspace, kills):
     # So many runs that the kills fall in every phase, and none after the end.
     gpu_workspace.scenario(repeats=200, workload=WORKLOAD, timeouts={"shutdown": 1})
     finished = {}
-    for seed in range(50):
+    for seed in range(kills):
         chance = random.Random(seed)
         with gpu_workspace.start(*RUN, stdout=subprocess.DEVNULL) as child:
             if seed % 10:  # else while it starts up
@@ -67,6 +69,7 @@ def test_a_server_misbehaves(gpu_workspace, fault, outcome, status):
     assert outcomes(gpu_workspace.run()) == ["ok"] * 2
 
 
+@pytest.mark.extended
 def test_a_server_floods_its_log(gpu_workspace):
     gpu_workspace.scenario(env={"STAND_IN_FAULT": "flood"})
     (record,) = gpu_workspace.run()
