@@ -9,7 +9,7 @@ from profiler.analysis.calibrate import Calibrated
 from profiler.analysis.calibrate import calibrate as fit_and_check
 from profiler.analysis.calibrate.dataset import build_dataset
 from profiler.api.arguments import OnMessage, ignore
-from profiler.core.constants import Calibration
+from profiler.core.calibration import Calibration
 from profiler.core.errors import InputError
 from profiler.core.files import write_atomically
 from profiler.core.units import counted

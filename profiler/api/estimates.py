@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from profiler import estimate as estimator
 from profiler.api.arguments import OnMessage, ignore, optional_path
 from profiler.architecture import checkpoint_bytes
-from profiler.core.constants import Calibration
+from profiler.core.calibration import Calibration
 from profiler.core.errors import InputError, KvscopeError
-from profiler.core.json_lines import read_json_lines
+from profiler.core.files import read_json_lines
 from profiler.core.prediction import Prediction
 from profiler.core.request import Request
 from profiler.core.units import GB

@@ -8,8 +8,7 @@ from typing import Any
 
 from profiler.api.arguments import OnMessage, gpu_list, ignore, optional_path, path_list
 from profiler.core.errors import InputError
-from profiler.core.record import Record
-from profiler.core.watch import Moment
+from profiler.core.record import Moment, Record
 from profiler.records.infer import Overrides
 from profiler.runner.logs import find_logs, import_log
 from profiler.store import ResultsFolder

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from profiler.capture.checks import run_checks
-from profiler.core.check import Check
 from profiler.core.errors import InputError, did_you_mean
 from profiler.core.files import write_atomically
+from profiler.core.machine import Check
 from profiler.scenario import examples, scenario_schema
 
 

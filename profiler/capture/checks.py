@@ -9,9 +9,8 @@ from pathlib import Path
 
 from profiler.capture.devices import find_machine, memory_in_use, nvml_problem
 from profiler.capture.sampler.gpu import MOST_IDLE_BYTES
-from profiler.core.check import Check
 from profiler.core.errors import KvscopeError
-from profiler.core.machine import Device, Machine
+from profiler.core.machine import Check, Device, Machine
 from profiler.core.units import format_bytes
 from profiler.engines.registry import all_engines
 

@@ -24,8 +24,7 @@ from profiler.core.units import counted, parse_seconds
 
 if TYPE_CHECKING:
     from profiler.api.importing import ImportCounts
-    from profiler.core.record import Record
-    from profiler.core.watch import Moment
+    from profiler.core.record import Moment, Record
 
 _MOST_RECORDS_SHOWN = 500
 _PROGRESS_EVERY_S = 10

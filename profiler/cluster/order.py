@@ -16,8 +16,7 @@ from profiler.architecture import Config
 from profiler.core.errors import InputError
 from profiler.core.machine import Device, Machine
 from profiler.core.redaction import REDACTED, Redactor, secrets_in
-from profiler.core.search import Search
-from profiler.core.spec import RunSpec
+from profiler.core.spec import RunSpec, Search
 from profiler.core.value_types import Data
 from profiler.core.version import VERSION
 from profiler.engines.registry import get_engine

@@ -1,5 +1,6 @@
-"""What a run was measured on, and what its sampler saw."""
+"""What a run was measured on, what its sampler saw, and what `doctor` finds on a machine."""
 
+from dataclasses import dataclass
 from typing import Literal
 
 from profiler.core.value_types import Data
@@ -67,3 +68,12 @@ class Sampling(Data):
     largest_gap_s: float | None = None
     """A peak shorter than this can be missed."""
     errors: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: Literal["ok", "warning", "missing"]
+    """`warning`: runs work, with a limit. `missing`: the default run cannot work."""
+    detail: str
+    next_step: str | None = None

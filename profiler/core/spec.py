@@ -1,4 +1,4 @@
-"""One point of a sweep, as the scenario asked for it."""
+"""One point of a sweep as the scenario asked for it, and the search for a limit."""
 
 from itertools import cycle, islice
 from pathlib import Path
@@ -15,6 +15,7 @@ from profiler.core.settings import NestedSettings, Settings
 from profiler.core.value_types import (
     DEFAULT_ENGINE,
     Count,
+    Data,
     Release,
     Seconds,
     StrictData,
@@ -24,6 +25,11 @@ from profiler.core.value_types import (
 
 CompileCacheChoice = Annotated[str, one_of("cold", "warm", "shared")]
 ContainerRuntime = Annotated[str, one_of("docker", "apptainer")]
+LIMIT = "limit"
+"""The name under which a found limit is gated like a figure."""
+Searchable = Annotated[
+    str, one_of("max_model_len", "max_num_seqs", aliases={"batch_size": "max_num_seqs"})
+]
 
 
 class EngineSpec(StrictData):
@@ -98,3 +104,27 @@ class RunSpec(StrictData):
     def model_source(self) -> str:
         """What to hand to the engine."""
         return str(self.model_path or self.model)
+
+
+class Search(StrictData):
+    largest: Searchable = Field(
+        "max_model_len", description="The setting to search: max_model_len or max_num_seqs."
+    )
+    up_to: Count | None = Field(None, description="The largest value to try.")
+    max_starts: Count = Field(20, description="The most starts for each point.")
+
+
+class SearchStep(Data):
+    """A run's part in a search. One run of each search has the conclusion."""
+
+    setting: str
+    conclusion: str | None = None
+    limit: int | None = None
+    """The largest value that worked."""
+    least_failing: int | None = None
+    is_exact: bool = False
+
+    @property
+    def doubt(self) -> int:
+        """How far above `limit` the real one may be, if the search did not close in on it."""
+        return self.least_failing - self.limit - 1 if self.limit and self.least_failing else 0

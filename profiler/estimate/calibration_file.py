@@ -9,7 +9,7 @@ from typing import Any
 
 from packaging.version import Version
 
-from profiler.core.constants import Calibration, Constant, Setup
+from profiler.core.calibration import Calibration, Constant, Setup
 from profiler.core.errors import InputError
 
 SHIPPED_PATH = Path(__file__).with_name("calibration.json")

@@ -9,7 +9,7 @@ from pathlib import Path
 from stat import S_ISDIR
 
 from profiler.architecture import Architecture, Config, load_config, read_architecture
-from profiler.core.constants import Calibration
+from profiler.core.calibration import Calibration
 from profiler.core.errors import InputError
 from profiler.core.figures import Outcome
 from profiler.core.machine import Machine

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from profiler.core.errors import InputError, sentence
-from profiler.core.text import decode_text
+from profiler.core.files import decode_text
 from profiler.core.units import GIB, format_bytes
 from profiler.hardware.gpus import Gpu, catalogue
 from profiler.hardware.offers import MOST_GPUS, Hardware, Offer, plain_name

@@ -5,16 +5,15 @@ from datetime import datetime
 from typing import Any, Literal, Required, TypedDict, Unpack
 
 from profiler.analysis.diagnose import diagnose
-from profiler.core.constants import Calibration
+from profiler.core.calibration import Calibration
 from profiler.core.figures import FIGURE_NAMES, Figures, Outcome, Phase, RankFigures
 from profiler.core.machine import Machine, Sampling
 from profiler.core.prediction import Prediction
 from profiler.core.readings import Deployment, Failure, Readings
-from profiler.core.record import PhaseMemory, Record, WorkloadResult
+from profiler.core.record import PhaseMemory, Record, Watch, WorkloadResult
 from profiler.core.spec import Workload
 from profiler.core.units import format_bytes
 from profiler.core.version import VERSION
-from profiler.core.watch import Watch
 from profiler.estimate.prediction import predict_run
 from profiler.records.reconcile import combine, disagreements, limiting_rank, reconcile_ranks
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from profiler.architecture import Config, load_config, read_architecture
 from profiler.architecture.config import cached_snapshot, shipped_config, shipped_models
-from profiler.core.constants import Calibration
+from profiler.core.calibration import Calibration
 from profiler.core.errors import InputError, sentence
 from profiler.core.readings import Deployment, Readings
 from profiler.core.request import CPU, Request

@@ -5,7 +5,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from profiler.architecture import Config
-from profiler.core.constants import Calibration
+from profiler.core.calibration import Calibration
 from profiler.core.evidence import Evidence, Mark
 from profiler.core.figures import Phase, RankFigures
 from profiler.core.readings import Deployment, Failure, Readings

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from profiler.architecture import load_config
 from profiler.core.errors import InputError, KvscopeError, did_you_mean
 from profiler.core.figures import Outcome, RankFigures
-from profiler.core.json_lines import read_json_lines
+from profiler.core.files import read_json_lines
 from profiler.core.readings import Deployment, Failure, Readings
 from profiler.core.record import MeasuredStart
 from profiler.core.request import Request

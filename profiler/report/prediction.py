@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from profiler.architecture import Checkpoint
-from profiler.core.constants import Calibration, Setup
+from profiler.core.calibration import Calibration, Setup
 from profiler.core.figures import LABELS, Outcome
 from profiler.core.prediction import Prediction
 from profiler.core.units import GB, format_bytes

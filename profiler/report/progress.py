@@ -15,9 +15,8 @@ from rich.text import Text
 
 from profiler.cluster.submission import JobState
 from profiler.core.figures import Phase
-from profiler.core.record import Record
+from profiler.core.record import Moment, Record
 from profiler.core.units import format_bytes
-from profiler.core.watch import Moment
 from profiler.report.layout import Section
 from profiler.report.text import Messages, printable, show_value
 from profiler.runner.measure import Progress

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Sequence
 import pandas as pd
 
 from profiler.core.figures import FIGURE_NAMES, LABELS, RESIDENT, Outcome
-from profiler.core.record import Record
+from profiler.core.record import Record, Watch
 from profiler.core.units import GIB, MIB, format_bytes
-from profiler.core.watch import Watch
 from profiler.report.frame import baseline_errors, figure_frame, observed_need_bytes, relative_error
 from profiler.report.graph_overhead import graph_overheads
 from profiler.report.layout import Section, run_attributes, runs_section, with_content

@@ -24,9 +24,8 @@ from profiler.core.evidence import LoadReading
 from profiler.core.figures import Phase, RankFigures
 from profiler.core.machine import SampledDevice, Sampling
 from profiler.core.readings import Deployment, Readings
-from profiler.core.record import Record
+from profiler.core.record import Moment, Record, Watch, counter_fell
 from profiler.core.redaction import Redactor
-from profiler.core.watch import Moment, Watch, counter_fell
 from profiler.engines.base import Engine
 from profiler.engines.base.reading import Reader, StatusPages
 from profiler.engines.registry import all_engines

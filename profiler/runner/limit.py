@@ -11,7 +11,7 @@ from profiler.analysis.diagnose.facts import facts_of
 from profiler.core.errors import InputError
 from profiler.core.figures import Outcome
 from profiler.core.record import Record
-from profiler.core.search import Search, SearchStep
+from profiler.core.spec import Search, SearchStep
 from profiler.core.units import counted
 from profiler.engines.registry import accounting_of
 from profiler.estimate.prediction import architecture_of, gpu_of

@@ -6,10 +6,10 @@ from functools import cache
 
 from profiler.architecture.config import Config, load_config
 from profiler.capture.install import choose_engine
-from profiler.core.constants import Calibration
+from profiler.core.calibration import Calibration
 from profiler.core.errors import InputError, KvscopeError, MachineError
 from profiler.core.machine import Machine
-from profiler.core.search import Search
+from profiler.core.spec import Search
 from profiler.engines.registry import get_engine
 from profiler.estimate.prediction import certain_failure
 from profiler.runner.limit import first_try

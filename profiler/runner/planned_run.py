@@ -18,7 +18,7 @@ from profiler.capture.container import (
 )
 from profiler.capture.devices import visibility_env
 from profiler.capture.install import EngineChoice
-from profiler.core.constants import Calibration
+from profiler.core.calibration import Calibration
 from profiler.core.machine import Device, Machine
 from profiler.core.prediction import Prediction
 from profiler.core.redaction import Redactor

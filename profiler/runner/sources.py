@@ -7,9 +7,8 @@ from pathlib import Path
 
 from profiler.analysis.compare.pairing import release_order
 from profiler.core.errors import InputError
-from profiler.core.json_lines import read_json_lines
+from profiler.core.files import decode_text, read_json_lines
 from profiler.core.record import Record
-from profiler.core.text import decode_text
 from profiler.core.value_types import Release, parse_as
 from profiler.records.infer import Overrides
 from profiler.records.measurement_file import read_measurements, start_of_measurement

@@ -14,7 +14,7 @@ from profiler.capture.leases import GpuPool, Lease
 from profiler.core.errors import InputError, KvscopeError
 from profiler.core.evidence import Evidence, LoadTrace
 from profiler.core.record import Record
-from profiler.core.search import SearchStep
+from profiler.core.spec import SearchStep
 from profiler.records.interpret import interpret
 from profiler.runner.limit import search_limit
 from profiler.runner.measure import Progress, Supervision, measure

@@ -9,9 +9,8 @@ from itertools import product
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from profiler.core.search import Search
 from profiler.core.settings import AUTO_FIT, GRAPH_SETTINGS, Settings
-from profiler.core.spec import EngineSpec, RunSpec
+from profiler.core.spec import EngineSpec, RunSpec, Search
 from profiler.scenario.cluster_options import Kubernetes, Slurm
 from profiler.scenario.document import Document
 from profiler.scenario.model import RUN_AXES, Model, ScenarioFile

@@ -27,9 +27,15 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import InitErrorDetails, PydanticCustomError
 from typing_extensions import TypeAliasType
 
-from profiler.core.search import Search, Searchable
 from profiler.core.settings import ALIASES, SETTING_NAMES, Settings
-from profiler.core.spec import CompileCacheChoice, EngineSpec, Timeouts, Workload
+from profiler.core.spec import (
+    CompileCacheChoice,
+    EngineSpec,
+    Search,
+    Searchable,
+    Timeouts,
+    Workload,
+)
 from profiler.core.thresholds import FIGURE_SPELLINGS, parse_thresholds
 from profiler.core.value_types import (
     DEFAULT_ENGINE,

@@ -18,7 +18,7 @@ from ruamel.yaml.reader import ReaderError
 from ruamel.yaml.scanner import Scanner
 
 from profiler.core.errors import InputError
-from profiler.core.text import decode_text
+from profiler.core.files import decode_text
 from profiler.core.units import KIB
 
 MAX_FILE_BYTES = 512 * KIB

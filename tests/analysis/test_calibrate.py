@@ -7,7 +7,7 @@ import pytest
 
 from profiler.analysis.calibrate import calibrate
 from profiler.analysis.calibrate.dataset import build_dataset
-from profiler.core.constants import Calibration, Constant, Setup
+from profiler.core.calibration import Calibration, Constant, Setup
 from profiler.core.errors import InputError
 from profiler.engines.vllm.sizing.overheads import CONSTANTS
 from profiler.estimate import load_calibration, predict, read_request

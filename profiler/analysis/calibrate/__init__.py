@@ -13,7 +13,7 @@ from profiler.analysis.calibrate.fit import (
     unknown_of,
     with_first_guesses,
 )
-from profiler.core.constants import Calibration, Constant, Setup
+from profiler.core.calibration import Calibration, Constant, Setup
 from profiler.core.figures import Outcome
 from profiler.core.units import MIB
 from profiler.engines.base.calibration import FEWEST_MODELS, MARGIN_FIGURES, Observation, Scored

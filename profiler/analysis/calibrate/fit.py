@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from packaging.version import Version
 
-from profiler.core.constants import Calibration, Constant, ConstantSpec, Linear, Setup
+from profiler.core.calibration import Calibration, Constant, ConstantSpec, Linear, Setup
 from profiler.core.units import GIB
 from profiler.engines.base.calibration import Observation
 

@@ -27,7 +27,7 @@ from profiler.analysis.compare.pairing import (
 from profiler.core.errors import InputError
 from profiler.core.figures import Outcome
 from profiler.core.record import Record
-from profiler.core.search import LIMIT
+from profiler.core.spec import LIMIT
 from profiler.core.thresholds import (
     CAPACITY,
     HIGHER_IS_BETTER,

@@ -15,8 +15,8 @@ from profiler.analysis.compare.capacity import capacity_of
 from profiler.core.errors import InputError, did_you_mean
 from profiler.core.figures import Outcome
 from profiler.core.record import Record
-from profiler.core.search import LIMIT
 from profiler.core.settings import SETTING_NAMES, canonical_name
+from profiler.core.spec import LIMIT
 from profiler.core.thresholds import CAPACITY
 from profiler.core.units import GIB
 from profiler.hardware import find_gpu

@@ -7,7 +7,7 @@ from profiler.analysis.diagnose.checks import CorrectedModel, Predictor, correct
 from profiler.analysis.diagnose.facts import describe_pool, facts_of
 from profiler.analysis.diagnose.remedies import remedies_by_figures, remedies_by_model
 from profiler.architecture import Config
-from profiler.core.constants import Calibration
+from profiler.core.calibration import Calibration
 from profiler.core.diagnosis import Diagnosis, FailureCause, Remedy
 from profiler.core.errors import InputError
 from profiler.core.figures import Outcome, Phase

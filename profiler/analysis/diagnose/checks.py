@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from profiler.architecture import Architecture, Config
-from profiler.core.constants import Calibration
+from profiler.core.calibration import Calibration
 from profiler.core.errors import KvscopeError
 from profiler.core.figures import Outcome
 from profiler.core.request import Request

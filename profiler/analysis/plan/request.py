@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from profiler.architecture import Architecture
-from profiler.core.constants import Calibration
+from profiler.core.calibration import Calibration
 from profiler.core.errors import InputError, did_you_mean
 from profiler.core.request import Request
 from profiler.core.settings import AUTO_FIT

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 from profiler.architecture import Architecture
-from profiler.core.constants import Calibration, ConstantSpec, Linear, Setup
+from profiler.core.calibration import Calibration, ConstantSpec, Linear, Setup
 from profiler.core.figures import Outcome, RankFigures
 from profiler.core.request import Request
 from profiler.engines.base.model import Need

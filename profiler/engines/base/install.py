@@ -21,9 +21,8 @@ from typing import Protocol
 from packaging.version import InvalidVersion, Version
 from platformdirs import user_cache_path
 
-from profiler.core.check import Check
 from profiler.core.errors import InputError, MachineError
-from profiler.core.machine import Backend, Machine
+from profiler.core.machine import Backend, Check, Machine
 from profiler.core.spec import EngineSpec
 from profiler.core.units import GIB
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from profiler.architecture.model import Architecture, ContextLimits
-from profiler.core.constants import Calibration
+from profiler.core.calibration import Calibration
 from profiler.core.prediction import Prediction
 from profiler.core.request import Request
 from profiler.hardware import Gpu

@@ -6,9 +6,8 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from profiler.core.check import Check
 from profiler.core.errors import InputError, MachineError
-from profiler.core.machine import Backend, Machine
+from profiler.core.machine import Backend, Check, Machine
 from profiler.core.spec import EngineSpec
 from profiler.engines.base.install import (
     QUERY_TIMEOUT_S,

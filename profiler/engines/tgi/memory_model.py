@@ -7,7 +7,7 @@ from math import ceil, prod
 from typing import TYPE_CHECKING, Any
 
 from profiler.architecture import Architecture
-from profiler.core.constants import Calibration, Setup
+from profiler.core.calibration import Calibration, Setup
 from profiler.core.errors import InputError
 from profiler.core.figures import Figures, Outcome, RankFigures
 from profiler.core.prediction import Prediction, Risk, RiskKind

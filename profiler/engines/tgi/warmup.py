@@ -6,7 +6,7 @@ from typing import NamedTuple
 from profiler.architecture import quantization as schemes
 from profiler.architecture.model import Architecture
 from profiler.architecture.tensors import Scheme, Tensor
-from profiler.core.constants import Factors
+from profiler.core.calibration import Factors
 from profiler.core.figures import Outcome
 from profiler.core.units import MIB, format_bytes
 from profiler.engines.base.model import Headroom

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 
 from packaging.version import Version
 
-from profiler.core.check import Check
 from profiler.core.errors import InputError
-from profiler.core.machine import Backend, Machine
+from profiler.core.machine import Backend, Check, Machine
 from profiler.core.spec import EngineSpec
 from profiler.engines.base.install import (
     TORCH,

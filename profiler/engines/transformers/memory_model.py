@@ -8,7 +8,7 @@ from packaging.version import Version
 
 from profiler.architecture import Architecture
 from profiler.architecture.model import Moe
-from profiler.core.constants import Calibration
+from profiler.core.calibration import Calibration
 from profiler.core.figures import Figures, Outcome, RankFigures
 from profiler.core.prediction import Prediction
 from profiler.core.request import CPU, Request

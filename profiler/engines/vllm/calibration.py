@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from profiler.architecture import Architecture
-from profiler.core.constants import Calibration
+from profiler.core.calibration import Calibration
 from profiler.core.errors import InputError
 from profiler.core.figures import FIGURE_NAMES, Outcome, RankFigures
 from profiler.core.request import Request

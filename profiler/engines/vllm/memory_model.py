@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from profiler.architecture.model import Architecture, ContextLimits
-from profiler.core.constants import Calibration
+from profiler.core.calibration import Calibration
 from profiler.core.errors import InputError
 from profiler.core.figures import Figures, Outcome
 from profiler.core.prediction import Prediction

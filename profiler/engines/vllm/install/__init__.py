@@ -4,9 +4,8 @@ import os
 import shlex
 from collections.abc import Iterator
 
-from profiler.core.check import Check
 from profiler.core.errors import MachineError
-from profiler.core.machine import Backend, Machine
+from profiler.core.machine import Backend, Check, Machine
 from profiler.core.spec import EngineSpec
 from profiler.engines.base.install import (
     Environment,

@@ -11,8 +11,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from profiler.core.check import Check
-from profiler.core.machine import Backend, Machine
+from profiler.core.machine import Backend, Check, Machine
 from profiler.engines.base.install import QUERY_TIMEOUT_S, Environment
 from profiler.engines.vllm.releases import CPU_RELEASES, first_release_with, traits_of
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from math import ceil
 from typing import NamedTuple
 
-from profiler.core.constants import Calibration, Linear
+from profiler.core.calibration import Calibration, Linear
 from profiler.core.figures import Outcome, RankFigures
 from profiler.core.settings import AUTO_FIT
 from profiler.core.units import GIB, MIB, format_bytes

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from profiler.core.constants import Calibration, Factors, Linear, Setup
+from profiler.core.calibration import Calibration, Factors, Linear, Setup
 from profiler.core.figures import LABELS
 from profiler.core.units import counted, format_bytes
 from profiler.engines.base.model import Explanation

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from profiler.architecture.model import Architecture
-from profiler.core.constants import Calibration, Linear, Setup
+from profiler.core.calibration import Calibration, Linear, Setup
 from profiler.core.errors import InputError
 from profiler.core.request import Request
 from profiler.core.settings import GRAPH_SETTINGS

@@ -10,7 +10,7 @@ from profiler.architecture.model import (
     Layer,
     Moe,
 )
-from profiler.core.constants import ConstantSpec, Factors, Linear
+from profiler.core.calibration import ConstantSpec, Factors, Linear
 from profiler.core.units import MIB
 from profiler.engines.vllm.releases import BudgetRule
 from profiler.engines.vllm.sizing.defaults import Resolved

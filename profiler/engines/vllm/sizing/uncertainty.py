@@ -6,7 +6,7 @@ below are judgement, for what no measurement covers.
 
 from dataclasses import dataclass, field
 
-from profiler.core.constants import SAME_SETUP, Calibration
+from profiler.core.calibration import SAME_SETUP, Calibration
 from profiler.core.figures import Figures, Outcome
 from profiler.core.prediction import Risk, RiskKind
 from profiler.core.units import GIB, counted, format_bytes

@@ -1,6 +1,6 @@
 import pytest
 
-from profiler.core.text import decode_text
+from profiler.core.files import decode_text
 
 
 @pytest.mark.parametrize(
