@@ -48,7 +48,7 @@ class Order(Data):
     batches: tuple[Batch, ...]
     thresholds: dict[str, str] = {}  # noqa: RUF012
     search: Search | None = None
-    skips_hopeless: bool = False
+    skip_hopeless: bool = False
     calibration: str | None = None
     """The file's text."""
 
@@ -59,7 +59,7 @@ class Order(Data):
     def scenario(self, batch: int, scratch: Path) -> Scenario:
         runs = (_restored(run, scratch / str(n)) for n, run in enumerate(self.batches[batch].runs))
         return Scenario(
-            self.name, tuple(runs), (), self.thresholds, self.search, self.skips_hopeless
+            self.name, tuple(runs), (), self.thresholds, self.search, self.skip_hopeless
         )
 
 
@@ -91,7 +91,7 @@ def make_order(
         batches=tuple(batches),
         thresholds=dict(scenario.thresholds),
         search=scenario.search,
-        skips_hopeless=scenario.skips_hopeless,
+        skip_hopeless=scenario.skip_hopeless,
         calibration=calibration.read_text("utf-8") if calibration else None,
     )
 

@@ -125,6 +125,6 @@ class SearchStep(Data):
     is_exact: bool = False
 
     @property
-    def doubt(self) -> int:
+    def gap(self) -> int:
         """How far above `limit` the real one may be, if the search did not close in on it."""
         return self.least_failing - self.limit - 1 if self.limit and self.least_failing else 0

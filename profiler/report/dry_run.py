@@ -25,7 +25,7 @@ def describe_run(run: PlannedRun) -> dict[str, Any]:
         "predicted_outcome": prediction and prediction.outcome,
         "predicted": prediction and vars(prediction.predicted),
         "notes": [
-            *filter(None, (run.obstacle, no_prediction, prediction and prediction.reason)),
+            *filter(None, (run.skip_reason, no_prediction, prediction and prediction.reason)),
             *(prediction.warnings if prediction else ()),
         ],
     }

@@ -52,7 +52,7 @@ class _ConsoleProgress(Progress):
             f"{name}={show_value(each)}" for name, each in run.spec.settings.given().items()
         )
         cards = ",".join(device.visible_as for device in run.machine.devices)
-        place = f" on GPU {cards}" if cards and not run.obstacle else ""
+        place = f" on GPU {cards}" if cards and not run.skip_reason else ""
         with self._lock:
             self._starts[run.id] = _Start(time.monotonic())
             self._begun.add(position)

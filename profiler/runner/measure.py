@@ -111,8 +111,8 @@ class _Start:
             "machine": run.machine,
             "notes": run.launch.notes,
         }
-        if run.obstacle:
-            self._problems["start"] = run.obstacle
+        if run.skip_reason:
+            self._problems["start"] = run.skip_reason
             seen: dict[str, Any] = {"ending": Ending.NOT_STARTED}
         else:
             seen = self._observe()

@@ -78,13 +78,13 @@ def plan_sweep(
             choice=choice,
             launch=engine.launcher.launch(spec, choice.version, machine),
             config=find_config(spec.model_source, spec.settings.revision),
-            obstacle=_too_few_devices(needed, machine),
+            skip_reason=_too_few_devices(needed, machine),
             calibration=calibration,
         )
         if scenario.search:
             run = first_try(run, scenario.search)
-        elif scenario.skips_hopeless and not run.obstacle:
-            run = replace(run, obstacle=certain_failure(run.request(), run.config, calibration))
+        elif scenario.skip_hopeless and not run.skip_reason:
+            run = replace(run, skip_reason=certain_failure(run.request(), run.config, calibration))
         runs.setdefault(run.id, run)
         notes |= dict.fromkeys(filter(None, (collapse_note, *choice.notes, *run.launch.notes)))
     notes |= dict.fromkeys(_unused_gpu_notes(machine, runs.values()))

@@ -39,7 +39,7 @@ class PlannedRun:
     choice: EngineChoice
     launch: Launch
     config: Config | None
-    obstacle: str | None
+    skip_reason: str | None
     """Why it cannot be started here."""
     calibration: Calibration | None
     needs_own_cache: bool = False

@@ -44,7 +44,7 @@ def run_sweep(
     starts = [
         index
         for index, run in enumerate(plan.runs)
-        if not run.obstacle and (plan.search or not is_done[index])
+        if not run.skip_reason and (plan.search or not is_done[index])
     ]
     for choice in {plan.runs[index].choice for index in starts}:
         ensure_installable(choice)

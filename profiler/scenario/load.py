@@ -31,7 +31,7 @@ class Scenario:
     thresholds: Mapping[str, str]
     """By figure, for `compare`."""
     search: Search | None = None
-    skips_hopeless: bool = False
+    skip_hopeless: bool = False
     slurm: Slurm = field(default_factory=Slurm)
     kubernetes: Kubernetes = field(default_factory=Kubernetes)
 
@@ -115,7 +115,7 @@ def _read(name: str, document: Document, folder: Path) -> Scenario:
         notes=tuple(document.notes),
         thresholds=file.thresholds,
         search=file.find,
-        skips_hopeless=file.skip_hopeless,
+        skip_hopeless=file.skip_hopeless,
         slurm=file.slurm,
         kubernetes=file.kubernetes,
     )

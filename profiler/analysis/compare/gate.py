@@ -114,7 +114,7 @@ def compare_repeats(base: Repeats, new: Repeats, thresholds: Mapping[str, Thresh
         changes = {name: _figure_change(name, base, new, each) for name, each in thresholds.items()}
         if old.search and now.search:
             limit = _figure_change(LIMIT, base, new, thresholds[CAPACITY])
-            gaps = (each.doubt for each in (old.search, now.search))
+            gaps = (each.gap for each in (old.search, now.search))
             changes[LIMIT] = limit._replace(noise=max(limit.noise, *gaps))
         before, after = like_capacities(old, now)
         changes[CAPACITY] = changes[CAPACITY]._replace(

@@ -41,8 +41,8 @@ class VllmPlanner(Planner):
 
     def why_unsupported(self, demand: Demand, capability: float) -> str | None:
         release = release_of(demand.version)
-        if objection := super().why_unsupported(demand, capability):
-            return objection
+        if reason := super().why_unsupported(demand, capability):
+            return reason
         if release >= release_of(_FIRST_ON_CUDA_13) and capability < _OLDEST_GPU_IN_CUDA_13:
             return (
                 f"vLLM {release} is built on CUDA 13, which lacks compute capability {capability}."
