@@ -26,14 +26,14 @@ class FileFormat(NamedTuple):
         if not isinstance(data, dict):
             raise ValueError("it is not a JSON object, and has no schema_version")
         version = data.get("schema_version", self.default_version)
-        if not isinstance(version, int) or version < 1:
+        if not (isinstance(version, int | float) and version >= 1):
             raise ValueError("it has no schema_version")
         if version > self.version:
             raise InputError(
                 f"{path} has format {version}, and this kvscope reads up to {self.version}. "
                 "Upgrade kvscope."
             )
-        for older in range(version, self.version):
+        for older in range(int(version), self.version):
             try:
                 data = self.migrations.get(older, dict)(data)
             except (LookupError, TypeError, AttributeError) as error:

@@ -74,3 +74,10 @@ def test_a_newer_or_impossible_version_is_refused(file, version, message):
     rewrite(file, lambda data: data | {"schema_version": version})
     with pytest.raises(InputError, match=message):
         READERS[file.name][0](file)
+
+
+def test_a_version_written_with_a_decimal_point_is_read(file):
+    read = READERS[file.name][0]
+    expected = read(file)
+    rewrite(file, lambda data: data | {"schema_version": 1.0})
+    assert read(file) == expected
