@@ -1,5 +1,6 @@
 """Loads the records from the paths given to `report` and `compare`. Nothing is stored."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -7,7 +8,7 @@ from pathlib import Path
 
 from profiler.analysis.compare.pairing import release_order
 from profiler.core.errors import InputError
-from profiler.core.files import decode_text, read_json_lines
+from profiler.core.files import read_json_lines
 from profiler.core.record import Record
 from profiler.core.value_types import Release, parse_as
 from profiler.records.infer import Overrides
@@ -92,7 +93,8 @@ def _json_head(source: Path) -> str:
     if not source.is_file():
         return ""
     with source.open("rb") as file:
-        head = decode_text(file.read(_HEAD_BYTES))[0]
+        content = file.read(_HEAD_BYTES)
+    head = content.decode(json.detect_encoding(content), "ignore")
     return head if _OPENS_JSON.match(head) else ""
 
 
