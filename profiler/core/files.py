@@ -10,14 +10,14 @@ from profiler.core.errors import InputError, MachineError
 
 
 def decode_text(content: bytes) -> tuple[str, str]:
-    """The text and its encoding: UTF-8, 16 or 32, with or without a mark, or else cp1252.
-
-    chardet often takes the wrong byte order for a table of numbers in UTF-16, and
-    charset-normalizer takes a short file in UTF-8 for cp1252.
-    """
+    """The text and its encoding: UTF-8, 16 or 32, with or without a mark, or else cp1252."""
     from bs4 import UnicodeDammit
 
-    decoded = UnicodeDammit(content, user_encodings=[json.detect_encoding(content), "cp1252"])
+    if not content:  # the library would log a warning
+        return "", "utf-8"
+    # Latin-1 takes any bytes, so that the library never goes on to guess among code pages.
+    encodings = [json.detect_encoding(content), "cp1252", "latin-1"]
+    decoded = UnicodeDammit(content, user_encodings=encodings)
     return str(decoded.unicode_markup), str(decoded.original_encoding)
 
 
