@@ -39,7 +39,7 @@ def plan_request(
 
 
 def _engine_for_target(engine: str | None, target: str | None) -> str | None:
-    needed = engine_of_target(target) if target else None
+    needed = None if target is None else engine_of_target(target)
     engine = engine.strip().lower() if engine else needed
     if needed not in (None, engine):
         raise InputError(f"--emit {target} is for {needed}. Leave out --engine.")

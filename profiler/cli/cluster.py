@@ -10,7 +10,7 @@ from profiler.cli.options import (
     Json,
     ScenarioFile,
     SweepFolder,
-    path_argument,
+    argument,
     path_option,
 )
 from profiler.cli.output import (
@@ -28,7 +28,7 @@ from profiler.core.units import counted
 if TYPE_CHECKING:
     from profiler.api.cluster import Jobs
 
-_Results = Annotated[Path, path_argument("DIR", "The results folder.")]
+_Results = Annotated[Path, argument("DIR")]
 _Wait = Annotated[
     bool, Option("--wait", help="Show progress until the jobs end, then print the report.")
 ]
@@ -49,7 +49,10 @@ def submit(
     calibration: CalibrationFile = None,
     as_json: Json = False,
 ) -> None:
-    """Run a scenario on a cluster. Submit again to run what is missing."""
+    """Run a scenario on a cluster. Submit again to run what is missing.
+
+    SCENARIO is a YAML file.
+    """
     from profiler.api import cluster
 
     if dry_run + wait + bool(write) > 1 or (write and to != "kubernetes"):
@@ -129,7 +132,7 @@ def fetch(results: _Results) -> None:
 
 
 def task(
-    order: Annotated[Path, path_argument("ORDER", "The file of runs that `submit` wrote.")],
+    order: Annotated[Path, argument("ORDER")],
     out: Annotated[Path, path_option(metavar="DIR", help="The results folder.")],
     batch: Annotated[int, Option(min=0, metavar="N", help="The job's number, from 0.")],
     index: Annotated[int, Option(min=0, metavar="N", help="The task's number, from 0.")],

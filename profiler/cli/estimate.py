@@ -15,7 +15,7 @@ from profiler.cli.options import (
     KvQuote,
     ModelAndFlags,
     PredictedVersion,
-    path_argument,
+    argument,
     path_option,
     split_env,
 )
@@ -62,6 +62,7 @@ def estimate(
 ) -> None:
     """Predict where the memory will go, without a GPU or the weights.
 
+    MODEL is a Hub id, a folder or a config file. FLAGS are any flags of `vllm serve`.
     You can paste a whole `vllm serve` line, or the flags of TGI's launcher with --engine tgi.
     """
     from profiler.api import estimates
@@ -102,16 +103,17 @@ def estimate(
 
 
 def calibrate(
-    sources: Annotated[
-        list[Path], path_argument("SOURCE", "A results folder or a measurement file.")
-    ],
+    sources: Annotated[list[Path], argument("SOURCE")],
     out: Annotated[Path, path_option(metavar="FILE", help="Write the constants to this file.")],
     from_scratch: Annotated[
         bool, Option("--from-scratch", help="Do not start from the built-in constants.")
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Fit the memory model's constants to your own measurements."""
+    """Fit the memory model's constants to your own measurements.
+
+    SOURCE is a results folder or a measurement file.
+    """
     from profiler.api import calibration
     from profiler.report.calibration import calibration_sections
 

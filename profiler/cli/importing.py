@@ -4,7 +4,7 @@ from collections import deque
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, BadParameter, Option
+from typer import BadParameter, Option
 
 from profiler.cli.options import (
     CalibrationFile,
@@ -14,8 +14,8 @@ from profiler.cli.options import (
     ModelOverride,
     SettingOverrides,
     VersionOverride,
+    argument,
     overrides,
-    path_argument,
     path_option,
 )
 from profiler.cli.output import print_record, print_report, say, say_skipped
@@ -35,9 +35,7 @@ _Out = Annotated[
 
 
 def import_logs(
-    logs: Annotated[
-        list[Path], path_argument("LOG", "A file, a .gz file, a folder, or - for stdin.")
-    ],
+    logs: Annotated[list[Path], argument("LOG")],
     out: _Out = None,
     gpu: Gpu = None,
     model: ModelOverride = None,
@@ -47,7 +45,10 @@ def import_logs(
     calibration: CalibrationFile = None,
     as_json: Json = False,
 ) -> None:
-    """Read vLLM or TGI logs for memory use and failed starts."""
+    """Read vLLM or TGI logs for memory use and failed starts.
+
+    LOG is a file, a .gz file, a folder, or - for stdin.
+    """
     from profiler.api.importing import import_files
 
     given = overrides(gpu, model, engine, engine_version, settings, calibration)
@@ -86,7 +87,7 @@ def _seconds(text: str | float) -> float:
 
 
 def attach(
-    url: Annotated[str, Argument(metavar="URL", help="The server's address.")],
+    url: Annotated[str, argument("URL")],
     duration: Annotated[
         float, Option(parser=_seconds, metavar="TIME", help="How long to watch: seconds, or 5m.")
     ] = 30,
@@ -116,6 +117,7 @@ def attach(
 ) -> None:
     """Watch the KV cache of a running vLLM or TGI server.
 
+    URL is the server's address.
     It only reads status pages, and sends no prompt. Ctrl-C ends the watch early.
     """
     from profiler.api.importing import watch_server

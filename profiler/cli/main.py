@@ -22,7 +22,7 @@ app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    context_settings={"max_content_width": 100},
 )
 app.command()(run.run)
 app.command("import")(importing.import_logs)
@@ -81,13 +81,18 @@ def main() -> None:
 def _exit_code() -> int:
     # Calling the app would exit 1 on a closed pipe, and 1 means a failed gate.
     command = typer.main.get_command(app)
+    words, help_flags = sys.argv[1:], ["-h", "--help"]
+    if words and not set(words) & set(help_flags):
+        help_flags.remove("-h")  # it would be found inside a flag such as -cc.cudagraph_mode
     try:
-        with command.make_context("kvscope", sys.argv[1:]) as context:
+        with command.make_context("kvscope", words, help_option_names=help_flags) as context:
             command.invoke(context)
         sys.stdout.flush()
     except typer.Exit as ending:
         return ending.exit_code
     except typer.TyperException as error:
+        if isinstance(error, typer.BadParameter):
+            error.message = error.message.removeprefix("Value error, ")  # pydantic's own prefix
         error.show()  # type: ignore[attr-defined]  # typer exports only its usage errors' base
         return InputError.exit_code
     except GateError as error:

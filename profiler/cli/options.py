@@ -14,8 +14,9 @@ def path_option(*names: str, metavar: str, help: str) -> Any:
     return Option(*names, metavar=metavar, help=help, readable=False)
 
 
-def path_argument(metavar: str, help: str) -> Any:
-    return Argument(metavar=metavar, help=help, readable=False)
+def argument(metavar: str) -> Any:
+    """The command's docstring describes it, since typer's own list would show its Python type."""
+    return Argument(metavar=metavar, hidden=True, readable=False)
 
 
 Json = Annotated[bool, Option("--json", help="Print one JSON object per line.")]
@@ -28,20 +29,14 @@ Gpu = Annotated[
 ]
 
 # For run and submit.
-ScenarioFile = Annotated[Path, path_argument("SCENARIO", "A scenario's YAML file.")]
+ScenarioFile = Annotated[Path, argument("SCENARIO")]
 SweepFolder = Annotated[
     Path | None,
     path_option(metavar="DIR", help="The results folder. [default: kvscope-results/<scenario>]"),
 ]
 
 # For estimate and plan.
-ModelAndFlags = Annotated[
-    list[str] | None,
-    Argument(
-        metavar="MODEL FLAGS",
-        help="A Hub id, a folder or a config file, then any flags of `vllm serve`.",
-    ),
-]
+ModelAndFlags = Annotated[list[str] | None, argument("MODEL FLAGS")]
 PredictedVersion = Annotated[
     str | None, Option(metavar="VERSION", help="The engine's version. [default: the newest]")
 ]

@@ -22,8 +22,8 @@ from profiler.report.layout import to_text
 
 
 def _positive(value: float | None) -> float | None:
-    if value is not None and value <= 0:
-        raise BadParameter("it must be more than 0")
+    if value is not None and not 0 < value <= 1e9:
+        raise BadParameter("it must be more than 0, and at most a billion")
     return value
 
 
@@ -62,7 +62,6 @@ def plan(
     min_tokens_per_second: Annotated[
         float | None,
         Option(
-            max=1e9,
             callback=_positive,
             metavar="N",
             help="Leave out hardware that cannot generate this fast for each request.",
@@ -90,7 +89,10 @@ def plan(
     calibration: CalibrationFile = None,
     as_json: Json = False,
 ) -> None:
-    """Choose the hardware and flags for a model. Flags that you give are kept."""
+    """Choose the hardware and flags for a model. Flags that you give are kept.
+
+    MODEL is a Hub id, a folder or a config file. FLAGS are any flags of `vllm serve`.
+    """
     from profiler.api import plans
     from profiler.report.plan import plan_sections
 

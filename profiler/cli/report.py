@@ -14,8 +14,8 @@ from profiler.cli.options import (
     ModelOverride,
     SettingOverrides,
     VersionOverride,
+    argument,
     overrides,
-    path_argument,
     path_option,
     split_pairs,
 )
@@ -34,7 +34,7 @@ _FORMAT = Option(
 def report(
     folders: Annotated[
         list[Path],
-        path_argument("DIR", "A results folder, a log, or a file of records or measurements."),
+        argument("DIR"),
     ],
     form: Annotated[Format | None, _FORMAT] = None,
     out: Annotated[Path | None, path_option(metavar="FILE", help="Write to this file.")] = None,
@@ -47,7 +47,10 @@ def report(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Show where the memory went, observed and predicted."""
+    """Show where the memory went, observed and predicted.
+
+    DIR is a results folder, a log, or a file of records or measurements.
+    """
     from profiler.api import reports
 
     if as_json and form is not None:
@@ -70,10 +73,8 @@ def report(
 
 
 def compare(
-    base: Annotated[Path, path_argument("BASE", "The baseline: a results folder or a log.")],
-    new: Annotated[
-        Path | None, path_argument("NEW", "The results folder or log to compare with it.")
-    ] = None,
+    base: Annotated[Path, argument("BASE")],
+    new: Annotated[Path | None, argument("NEW")] = None,
     max_loss: Annotated[
         str | None,
         Option(
@@ -111,6 +112,7 @@ def compare(
 ) -> None:
     """Show how KV capacity changed and why. Exits 1 on a regression.
 
+    BASE is the baseline and NEW is compared with it. Each is a results folder or a log.
     DIR@0.34.0 selects one engine version from a folder. With only BASE, its last two engine
     versions are compared.
     """

@@ -43,7 +43,10 @@ def run(
     calibration: CalibrationFile = None,
     as_json: Json = False,
 ) -> None:
-    """Measure every run of a scenario. Run it again to resume."""
+    """Measure every run of a scenario. Run it again to resume.
+
+    SCENARIO is a YAML file.
+    """
     from profiler.api import sweeps
 
     sweep = sweeps.plan_runs(scenario, out, gpus=gpus, shard=shard, calibration=calibration)

@@ -5,9 +5,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
-from profiler.cli.options import Json, path_option
+from profiler.cli.options import Json, argument, path_option
 from profiler.cli.output import print_json, print_sections, say
 from profiler.report.layout import Section, with_content
 
@@ -32,14 +32,17 @@ def doctor(as_json: Json = False) -> None:
 
 
 def init(
-    name: Annotated[str, Argument(metavar="NAME", help="The example's name.")] = "quickstart",
+    name: Annotated[str, argument("NAME")] = "quickstart",
     out: Annotated[
         Path | None,
         path_option(metavar="PATH", help="The file or folder to write to. [default: <name>.yaml]"),
     ] = None,
     list_names: Annotated[bool, Option("--list", help="List the examples.")] = False,
 ) -> None:
-    """Write an example scenario to start from."""
+    """Write an example scenario to start from.
+
+    NAME is the example's name, by default quickstart.
+    """
     from profiler.api import setup
 
     if list_names:

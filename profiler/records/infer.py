@@ -54,6 +54,9 @@ class Overrides:
         """Validate the options, and load the files that they name. Raises InputError."""
         try:
             engine = engine and choose(engine, _readable_engines())
+        except ValueError as error:
+            raise InputError(f"--engine: {error}") from error
+        try:
             version = engine_version and parse_as(Release, engine_version)
             given = Settings.parse(settings or {})
         except ValueError as error:

@@ -134,3 +134,21 @@ def test_a_quick_start_imports_no_slow_library(args, also_unwanted):
     slow = {"httpx", "huggingface_hub", "numpy", "pandas", "psutil", "rich", "ruamel.yaml"}
     assert "profiler" in imported
     assert not imported & (slow | also_unwanted)
+
+
+def test_an_h_inside_an_engine_s_flag_does_not_ask_for_help(kvscope):
+    asked = "plan", "Qwen/Qwen3-8B", "--context", "4k", "--emit", "vllm"
+    assert '{"cudagraph_mode":"NONE"}' in kvscope(*asked, "-cc.cudagraph_mode=NONE").out
+    assert kvscope(*asked, "-h").out.startswith("Usage: kvscope plan")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("plan Qwen/Qwen3-8B --emit=", "--emit cannot write ''"),
+        ("attach localhost:1 --engine transformers", "--engine: 'transformers' is not a valid"),
+        ("report x --format md", "'--format': 'md' is not one of"),
+    ],
+)
+def test_a_wrong_choice_names_its_option(kvscope, line, message):
+    assert message in kvscope(*line.split(), status=2).err

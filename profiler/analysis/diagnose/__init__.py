@@ -99,9 +99,10 @@ def _with_the_gpu(facts: Facts, name: str | None) -> Facts:
 
 def _without_a_shortage(record: Record) -> Diagnosis | None:
     if record.failure and record.failure.cause is FailureCause.MEMORY_FREED_DURING_PROFILING:
+        title = get_engine(record.engine).title
         return Diagnosis(
             stage=Phase.PROFILE,
-            summary="Another process freed memory while vLLM was measuring its own.",
+            summary=f"Another process freed memory while {title} was measuring its own.",
             remedies=(Remedy(text="Start again when nothing else starts or stops on the GPU."),),
         )
     summary = _UNEXPLAINED.get(record.outcome)

@@ -84,7 +84,9 @@ def engine_of_target(target: str) -> str | None:
         name: each.name for each in all_engines() if each.planner for name in each.planner.targets
     }
     if target not in (*engines, SCENARIO):
-        raise InputError(f"--emit has no '{target}'. {did_you_mean(target, [*engines, SCENARIO])}")
+        raise InputError(
+            f"--emit cannot write '{target}'. {did_you_mean(target, [*engines, SCENARIO])}"
+        )
     return engines.get(target)
 
 
