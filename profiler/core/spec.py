@@ -35,6 +35,10 @@ Searchable = Annotated[
 class EngineSpec(StrictData):
     name: str = DEFAULT_ENGINE
     version: Release | None = Field(None, description="Installed on demand if it is not at hand.")
+    install: str | None = Field(
+        None,
+        description="A build to install: a wheel's URL or path, a git URL, or a requirement.",
+    )
     command: tuple[str, ...] | None = Field(
         None,
         description="Replaces `vllm serve` or TGI's launcher; the model and flags are appended.",
@@ -45,10 +49,11 @@ class EngineSpec(StrictData):
     )
 
     @model_serializer(mode="wrap")
-    def _without_unused_container_keys(self, serialize: SerializerFunctionWrapHandler) -> Any:
-        """A run outside a container is stored as it was before these keys existed."""
+    def _without_unused_keys(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        """A run that needs none of these keys is stored as it was before they existed."""
+        optional = ("install", "image", "runtime")
         fields = serialize(self).items()
-        return {name: value for name, value in fields if value or name not in ("image", "runtime")}
+        return {name: value for name, value in fields if value or name not in optional}
 
 
 class Workload(StrictData):
