@@ -36,6 +36,10 @@ ALIASES = {
     "batch_size": "max_num_seqs",
     "tp": "tensor_parallel_size",
     "pp": "pipeline_parallel_size",
+    "dp": "data_parallel_size",
+    "dcp": "decode_context_parallel_size",
+    "pcp": "prefill_context_parallel_size",
+    "ep": "enable_expert_parallel",
     "kv_cache_memory": "kv_cache_memory_bytes",
 }
 GRAPH_SETTINGS = ("cudagraph_mode", "cudagraph_capture_sizes", "max_cudagraph_capture_size")
@@ -130,6 +134,18 @@ class Settings(StrictData):
     quantization: LowercaseText | None = Field(None, description="Weight quantization method.")
     tensor_parallel_size: Count | None = Field(None, description="Devices that split each layer.")
     pipeline_parallel_size: Count | None = Field(None, description="Pipeline stages.")
+    data_parallel_size: Count | None = Field(
+        None, description="Engines behind one server, each with its own devices and KV pool."
+    )
+    decode_context_parallel_size: Count | None = Field(
+        None, description="Ranks that split a request's KV cache. It takes no further devices."
+    )
+    prefill_context_parallel_size: Count | None = Field(
+        None, description="Groups of devices that split a prompt."
+    )
+    enable_expert_parallel: Switch | None = Field(
+        None, description="Give each device whole experts of a MoE model."
+    )
     cudagraph_mode: _GraphMode | None = Field(None, description=", ".join(GRAPH_MODES) + ".")
     cudagraph_capture_sizes: _CaptureSizes | None = Field(
         None, description="Batch sizes to capture graphs for."
@@ -183,8 +199,17 @@ class Settings(StrictData):
         return self.parse(self.given() | changes)
 
     @property
+    def devices_per_engine(self) -> int:
+        """Decode context parallelism and expert parallelism use the ranks that are there."""
+        return (
+            (self.tensor_parallel_size or 1)
+            * (self.pipeline_parallel_size or 1)
+            * (self.prefill_context_parallel_size or 1)
+        )
+
+    @property
     def device_count(self) -> int:
-        return (self.tensor_parallel_size or 1) * (self.pipeline_parallel_size or 1)
+        return self.devices_per_engine * (self.data_parallel_size or 1)
 
 
 SETTING_NAMES = tuple(Settings.model_fields)

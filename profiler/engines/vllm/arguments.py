@@ -71,7 +71,7 @@ ARGUMENTS = (
     Argument("prefill_context_parallel_size", REFUSED, "pcp", 1, adds_ranks=True),
     Argument("nnodes", REFUSED, neutral=1, adds_ranks=True),
     Argument("decode_context_parallel_size", REFUSED, "dcp", 1, enables_feature=True),
-    Argument("enable_expert_parallel", REFUSED, "ep", enables_feature=True),
+    Argument("enable_expert_parallel", REFUSED, "ep", False, enables_feature=True),
     Argument("distributed_executor_backend", IGNORED),
     # Offloading, and other layouts of the cache
     Argument("cpu_offload_gb", REFUSED, neutral=0, enables_feature=True),
