@@ -34,7 +34,12 @@ class LoadReading(Data):
     kv_usage: float | None = None
     """From 0 to 1."""
     running: int | None = None
+    waiting: int | None = None
     preemptions: int | None = None
+    """This and the counts below run from the server's start."""
+    prefix_queries: int | None = None
+    """What was looked up in the prefix cache: tokens, or blocks in some releases."""
+    prefix_hits: int | None = None
 
 
 class Exchange(Data):

@@ -1,6 +1,6 @@
 """The result of one run, log or watched server: what its evidence means."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cache
 from itertools import pairwise
@@ -9,7 +9,7 @@ from statistics import median
 from typing import Any, Literal, NamedTuple
 
 from packaging.version import InvalidVersion, Version
-from pydantic import Field, JsonValue
+from pydantic import Field, JsonValue, model_validator
 
 from profiler.core.diagnosis import Diagnosis, FailureDetails
 from profiler.core.evidence import SCHEMA_VERSION
@@ -17,8 +17,9 @@ from profiler.core.figures import Figures, Outcome, Phase, RankFigures
 from profiler.core.machine import Machine, Sampling
 from profiler.core.prediction import Prediction
 from profiler.core.request import Request
-from profiler.core.spec import SearchStep, Workload
+from profiler.core.spec import SearchStep
 from profiler.core.value_types import Data
+from profiler.core.workload import AnyWorkload
 
 _MOST_MOMENTS_KEPT = 300
 
@@ -28,8 +29,11 @@ class Moment(Data):
     kv_usage: float | None = None
     """From 0 to 1."""
     running: int | None = None
+    waiting: int | None = None
     preemptions: int | None = None
-    """The count since the server started."""
+    """The count since the server started; in a workload's timeline, since the workload did."""
+    prefix_hit_rate: float | None = None
+    """From 0 to 1: the share of the workload's prompt tokens so far that were already cached."""
     gpu_bytes: tuple[int | None, ...] = ()
     """The memory in use on each of its GPUs, by all processes."""
 
@@ -51,8 +55,6 @@ class Watch(Data):
         usage = [each.kv_usage for each in moments if each.kv_usage is not None]
         running = [each.running for each in moments if each.running is not None]
         counts = _preemption_counts(moments)
-        stride = ceil(len(moments) / _MOST_MOMENTS_KEPT) or 1
-        stretches = (moments[start : start + stride] for start in range(0, len(moments), stride))
         is_countable = len(counts) > 1 and not counter_fell(moments)
         return cls(
             duration_s=moments[-1].time_s if moments else 0,
@@ -62,8 +64,15 @@ class Watch(Data):
             peak_running=max(running, default=None),
             preemptions=counts[-1] - counts[0] if is_countable else None,
             preemptions_before=counts[0] if counts else None,
-            timeline=tuple(max(each, key=_fullness) for each in stretches),
+            timeline=thin(moments, _MOST_MOMENTS_KEPT),
         )
+
+
+def thin(moments: Sequence[Moment], most: int) -> tuple[Moment, ...]:
+    """Keep the moment with the highest KV use in each of at most `most` intervals."""
+    stride = ceil(len(moments) / most) or 1
+    stretches = (moments[start : start + stride] for start in range(0, len(moments), stride))
+    return tuple(max(each, key=_fullness) for each in stretches)
 
 
 def counter_fell(moments: Sequence[Moment]) -> bool:
@@ -104,15 +113,40 @@ class PhaseMemory(Data):
 
 
 class WorkloadResult(Data):
-    completed: int
-    failed: int
-    peak_running: int | None
-    peak_kv_usage: float | None
-    preemptions: int | None
-    median_first_token_s: float | None
-    median_latency_s: float | None
-    max_latency_s: float | None
-    output_tokens_per_s: float | None
+    """What one workload showed. Requests and their speed are None for a command."""
+
+    completed: int | None = None
+    failed: int | None = None
+    peak_running: int | None = None
+    peak_kv_usage: float | None = None
+    preemptions: int | None = None
+    """The count during this workload."""
+    median_first_token_s: float | None = None
+    median_latency_s: float | None = None
+    max_latency_s: float | None = None
+    output_tokens_per_s: float | None = None
+
+    workload: AnyWorkload | None = None
+    outcome: Outcome = Outcome.OK
+    """`skipped` if no server was left to run it."""
+    reason: str | None = None
+    start: int | None = 0
+    """Which start of the server ran it, counted from 0."""
+    duration_s: float | None = None
+    kv_cache_used_peak_bytes: int | None = None
+    predicted_kv_cache_used_peak_bytes: int | None = None
+    """At most the pool."""
+    predicted_kv_cache_needed_bytes: int | None = None
+    """What the requests would take of a pool that had no limit."""
+    predicted_to_exceed_pool: bool | None = None
+    """If so, requests wait or are preempted."""
+    peak_waiting: int | None = None
+    prefix_hit_rate: float | None = None
+    """From 0 to 1: the share of its prompt tokens that were already cached."""
+    output_dir: str | None = None
+    """Where a command's output is, within the run's folder."""
+    timeline: tuple[Moment, ...] = ()
+    """Times run from the workload's start. A long one is thinned as a watch's is."""
 
 
 class Record(Data):
@@ -146,8 +180,13 @@ class Record(Data):
     limiting_rank: int | None = None
     ranks: tuple[RankFigures, ...] = ()
     phases: tuple[PhaseMemory, ...] = ()
-    workload: Workload | None = None
+    workload: AnyWorkload | None = None
+    """The first of `workloads`."""
     workload_result: WorkloadResult | None = None
+    """The first of `workload_results`."""
+    workloads: tuple[AnyWorkload, ...] = ()
+    workload_results: tuple[WorkloadResult, ...] = ()
+    """One for each workload, in order. There are none if the server never became ready."""
     watch: Watch | None = None
     prediction: Prediction | None = None
     diagnosis: Diagnosis | None = None
@@ -186,6 +225,29 @@ class Record(Data):
     """The largest change in each figure that the scenario lets `compare` pass."""
     search: SearchStep | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _list_a_single_workload(cls, given: object) -> object:
+        """The first release stored one workload, whose figures were the record's own."""
+        if not isinstance(given, Mapping) or given.get("workloads") or not given.get("workload"):
+            return given
+        fields = {**given, "workloads": [given["workload"]]}
+        if result := given.get("workload_result"):
+            used = "kv_cache_used_peak_bytes"
+            first = {
+                "workload": given["workload"],
+                "outcome": given.get("outcome"),
+                "reason": given.get("reason"),
+                used: _field(given.get("observed"), used),
+                f"predicted_{used}": _field(given.get("predicted"), used),
+            }
+            if isinstance(result, WorkloadResult):
+                result = result.model_dump(exclude_unset=True)
+            if isinstance(result, Mapping):
+                result = first | dict(result)
+            fields |= {"workload_result": result, "workload_results": [result]}
+        return fields
+
     def setting(self, name: str) -> JsonValue:
         """Return a setting as the engine resolved it, or else as it was asked for."""
         return self.effective_settings.get(name, self.settings.get(name))
@@ -212,6 +274,10 @@ class Record(Data):
     def is_final(self) -> bool:
         """Whether a retry would add nothing. A failure on a shared GPU is worth a retry."""
         return self.outcome is Outcome.OK or (self.outcome.is_result and not self.was_shared)
+
+
+def _field(figures: object, name: str) -> object:
+    return figures.get(name) if isinstance(figures, Mapping) else getattr(figures, name, None)
 
 
 class MeasuredStart(NamedTuple):

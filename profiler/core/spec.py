@@ -1,14 +1,14 @@
 """One point of a sweep as the scenario asked for it, and the search for a limit."""
 
-from itertools import cycle, islice
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import (
-    BeforeValidator,
     Field,
     SerializerFunctionWrapHandler,
     model_serializer,
+    model_validator,
 )
 
 from profiler.core.settings import NestedSettings, Settings
@@ -19,9 +19,10 @@ from profiler.core.value_types import (
     Release,
     Seconds,
     StrictData,
-    as_list,
     one_of,
 )
+from profiler.core.workload import AnyWorkload
+from profiler.core.workload import Workload as Workload
 
 CompileCacheChoice = Annotated[str, one_of("cold", "warm", "shared")]
 ContainerRuntime = Annotated[str, one_of("docker", "apptainer")]
@@ -56,33 +57,6 @@ class EngineSpec(StrictData):
         return {name: value for name, value in fields if value or name not in optional}
 
 
-class Workload(StrictData):
-    """Requests that are all in flight at once."""
-
-    concurrency: Annotated[Count, Field(le=10_000)] = Field(
-        4, description="Requests in flight together."
-    )
-    prompt_tokens: Annotated[tuple[Count, ...], Field(min_length=1), BeforeValidator(as_list)] = (
-        Field((256,), description="Exact prompt length, or several that the requests take in turn.")
-    )
-    output_tokens: Count = Field(16, description="Exact length of each answer.")
-
-    @property
-    def prompt_lengths(self) -> list[int]:
-        """One length per request."""
-        return list(islice(cycle(self.prompt_tokens), self.concurrency))
-
-    @property
-    def longest_request(self) -> int:
-        """In tokens, with its answer."""
-        return max(self.prompt_lengths) + self.output_tokens
-
-    @property
-    def summary(self) -> str:
-        prompts = ",".join(map(str, self.prompt_tokens))
-        return f"{self.concurrency}×({prompts}+{self.output_tokens})"
-
-
 class Timeouts(StrictData):
     startup: Seconds = Field(1800, description="From launch until the server is healthy.")
     workload: Seconds = Field(600, description="For all requests to finish.")
@@ -99,11 +73,42 @@ class RunSpec(StrictData):
     settings: NestedSettings = Field(default_factory=Settings)
     env: dict[str, str] = Field(default_factory=dict)
     extra_args: tuple[str, ...] = ()
-    workload: Workload | None = None
+    workloads: tuple[AnyWorkload, ...] = ()
+    """They run one after another, in the same start."""
     compile_cache: CompileCacheChoice = "shared"
     """`cold`: an empty cache. `warm`: filled first. `shared`: the engine's own, as it is."""
     repeat: int = 0
     timeouts: Timeouts = Field(default_factory=Timeouts)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_a_single_workload(cls, given: object) -> object:
+        if not isinstance(given, Mapping) or "workload" not in given:
+            return given
+        fields = dict(given)
+        single = fields.pop("workload")
+        return fields if single is None else {"workloads": [single]} | fields
+
+    @model_serializer(mode="wrap")
+    def _write_a_single_workload(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        """One burst or none is stored, and so hashed into the id, as the first release did."""
+        fields = serialize(self)
+        if len(self.bursts) == len(self.workloads) <= 1:
+            fields["workload"] = next(iter(fields.pop("workloads", ())), None)
+        return fields
+
+    if TYPE_CHECKING:
+        workload: Workload | None = None
+    else:
+
+        @property
+        def workload(self):
+            return next(iter(self.bursts), None)
+
+    @property
+    def bursts(self) -> list[Workload]:
+        """The workloads whose requests kvscope sends itself, and so knows the lengths of."""
+        return [each for each in self.workloads if isinstance(each, Workload)]
 
     @property
     def model_source(self) -> str:

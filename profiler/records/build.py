@@ -11,9 +11,9 @@ from profiler.core.machine import Machine, Sampling
 from profiler.core.prediction import Prediction
 from profiler.core.readings import Deployment, Failure, Readings
 from profiler.core.record import PhaseMemory, Record, Watch, WorkloadResult
-from profiler.core.spec import Workload
 from profiler.core.units import format_bytes
 from profiler.core.version import VERSION
+from profiler.core.workload import Workload
 from profiler.estimate.prediction import predict_run
 from profiler.records.reconcile import combine, disagreements, limiting_rank, reconcile_ranks
 

@@ -8,8 +8,9 @@ import pandas as pd
 
 from profiler.core.figures import FIGURE_NAMES, Figures, RankFigures
 from profiler.core.prediction import Baselines
-from profiler.core.record import Record, WorkloadResult
+from profiler.core.record import Record
 from profiler.core.settings import SETTING_NAMES
+from profiler.core.workload import Workload
 from profiler.engines.registry import accounting_of
 from profiler.report.graph_overhead import graph_overheads
 from profiler.report.text import show_value
@@ -148,9 +149,16 @@ def _figures(record: Record) -> dict[str, Any]:
     }
 
 
+_LOAD_COLUMNS = (
+    *("completed", "failed", "peak_running", "peak_kv_usage", "preemptions"),
+    *("median_first_token_s", "median_latency_s", "max_latency_s", "output_tokens_per_s"),
+)
+
+
 def _workload_and_environment(record: Record) -> dict[str, Any]:
-    load = dict(record.workload_result or dict.fromkeys(WorkloadResult.model_fields))
-    workload, seen = record.workload, record.watch
+    load = {name: getattr(record.workload_result, name, None) for name in _LOAD_COLUMNS}
+    workload = record.workload if isinstance(record.workload, Workload) else None
+    seen = record.watch
     asked = {
         "concurrency": workload and workload.concurrency,
         "prompt_lengths": workload and show_value(workload.prompt_tokens, in_full=True),

@@ -247,10 +247,12 @@ class _Start:
         key = engine.launcher.api_key(server.command, self._env)
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         calls = [
-            replace(
-                engine.launcher.completion(model, prompt, workload.output_tokens), headers=headers
+            replace(engine.launcher.completion(model, prompt, output), headers=headers)
+            for prompt, output in zip(
+                distinct_prompts(workload.prompt_lengths, config.get("vocab_size")),
+                workload.output_lengths,
+                strict=True,
             )
-            for prompt in distinct_prompts(workload.prompt_lengths, config.get("vocab_size"))
         ]
 
         def is_server_running() -> bool:
@@ -263,7 +265,7 @@ class _Start:
             server.url,
             engine,
             calls,
-            workload.output_tokens,
+            min(workload.output_lengths),
             timeout_s,
             self._clock,
             is_server_running,

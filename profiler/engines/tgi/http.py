@@ -22,7 +22,7 @@ _SETTINGS = {"max_total_tokens": "max_model_len", "max_batch_size": "max_num_seq
 _LIMIT_WITHOUT_POOL = 16_000
 """The least that TGI lets a batch hold when it could not size a pool for the model."""
 
-_RUNNING = "tgi_batch_current_size"
+_GAUGES = {"running": "tgi_batch_current_size", "waiting": "tgi_queue_size"}
 
 
 def _recognises(pages: Pages) -> bool:
@@ -74,9 +74,11 @@ def read_info(text: str, expected_version: str | None = None) -> Readings:
 
 
 def read_load(page: str) -> LoadReading:
-    """The gauge appears with the first request. Raises ValueError if it is malformed."""
-    sizes = [sample.value for sample in prometheus_samples(page, (_RUNNING,))]
-    return LoadReading(running=round(sum(sizes)) if sizes else None)
+    """The gauges appear with the first request. Raises ValueError if one is malformed."""
+    values = {each.name: each.value for each in prometheus_samples(page, tuple(_GAUGES.values()))}
+    return LoadReading(
+        **{field: round(values[name]) for field, name in _GAUGES.items() if name in values}
+    )
 
 
 STATUS_PAGES = StatusPages(

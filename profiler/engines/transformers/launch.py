@@ -32,7 +32,7 @@ class TransformersLauncher(Launcher):
         if inert and machine.backend == "cpu":
             settings = settings.replace(**dict.fromkeys(inert))
             notes.append(f"On a CPU, runs that differ only in {' or '.join(inert)} are one run.")
-        changed = spec.model_copy(update={"settings": settings, "workload": None})
+        changed = spec.model_copy(update={"settings": settings, "workloads": ()})
         return changed, " ".join(notes) or None
 
     def launch(self, spec: RunSpec, version: str | None, machine: Machine) -> Launch:

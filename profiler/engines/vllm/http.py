@@ -36,7 +36,14 @@ _ONLY_ON_THE_COMMAND_LINE = (
 
 _USAGE = ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc")
 _RUNNING = ("vllm:num_requests_running",)
-_PREEMPTIONS = ("vllm:num_preemptions_total",)
+_COUNTS = {
+    "running": _RUNNING,
+    "waiting": ("vllm:num_requests_waiting",),
+    "preemptions": ("vllm:num_preemptions_total",),
+    "prefix_queries": ("vllm:prefix_cache_queries_total", "vllm:gpu_prefix_cache_queries_total"),
+    "prefix_hits": ("vllm:prefix_cache_hits_total", "vllm:gpu_prefix_cache_hits_total"),
+}
+"""Some releases serve a count under both its new and its old name."""
 _CACHE_CONFIG = ("vllm:cache_config_info",)
 _LARGEST_COUNT = 2**50
 _FIGURE_LABELS = {
@@ -159,16 +166,15 @@ def _serve_line(command: Sequence[str]) -> CommandLine | None:
 
 def read_load(page: str) -> LoadReading:
     """Raises ValueError for a page that is not in Prometheus' format."""
-    samples = list(prometheus_samples(page, _USAGE + _RUNNING + _PREEMPTIONS))
-    usage, running, preemptions = (
-        [sample.value for sample in samples if sample.name in names]
-        for names in (_USAGE, _RUNNING, _PREEMPTIONS)
-    )
-    return LoadReading(
-        kv_usage=max((share for share in usage if 0 <= share <= 1), default=None),
-        running=round(sum(running)) if running else None,
-        preemptions=round(sum(preemptions)) if preemptions else None,
-    )
+    values: dict[str, list[float]] = {}
+    for sample in prometheus_samples(page, sum(_COUNTS.values(), _USAGE)):
+        values.setdefault(sample.name, []).append(sample.value)
+    usage = [share for name in _USAGE for share in values.get(name, ()) if 0 <= share <= 1]
+    counts = {
+        field: next((round(sum(values[name])) for name in names if name in values), None)
+        for field, names in _COUNTS.items()
+    }
+    return LoadReading(kv_usage=max(usage, default=None), **counts)
 
 
 def read_cache_config(page: str) -> Readings:

@@ -300,9 +300,11 @@ class Sizing(NamedTuple):
         workload = self.start.request.workload
         if workload is None or self.outcome is not Outcome.OK:
             return None
-        running = sorted(workload.prompt_lengths, reverse=True)[: self.start.resolved.max_num_seqs]
+        running = sorted(map(sum, workload.lengths), reverse=True)[
+            : self.start.resolved.max_num_seqs
+        ]
         # The last token is returned without being cached.
-        lengths = [prompt + workload.output_tokens - 1 for prompt in running]
+        lengths = [length - 1 for length in running]
         blocks = {
             length: self.start.layout.blocks_while_decoding(length) for length in set(lengths)
         }
