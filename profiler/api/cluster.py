@@ -11,17 +11,22 @@ from profiler.api.sweeps import Sweep, measure, raise_for_errors
 from profiler.capture.devices import find_machine
 from profiler.cluster import kubernetes
 from profiler.cluster.backends import BACKENDS, Draft, wait_for
+from profiler.cluster.nodes import Node, check_starts_fit
 from profiler.cluster.order import read_order
 from profiler.cluster.slurm import done_marker
 from profiler.cluster.submission import JobState, Submission, read_submissions
-from profiler.core.errors import InputError, MachineError
+from profiler.core.calibration import Calibration
+from profiler.core.errors import InputError, KvscopeError, MachineError
 from profiler.core.figures import Outcome
 from profiler.core.files import write_atomically
 from profiler.core.record import Record
+from profiler.core.request import CPU
 from profiler.estimate import load_calibration
-from profiler.runner.plan import Shard, plan_sweep
+from profiler.hardware.machines import described_machine
+from profiler.hardware.offers import split_count
+from profiler.runner.plan import Plan, Shard, plan_for_gpu, plan_sweep
 from profiler.runner.sweep import default_results_path
-from profiler.scenario import load_scenario
+from profiler.scenario import Scenario, load_scenario
 from profiler.store import holds_runs, read_records
 
 
@@ -34,6 +39,10 @@ class DraftJobs(NamedTuple):
     draft: Draft
     out: Path
     manifests: Path | None
+    scenario: Scenario
+    gpu: str | None
+    """The nodes' GPU, if the scenario or the caller names it."""
+    calibration: Calibration | None
 
 
 def draft_jobs(
@@ -42,18 +51,50 @@ def draft_jobs(
     out: Path | None = None,
     *,
     manifests: Path | None = None,
+    gpu: str | None = None,
     calibration: Path | None = None,
     on_message: OnMessage = ignore,
 ) -> DraftJobs:
     """The dry run of `submit`. With `manifests`, `submit` writes that file and applies nothing."""
     check_writable(manifests, scenario)
     loaded = load_scenario(scenario)
-    load_calibration(calibration)  # a bad file must fail here, not in every task
+    # A bad file must fail here, not in every task.
+    constants = load_calibration(calibration) if calibration else None
+    scheduler = BACKENDS[backend]
+    requested = scheduler.node(loaded)
+    node = _with_gpu_option(requested, gpu)
+    if requested.gpu != CPU:
+        size_key = f"{backend}.gpus_per_node"
+        check_starts_fit(loaded, node, size_key, lambda: scheduler.largest_node(loaded))
     out = out or default_results_path(loaded)
-    draft = BACKENDS[backend].draft(loaded, out, calibration)
+    draft = scheduler.draft(loaded, out, calibration)
     for note in (*loaded.notes, *draft.notes):
         on_message(note)
-    return DraftJobs(draft, out, manifests)
+    return DraftJobs(draft, out, manifests, loaded, node.gpu, constants)
+
+
+def _with_gpu_option(node: Node, gpu: str | None) -> Node:
+    if gpu is None:
+        return node
+    described_machine(gpu, 1)  # refuses an unknown name
+    count, name = split_count(gpu)
+    return Node(name, count, f"--gpu {gpu}") if count else node._replace(gpu=name)
+
+
+def predict_jobs(jobs: DraftJobs, on_message: OnMessage = ignore) -> list[Plan]:
+    """The plan that each job's tasks will make, or no plans and a message that says why."""
+    if jobs.gpu is None:
+        on_message("For predictions, name the nodes' GPU, as in --gpu h100.")
+        return []
+    batches = (tuple(run.spec for run in batch.runs) for batch in jobs.draft.order.batches)
+    try:
+        return [
+            plan_for_gpu(replace(jobs.scenario, runs=runs, notes=()), jobs.gpu, jobs.calibration)
+            for runs in batches
+        ]
+    except KvscopeError as error:  # the nodes may reach a model that this host cannot
+        on_message(f"No predictions: {error}")
+        return []
 
 
 def submit(jobs: DraftJobs) -> Jobs:

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from profiler.api.arguments import gpu_list, optional_path
 from profiler.capture.devices import find_machine
-from profiler.core.errors import MachineError
+from profiler.core.errors import InputError, MachineError
 from profiler.core.figures import Outcome
 from profiler.core.record import Record
 from profiler.estimate import load_calibration
-from profiler.runner.plan import Plan, Shard, plan_sweep
+from profiler.runner.plan import Plan, Shard, plan_for_gpu, plan_sweep
 from profiler.runner.sweep import default_results_path, run_sweep
 from profiler.scenario import load_scenario, scenario_from_dict
 from profiler.store import ResultsFolder
@@ -52,18 +52,30 @@ def plan_runs(
     out: Path | None = None,
     *,
     gpus: str | None = None,
+    gpu: str | None = None,
     shard: str | None = None,
     calibration: Path | None = None,
 ) -> Sweep:
-    """The dry run: check a scenario and list its runs, without starting or writing anything."""
+    """The dry run: check a scenario and list its runs, without starting or writing anything.
+
+    `gpu` describes another machine, such as `h100` or `8xh100`, to plan for in place of this one.
+    """
+    if gpu is not None and gpus is not None:
+        raise InputError(
+            "--gpu describes another machine, and --gpus chooses among this one's GPUs. "
+            "Give one of them; --gpu takes a count, as in 2xh100."
+        )
     part = Shard.parse(shard or "0/1")
     if isinstance(scenario, Mapping):
         loaded = scenario_from_dict(scenario, Path.cwd())
     else:
         loaded = load_scenario(scenario)
     constants = load_calibration(calibration) if calibration else None
-    plan = plan_sweep(loaded, find_machine(gpus), constants).only(part)
-    return Sweep(plan, out or default_results_path(loaded))
+    if gpu is None:
+        plan = plan_sweep(loaded, find_machine(gpus), constants)
+    else:
+        plan = plan_for_gpu(loaded, gpu, constants)
+    return Sweep(plan.only(part), out or default_results_path(loaded))
 
 
 def measure(

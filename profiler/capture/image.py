@@ -63,7 +63,7 @@ def release_in_tag(name: str) -> str | None:
 
 
 def find_image(
-    written: str, runtime: str | None, version: str | None, cache: Path
+    written: str, runtime: str | None, version: str | None, cache: Path, is_here: bool = True
 ) -> tuple[Image, str | None]:
     """The image, and the engine's version if the scenario or the tag gives it."""
     if _PLACEHOLDER in written and version is None:
@@ -77,14 +77,14 @@ def find_image(
             f"engine.image is release {tag}, and the scenario asks for {version}. "
             f"Leave the version out, or write {_PLACEHOLDER} in the image's tag."
         )
-    if name.startswith("/") and not Path(name).is_file():
+    if is_here and name.startswith("/") and not Path(name).is_file():
         raise InputError(f"engine.image: {name} does not exist. Make it with `apptainer pull`.")
-    runtime, program = _find_runtime(name, runtime)
+    runtime, program = _find_runtime(name, runtime, is_here)
     folder = cache / "containers" / hashlib.sha256(name.encode()).hexdigest()[:12]
     return Image(name, runtime, program, folder), tag or version
 
 
-def _find_runtime(name: str, asked: str | None) -> tuple[str, str]:
+def _find_runtime(name: str, asked: str | None, is_here: bool) -> tuple[str, str]:
     is_apptainers = name.startswith("/") or "://" in name
     if is_apptainers and asked == "docker":
         raise InputError(
@@ -94,12 +94,15 @@ def _find_runtime(name: str, asked: str | None) -> tuple[str, str]:
     candidates = ("apptainer",) if is_apptainers else (asked,) if asked else RUNTIMES
     for runtime in candidates:
         if program := shutil.which(runtime):
-            if runtime == "docker" and _REMOTE_DAEMON.match(os.environ.get("DOCKER_HOST", "")):
+            is_remote = _REMOTE_DAEMON.match(os.environ.get("DOCKER_HOST", ""))
+            if is_here and runtime == "docker" and is_remote:
                 raise MachineError(
                     "DOCKER_HOST names another machine, whose memory cannot be sampled from here. "
                     "Unset it, or run kvscope on that machine."
                 )
             return runtime, str(Path(program).absolute())
+    if not is_here:
+        return candidates[0], candidates[0]
     raise MachineError(
         f"engine.image needs {' or '.join(candidates)} on PATH. Install it or load its module, "
         "or replace the image with engine.command."

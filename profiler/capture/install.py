@@ -24,14 +24,18 @@ class EngineChoice(Program):
     """The container image that `command` runs in."""
 
 
-def choose_engine(spec: EngineSpec, backend: Backend) -> EngineChoice:
+def choose_engine(spec: EngineSpec, backend: Backend, is_here: bool = True) -> EngineChoice:
+    """Unless the run `is_here`, its command and its container runtime need not be installed."""
     engine = get_engine(spec.name)
+    if not (is_here or spec.image) and spec.command and not shutil.which(spec.command[0]):
+        note = f"engine.command: {spec.command[0]} is not here, so its version cannot be checked."
+        return EngineChoice(spec.command, spec.version, (note,))
     if spec.image is None:
         return EngineChoice(**vars(engine.installer.locate(spec, backend)))
     layout = engine.installer.image_layout
     if layout is None:
         raise InputError(f"engine.image: {engine.title} does not run in a container. Remove it.")
-    image, version = find_image(spec.image, spec.runtime, spec.version, cache_root())
+    image, version = find_image(spec.image, spec.runtime, spec.version, cache_root(), is_here)
     command = spec.command or layout.command
     if layout.entry_point_folder and not spec.command:  # the runtime starts the entry point
         command, image = (), replace(image, entry_point_folder=layout.entry_point_folder)

@@ -21,12 +21,14 @@ from profiler.cli.output import (
     print_report,
     print_sections,
     say,
+    terminal_width,
 )
 from profiler.core.errors import InputError
 from profiler.core.units import counted
+from profiler.report.layout import to_text
 
 if TYPE_CHECKING:
-    from profiler.api.cluster import Jobs
+    from profiler.api.cluster import DraftJobs, Jobs
 
 _Results = Annotated[Path, argument("DIR")]
 _Wait = Annotated[
@@ -40,7 +42,13 @@ def submit(
         Literal["slurm", "kubernetes"], Option(case_sensitive=False, help="The scheduler.")
     ],
     out: SweepFolder = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Print what would be submitted.")] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Print what would be submitted, and predict its runs.")
+    ] = False,
+    gpu: Annotated[
+        str | None,
+        Option(metavar="NAME", help="With --dry-run: the nodes' GPU, such as h100 or 8xh100."),
+    ] = None,
     write: Annotated[
         Path | None,
         path_option(metavar="FILE", help="Write the Kubernetes manifests without applying them."),
@@ -57,15 +65,16 @@ def submit(
 
     if dry_run + wait + bool(write) > 1 or (write and to != "kubernetes"):
         raise InputError("Give one of --dry-run, --wait and, for Kubernetes, --write.")
+    if gpu is not None and not dry_run:
+        raise InputError(
+            "--gpu names a GPU to predict for, so it needs --dry-run. To ask the cluster for a "
+            "kind of GPU, set slurm.gres or kubernetes.node_selector in the scenario."
+        )
     drafted = cluster.draft_jobs(
-        scenario, to, out, manifests=write, calibration=calibration, on_message=say
+        scenario, to, out, manifests=write, gpu=gpu, calibration=calibration, on_message=say
     )
     if dry_run:
-        if as_json:
-            for batch, job in enumerate(drafted.draft.submission.jobs):
-                print_json({"backend": to, **job.model_dump(), "text": drafted.draft.text(batch)})
-        else:
-            print_bytes(drafted.draft.text().encode(errors="surrogateescape"))
+        _print_dry_run(drafted, as_json)
         return
     jobs = cluster.submit(drafted)
     if write:
@@ -80,6 +89,25 @@ def submit(
         _wait_and_report(jobs, as_json)
     else:
         say(f"To follow the jobs: kvscope status {jobs.out} --wait")
+
+
+def _print_dry_run(drafted: "DraftJobs", as_json: bool) -> None:
+    """The predictions go to stderr, so that stdout can be piped to a shell or to kubectl."""
+    from profiler.api import cluster
+    from profiler.report.dry_run import describe_run, dry_run_sections, search_notes
+
+    draft, plans = drafted.draft, cluster.predict_jobs(drafted, say)
+    if as_json:
+        for batch, job in enumerate(draft.submission.jobs):
+            text = draft.text(batch)
+            runs = [describe_run(run) for run in plans[batch].runs] if plans else None
+            backend = draft.submission.backend
+            print_json({"backend": backend, **job.model_dump(), "text": text, "predictions": runs})
+        return
+    print_bytes(draft.text().encode(errors="surrogateescape"))
+    if plans:
+        sections = dry_run_sections([run for plan in plans for run in plan.runs])
+        say("\n".join(["", to_text(sections, terminal_width()), *search_notes(plans[0])]))
 
 
 def _wait_and_report(jobs: "Jobs", as_json: bool) -> None:

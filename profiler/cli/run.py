@@ -13,6 +13,7 @@ from profiler.cli.output import (
     print_sections,
     say,
 )
+from profiler.core.errors import InputError
 from profiler.report.text import printable
 
 if TYPE_CHECKING:
@@ -26,6 +27,13 @@ def run(
         bool,
         Option("--dry-run", help="List the runs, commands and predictions, and start nothing."),
     ] = False,
+    gpu: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="With --dry-run: plan for a host with this GPU, such as h100 or 8xh100.",
+        ),
+    ] = None,
     gpus: Annotated[
         str | None,
         Option(metavar="LIST", help="The GPUs to use, such as 0,1. [default: all visible]"),
@@ -49,7 +57,14 @@ def run(
     """
     from profiler.api import sweeps
 
-    sweep = sweeps.plan_runs(scenario, out, gpus=gpus, shard=shard, calibration=calibration)
+    if gpu is not None and not dry_run:
+        raise InputError(
+            "--gpu names a GPU to predict for, so it needs --dry-run. To measure, leave it out; "
+            "--gpus chooses among this machine's GPUs."
+        )
+    sweep = sweeps.plan_runs(
+        scenario, out, gpus=gpus, gpu=gpu, shard=shard, calibration=calibration
+    )
     if not sweep.plan.runs:
         say(f"Shard {shard} has no runs, because the scenario has fewer runs than shards.")
         return
@@ -66,7 +81,12 @@ def run(
 
 
 def _print_dry_run(sweep: "Sweep", as_json: bool) -> None:
-    from profiler.report.dry_run import describe_run, dry_run_notes, dry_run_sections
+    from profiler.report.dry_run import (
+        command_lines,
+        describe_run,
+        dry_run_notes,
+        dry_run_sections,
+    )
 
     for note in dry_run_notes(sweep.plan):
         say(note)
@@ -74,8 +94,7 @@ def _print_dry_run(sweep: "Sweep", as_json: bool) -> None:
         for each in sweep.plan.runs:
             print_json(describe_run(each))
         return
-    sections, commands = dry_run_sections(sweep.plan)
-    print_sections(sections, end="\n")
+    print_sections(dry_run_sections(sweep.plan.runs), end="\n")
     print("Commands (each also gets a free port on loopback)")
-    for number, command in enumerate(commands, start=1):
+    for number, command in enumerate(command_lines(sweep.plan.runs), start=1):
         print(f"{number}  {printable(command)}")

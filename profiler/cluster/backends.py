@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Protocol
 
 from profiler.cluster import kubernetes, slurm
+from profiler.cluster.nodes import Node
+from profiler.cluster.order import Order
 from profiler.cluster.submission import JobState, Submission
 from profiler.core.errors import MachineError
 from profiler.scenario import Scenario
@@ -20,6 +22,9 @@ class Draft(Protocol):
     def submission(self) -> Submission: ...
 
     @property
+    def order(self) -> Order: ...
+
+    @property
     def notes(self) -> Sequence[str]: ...
 
     def text(self, batch: int | None = None) -> str:
@@ -30,6 +35,12 @@ class Draft(Protocol):
 
 class Backend(Protocol):
     def draft(self, scenario: Scenario, results: Path, calibration: Path | None) -> Draft: ...
+
+    def node(self, scenario: Scenario) -> Node:
+        """As far as the scenario describes it."""
+
+    def largest_node(self, scenario: Scenario) -> int | None:
+        """The most GPUs on a node that the jobs may use; None if the scheduler does not say."""
 
     def states(self, submission: Submission, results: Path) -> list[JobState]: ...
 

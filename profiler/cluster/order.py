@@ -71,6 +71,7 @@ def make_order(
     prepare: Callable[[RunSpec], tuple[OrderedRun, str | None]],
 ) -> Order:
     """`prepare` gives a run as its task will see it, and the image for that."""
+    secrets_of(scenario)  # a dry run must refuse what the submission would
     groups: dict[tuple[int, str | None], list[OrderedRun]] = defaultdict(list)
     for spec in scenario.runs:
         _check_flags(spec, has_gpus)
@@ -106,7 +107,15 @@ def read_order(path: Path) -> Order:
 
 def secrets_of(scenario: Scenario) -> dict[str, str]:
     """The variables that an order leaves out, and that a task takes from its environment."""
-    return secrets_in(scenario.runs[0].env)
+    secrets: dict[str, str] = {}
+    for spec in scenario.runs:
+        for name, value in secrets_in(spec.env).items():
+            if secrets.setdefault(name, value) != value:
+                raise InputError(
+                    f"{name} is a secret and differs between runs, but a job's environment holds "
+                    "one value. Submit a scenario for each value."
+                )
+    return secrets
 
 
 def _without_secrets(spec: RunSpec) -> RunSpec:

@@ -1,17 +1,21 @@
 """Job arrays through sbatch. Nothing here needs Slurm's accounting."""
 
 import os
+import re
 import shlex
 import sys
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+from profiler.cluster.nodes import Node, gpu_among
 from profiler.cluster.order import Order, OrderedRun, make_order, secrets_of
 from profiler.cluster.submission import Job, JobState, Submission, call, new_submission
 from profiler.core.errors import InputError, MachineError
 from profiler.core.files import write_atomically
 from profiler.core.redaction import Redactor
+from profiler.core.request import CPU
+from profiler.runner.plan import gpus_needed
 from profiler.scenario import Scenario
 
 _ORDER_FILE = "order.json"
@@ -48,10 +52,9 @@ class Draft:
         write_atomically(folder / _ORDER_FILE, self.order.text)
         self.submission.save(self.results)  # first, so that `cancel` finds whatever follows
         env, jobs = os.environ | secrets_of(self.scenario), []
-        advice = "Check `sinfo` and the scenario's `slurm` keys (`gres: none` asks for no GPU)."
         try:
             for index, job in enumerate(self.submission.jobs):
-                answer = call(self._command(index), advice, self._script(index), env)
+                answer = call(self._command(index), self._advice(index), self._script(index), env)
                 job_id = answer.strip().rpartition("\n")[2].partition(";")[0]
                 jobs.append(job.model_copy(update={"id": job_id}))
         except MachineError as error:
@@ -63,6 +66,13 @@ class Draft:
         submission = self.submission.model_copy(update={"jobs": tuple(jobs)})
         submission.save(self.results)
         return submission
+
+    def _advice(self, batch: int) -> str:
+        advice = "Check `sinfo` and the scenario's `slurm` keys (`gres: none` asks for no GPU)."
+        job = self.order.batches[batch]
+        if job.gpus < 2:
+            return advice
+        return f"The job asks one node for {gpus_needed(job.runs[0].spec)}. {advice}"
 
     def _command(self, batch: int) -> list[str]:
         job, asked = self.submission.jobs[batch], self.scenario.slurm
@@ -118,6 +128,34 @@ def draft(scenario: Scenario, results: Path, calibration: Path | None) -> Draft:
         prepare=lambda spec: (OrderedRun(spec=spec, model_path=spec.model_path), None),
     )
     return Draft(scenario, results, order, new_submission("slurm", order, results, asked))
+
+
+def node(scenario: Scenario) -> Node:
+    asked = scenario.slurm
+    if asked.gres.lower() == "none":
+        return Node(CPU)
+    options = (option.partition("=") for option in asked.options)
+    features = [
+        feature
+        for name, _, value in options
+        if name == "--constraint"
+        for feature in re.split("[&|,]", value)
+    ]
+    gpu = gpu_among([asked.gres.partition(":")[2]]) or gpu_among(features)
+    return Node(gpu, asked.gpus_per_node, "slurm.gpus_per_node")
+
+
+def largest_node(scenario: Scenario) -> int | None:
+    asked = scenario.slurm
+    partition = f"--partition={asked.partition}" if asked.partition else "--all"
+    try:
+        listed = call(["sinfo", "--noheader", partition, "--format=%G"], _CHECK_SLURM)
+    except MachineError:
+        return None
+    # A line is one kind of node, such as `gpu:a100:4(S:0-1),gpu:v100:2,shard:8`.
+    entry = re.compile(rf"(?:^|,){re.escape(asked.gres)}(?::[^:,(]+)?:(\d+)(?![\w.:])")
+    sizes = (sum(map(int, entry.findall(line.strip()))) for line in listed.splitlines())
+    return max(sizes, default=0) or None
 
 
 def states(submission: Submission, results: Path) -> list[JobState]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from math import prod
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -208,8 +209,16 @@ class Settings(StrictData):
         )
 
     @property
+    def device_factors(self) -> dict[str, int]:
+        """The settings above 1 whose product is the number of devices."""
+        names = (
+            f"{kind}_parallel_size" for kind in ("tensor", "pipeline", "prefill_context", "data")
+        )
+        return {name: size for name in names if (size := getattr(self, name) or 1) > 1}
+
+    @property
     def device_count(self) -> int:
-        return self.devices_per_engine * (self.data_parallel_size or 1)
+        return prod(self.device_factors.values())
 
 
 SETTING_NAMES = tuple(Settings.model_fields)

@@ -79,12 +79,20 @@ class Hardware(NamedTuple):
 
     def owned(self, text: str) -> list[Offer]:
         """`h100` is up to 8 of them, and `2xh100` up to 2."""
-        counted = _COUNTED.fullmatch(text.strip())
-        most, name = (int(counted[1]), counted[2]) if counted else (_USUAL_MOST_GPUS, text)
-        if not 0 < most <= MOST_GPUS:
-            raise InputError(f"--gpu {text}: give from 1 to {MOST_GPUS} GPUs.")
+        given, name = split_count(text)
+        most = given or _USUAL_MOST_GPUS
         counts = sorted({most, *(2**power for power in range(most.bit_length()))})
         return [Offer(self.gpu_named(name), count) for count in counts]
+
+
+def split_count(text: str) -> tuple[int | None, str]:
+    """Split `8xh100` into its count and its name. `h100` has no count."""
+    counted = _COUNTED.fullmatch(text.strip())
+    if counted is None:
+        return None, text.strip()
+    if not 0 < int(counted[1]) <= MOST_GPUS:
+        raise InputError(f"--gpu {text}: give from 1 to {MOST_GPUS} GPUs.")
+    return int(counted[1]), counted[2]
 
 
 def plain_name(name: str) -> str:

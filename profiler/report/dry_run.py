@@ -1,6 +1,7 @@
-"""What `run --dry-run` shows: the runs, their commands and their predictions."""
+"""What a dry run shows: the runs, their commands and their predictions."""
 
 import shlex
+from collections.abc import Sequence
 from typing import Any
 
 from profiler.core.figures import LABELS, Figures
@@ -35,17 +36,30 @@ def dry_run_notes(plan: Plan) -> list[str]:
     managed = filter(None, (each.choice.environment for each in plan.runs))
     missing = sorted({each.title for each in managed if not each.ready})
     notes = [*plan.notes, *(f"{each} would be installed first." for each in missing)]
-    if plan.search:
+    if plan.is_here and not plan.machine.devices:
         notes.append(
-            f"Each run is the first try of a search for the largest {plan.search.largest}, "
-            f"which stops after {plan.search.max_starts} starts at most."
+            "This machine has no GPU to use, so these are CPU runs. To list and predict the runs "
+            "of a GPU host, name its GPU, as in --gpu h100."
         )
-    return notes
+    return [*notes, *search_notes(plan)]
 
 
-def dry_run_sections(plan: Plan) -> tuple[list[Section], list[str]]:
-    """Return the tables, and each run's command on one line so that it can be pasted."""
-    runs = [describe_run(run) for run in plan.runs]
+def search_notes(plan: Plan) -> list[str]:
+    if plan.search is None:
+        return []
+    return [
+        f"Each run is the first try of a search for the largest {plan.search.largest}, "
+        f"which stops after {plan.search.max_starts} starts at most."
+    ]
+
+
+def command_lines(runs: Sequence[PlannedRun]) -> list[str]:
+    """Each run's command on one line, so that it can be pasted."""
+    return [shlex.join(run.shown_command) for run in runs]
+
+
+def dry_run_sections(planned: Sequence[PlannedRun]) -> list[Section]:
+    runs = [describe_run(run) for run in planned]
     attributes = [
         {
             "model": run["model"],
@@ -66,7 +80,7 @@ def dry_run_sections(plan: Plan) -> tuple[list[Section], list[str]]:
         text_columns=frozenset({len(_SHOWN_FIGURES) + 1}),
     )
     listing = runs_section("Runs", attributes, {"id": [run["id"] for run in runs]})
-    return [listing, predictions], [shlex.join(run["command"]) for run in runs]
+    return [listing, predictions]
 
 
 def _predicted_row(number: int, run: dict[str, Any]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Turns a scenario into the runs that this machine will start. Nothing is started here."""
+"""Turns a scenario into the runs that a machine will start. Nothing is started here."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -9,9 +9,11 @@ from profiler.capture.install import choose_engine
 from profiler.core.calibration import Calibration
 from profiler.core.errors import InputError, KvscopeError, MachineError
 from profiler.core.machine import Machine
-from profiler.core.spec import Search
+from profiler.core.spec import RunSpec, Search
+from profiler.core.units import counted
 from profiler.engines.registry import get_engine
 from profiler.estimate.prediction import certain_failure
+from profiler.hardware.machines import described_machine
 from profiler.runner.limit import first_try
 from profiler.runner.planned_run import PlannedRun
 from profiler.scenario import Scenario
@@ -43,13 +45,24 @@ class Plan:
     search: Search | None
     """With one, each run is the first try of a search."""
     is_shard: bool = False
+    is_here: bool = True
+    """False if the machine is only described, in which case nothing can be measured."""
 
     def only(self, shard: Shard) -> "Plan":
         return replace(self, runs=self.runs[shard.index :: shard.count], is_shard=shard.count > 1)
 
 
+def plan_for_gpu(scenario: Scenario, gpu: str, calibration: Calibration | None = None) -> Plan:
+    """The plan of a host with this GPU: `8xh100`, or `h100` for as many as a start needs."""
+    widest = max(spec.settings.device_count for spec in scenario.runs)
+    return plan_sweep(scenario, described_machine(gpu, widest), calibration, is_here=False)
+
+
 def plan_sweep(
-    scenario: Scenario, machine: Machine, calibration: Calibration | None = None
+    scenario: Scenario,
+    machine: Machine,
+    calibration: Calibration | None = None,
+    is_here: bool = True,
 ) -> Plan:
     """Raises InputError for any run that is wrong, so that no sweep stops half way for a typo."""
     notes = dict.fromkeys(scenario.notes)
@@ -71,14 +84,14 @@ def plan_sweep(
         engine = get_engine(asked.engine.name)
         spec, collapse_note = engine.launcher.without_inert_settings(asked, machine)
         needed = spec.settings.device_count
-        choice = choose(spec.engine, machine.backend)
+        choice = choose(spec.engine, machine.backend, is_here)
         run = PlannedRun(
             spec=spec,
             machine=machine.model_copy(update={"devices": machine.devices[:needed]}),
             choice=choice,
             launch=engine.launcher.launch(spec, choice.version, machine),
             config=find_config(spec.model_source, spec.settings.revision),
-            skip_reason=_too_few_devices(needed, machine),
+            skip_reason=_too_few_devices(spec, machine),
             calibration=calibration,
         )
         if scenario.search:
@@ -88,7 +101,20 @@ def plan_sweep(
         runs.setdefault(run.id, run)
         notes |= dict.fromkeys(filter(None, (collapse_note, *choice.notes, *run.launch.notes)))
     notes |= dict.fromkeys(_unused_gpu_notes(machine, runs.values()))
-    return Plan(tuple(runs.values()), tuple(notes), machine, scenario.thresholds, scenario.search)
+    return Plan(
+        tuple(runs.values()),
+        tuple(notes),
+        machine,
+        scenario.thresholds,
+        scenario.search,
+        is_here=is_here,
+    )
+
+
+def gpus_needed(spec: RunSpec) -> str:
+    """Such as `16 GPUs (tensor_parallel_size 8 × pipeline_parallel_size 2)`."""
+    factors = " × ".join(f"{name} {size}" for name, size in spec.settings.device_factors.items())
+    return counted(spec.settings.device_count, "GPU") + (f" ({factors})" if factors else "")
 
 
 def _unused_gpu_notes(machine: Machine, runs: Iterable[PlannedRun]) -> Iterator[str]:
@@ -102,7 +128,7 @@ def _must_exist(scenario: Scenario, model: str) -> bool:
     return spec.model_path is None and spec.engine.command is None
 
 
-def _too_few_devices(needed: int, machine: Machine) -> str | None:
-    if machine.backend == "cpu" or needed <= len(machine.devices):
+def _too_few_devices(spec: RunSpec, machine: Machine) -> str | None:
+    if machine.backend == "cpu" or spec.settings.device_count <= len(machine.devices):
         return None
-    return f"It needs {needed} GPUs, and kvscope may use {len(machine.devices)} here."
+    return f"It needs {gpus_needed(spec)}, and kvscope may use {len(machine.devices)} here."

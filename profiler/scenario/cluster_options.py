@@ -53,6 +53,9 @@ _MANY = BeforeValidator(as_list)
 class _Backend(StrictData):
     runs_per_task: Count = Field(1, description="Runs that one task measures in turn.")
     max_parallel: Count | None = Field(None, description="The most tasks of a job at once.")
+    gpus_per_node: Count | None = Field(
+        None, description="A start that needs more is refused. By default 8, or the cluster's most."
+    )
     python: str | None = Field(None, description="The Python that runs kvscope there.")
 
 

@@ -21,6 +21,7 @@ from profiler.cluster.kubernetes.manifests import (
     job_manifest,
     reader_manifest,
 )
+from profiler.cluster.nodes import Node, gpu_among
 from profiler.cluster.order import Order, OrderedRun, make_order, secrets_of
 from profiler.cluster.submission import (
     Job,
@@ -33,13 +34,17 @@ from profiler.cluster.submission import (
 )
 from profiler.core.errors import InputError, MachineError
 from profiler.core.redaction import secrets_in
+from profiler.core.request import CPU
 from profiler.core.spec import RunSpec
+from profiler.hardware.offers import shipped_hardware
 from profiler.scenario import Scenario
 from profiler.scenario.cluster_options import Kubernetes
 from profiler.store import ResultsFolder, merge_runs
 
 _CHECK_ACCESS = "Check kubectl's context, and your rights in the namespace."
 _READER_WAIT = "--timeout=240s"
+_GPU_COUNT_LABEL = "nvidia.com/gpu.count"
+_INSTANCE_LABEL = "node.kubernetes.io/instance-type"
 
 
 @dataclass(frozen=True)
@@ -124,6 +129,35 @@ def _inside_its_image(spec: RunSpec, asked: Kubernetes) -> tuple[OrderedRun, str
     else:
         run = OrderedRun(spec=spec, model_path=path)
     return run, image.replace("{version}", tag or "")
+
+
+def node(scenario: Scenario) -> Node:
+    asked = scenario.kubernetes
+    if asked.gpu_resource.lower() == "none":
+        return Node(CPU)
+    labels = asked.node_selector
+    gpu = gpu_among(value for name, value in labels.items() if "gpu" in name or "accel" in name)
+    count = int(text) if (text := labels.get(_GPU_COUNT_LABEL, "")).isdecimal() else None
+    instances = {each.instance: each for each in shipped_hardware().instances}
+    if instance := instances.get(labels.get(_INSTANCE_LABEL)):
+        gpu, count = instance.gpu.name, instance.gpu_count
+    if asked.gpus_per_node:
+        return Node(gpu, asked.gpus_per_node, "kubernetes.gpus_per_node")
+    return Node(gpu, count, "kubernetes.node_selector")
+
+
+def largest_node(scenario: Scenario) -> int | None:
+    asked = scenario.kubernetes
+    if not _current_context():
+        return None
+    selector = ",".join(f"{name}={value}" for name, value in asked.node_selector.items())
+    query = ["get", "nodes", f"--selector={selector}", "--output=json", "--request-timeout=10s"]
+    try:
+        nodes = json.loads(call(["kubectl", *query], _CHECK_ACCESS))["items"]
+        sizes = [int(each["status"]["capacity"].get(asked.gpu_resource, 0)) for each in nodes]
+    except (MachineError, LookupError, ValueError):
+        return None  # listing nodes takes a right that most users lack
+    return max(sizes, default=0) or None
 
 
 def _current_context() -> dict[str, str]:
