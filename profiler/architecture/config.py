@@ -209,6 +209,12 @@ def _hub_error(error: Exception, model: str, revision: str | None) -> KvscopeErr
                 f"The Hub has no config.json for '{model}'. "
                 f"Give a model in the transformers format.{hint}"
             )
+        case errors.HfHubHTTPError(response=object(status_code=429)):
+            return MachineError(
+                f"The Hub refused the config of '{model}', because it has had too many requests "
+                "from here. Wait a few minutes, set HF_TOKEN for a higher limit, or give a model "
+                f"folder.{hint}"
+            )
     cause = (str(error).strip() or type(error).__name__).splitlines()[0]
     return MachineError(
         f"Cannot get the config of '{model}' from the Hub ({cause}). "

@@ -46,6 +46,11 @@ class _Card:
     """The card itself or, in MIG mode, its instances."""
     problem: str | None = None
 
+    @property
+    def is_whole(self) -> bool:
+        """It answers, and is not in MIG mode."""
+        return [device.uuid for device in self.devices] == [self.uuid]
+
 
 def find_machine(gpus: str | None = None) -> Machine:
     """Describe this machine, with the GPUs that CUDA_VISIBLE_DEVICES and then `--gpus` leave.
@@ -120,8 +125,10 @@ def visibility_env(devices: Sequence[Device]) -> dict[str, str]:
     if not devices:
         return {_VISIBLE: ""}
     # CUDA's default order is fastest first, and NVML's is by PCI bus.
-    entries = ",".join(device.visible_as for device in devices)
-    return {_VISIBLE: entries, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    entries = [device.visible_as for device in devices]
+    if not all(map(str.isdigit, entries)):  # indices and UUIDs are not mixed
+        entries = [device.uuid for device in devices]
+    return {_VISIBLE: ",".join(entries), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
 def _query_nvml(query: Callable[[], _T]) -> _T:
@@ -279,11 +286,16 @@ def _usable_devices(cards: Sequence[_Card], chosen: Sequence[_Choice]) -> tuple[
     for choice in chosen:
         if choice.card.problem:
             raise MachineError(f"{choice.card.problem} --gpus can leave it out. {_FORCE_CPU}")
-    devices = [choice.card.devices[choice.instance] for choice in chosen]
-    # Some vLLM versions crash on UUIDs, so indices are used unless CUDA may count otherwise.
-    if all(card.devices and card.devices[0].uuid == card.uuid for card in cards):
-        return tuple(devices)
-    return tuple(device.model_copy(update={"visible_as": device.uuid}) for device in devices)
+    return tuple(_named_for_cuda(cards, choice) for choice in chosen)
+
+
+def _named_for_cuda(cards: Sequence[_Card], choice: _Choice) -> Device:
+    """Some engines crash on a UUID, so a device has its index unless CUDA may count otherwise."""
+    card = choice.card
+    device = card.devices[choice.instance]
+    is_only_device = len(cards) == len(card.devices) == 1  # such as a container's MIG instance
+    has_index = is_only_device or all(each.is_whole for each in cards[: card.index + 1])
+    return device.model_copy(update={"visible_as": str(card.index) if has_index else device.uuid})
 
 
 def _cpu_name() -> str | None:

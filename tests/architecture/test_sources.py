@@ -3,6 +3,7 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import httpx
 import huggingface_hub
 import pytest
 from huggingface_hub import errors
@@ -96,6 +97,14 @@ def test_a_miss_names_the_nearest_shipped_model():
 def test_the_hubs_refusals_say_what_to_do(hub, error, next_step):
     hub.error = error.__new__(error)  # their constructors differ between releases of the client
     with pytest.raises(InputError, match=next_step):
+        load_config("acme/model")
+
+
+@pytest.mark.parametrize(("status", "advice"), [(429, "Wait a few minutes"), (502, "the network")])
+def test_a_rate_limit_is_not_blamed_on_the_name_or_the_network(hub, status, advice):
+    response = httpx.Response(status, request=httpx.Request("HEAD", "http://hub.invalid"))
+    hub.error = errors.HfHubHTTPError("refused", response=response)
+    with pytest.raises(MachineError, match=advice):
         load_config("acme/model")
 
 

@@ -150,6 +150,24 @@ def test_mig_instances(find, nvml):
     assert uuids(find(gpus=second.uuid[:8]).devices) == [second.uuid]
 
 
+def test_a_gpu_keeps_its_index_unless_a_card_before_it_is_split_or_lost(find, nvml):
+    nvml.split_into_mig(2, 2)
+    first, second, last = find(gpus="0,1,3").devices
+    assert [each.visible_as for each in (first, second, last)] == ["0", "1", last.uuid]
+    assert visibility_env([first, second])["CUDA_VISIBLE_DEVICES"] == "0,1"
+    assert visibility_env([first, last])["CUDA_VISIBLE_DEVICES"] == f"{first.uuid},{last.uuid}"
+    nvml.devices[1].set_open_error(Error.GPU_IS_LOST)
+    assert find(gpus="0").devices[0].visible_as == "0"
+
+
+def test_a_mig_instance_that_is_the_only_device_is_number_0(find, nvml):
+    (instance,) = nvml.split_into_mig(0, 1)
+    for withheld in nvml.devices[1:4]:
+        withheld.set_open_error(Error.NO_PERMISSION)
+    (device,) = find(instance.uuid).devices
+    assert (device.uuid, device.visible_as) == (instance.uuid, "0")
+
+
 def test_a_mig_card_without_instances(find, nvml):
     nvml.split_into_mig(0, 0)
     with pytest.raises(MachineError, match="MIG mode and has no instance"):

@@ -49,6 +49,8 @@ class LineRule:
     """Its facts count only where no other line states them."""
     must_match: bool = False
     """Whether to warn about a line that has the keyword but does not match `rest`."""
+    warning: str | None = None
+    """What the record says of a start that printed the line."""
     key: str = field(init=False)
     pattern: re.Pattern[str] = field(init=False)
 

@@ -35,6 +35,7 @@ class LogParser:
         """Whether anything shows that this engine wrote the log."""
         self._failure = FailureTracker(self.log_format)
         self._unparsed: dict[str, None] = {}
+        self._rule_warnings: dict[str, None] = {}
 
     def readings(self) -> Readings:
         stated = {name: float(self.facts[name]) for name in FIGURE_NAMES if name in self.facts}
@@ -116,6 +117,8 @@ class LogParser:
 
     def _apply(self, rule: LineRule, stated: dict[str, str], entry: LogLine) -> None:
         self._note(rule, stated, entry)
+        if rule.warning:
+            self._rule_warnings[rule.warning] = None
         if rule.step:
             self.reached = max(rule.step, self.reached or rule.step)
         begins = rule.begins if not rule.only_in or self.phase in rule.only_in else None
@@ -146,6 +149,7 @@ class LogParser:
 
     def _warnings(self) -> list[str]:
         warnings = [f"A line about memory was not understood: {line}" for line in self._unparsed]
+        warnings += self._rule_warnings
         if self._failure.cause and not self._failure.knows_the_stage:
             warnings.append("The log does not show in which stage memory ran out; load is a guess.")
         return warnings

@@ -22,6 +22,7 @@ _WARM = ("compile_cache", "warm")
 _SERVER = ("is_server", "yes")
 _STARTED = ("engine_started", "yes")
 _FINAL = ("pool_is_final", "yes")
+_OTHER_SAMPLER = ("VLLM_USE_FLASHINFER_SAMPLER", "0")
 
 _figure = partial(LineRule, must_match=True)
 _weights = partial(_figure, begins=Phase.PROFILE, only_in=_BEFORE_POOL, step=StartupStep.WEIGHTS)
@@ -115,7 +116,7 @@ _FROM_0_8 = (
     LineRule("Cache the graph", states=_COLD),
     LineRule("Directly load", states=_WARM),
     LineRule("Using FlashInfer for top-p", states=("VLLM_USE_FLASHINFER_SAMPLER", "1")),
-    LineRule("PyTorch-native implementation of top-p", states=("VLLM_USE_FLASHINFER_SAMPLER", "0")),
+    LineRule("PyTorch-native implementation of top-p", states=_OTHER_SAMPLER),
     _pool("KV cache size: ", "<<kv_cache_tokens>> tokens"),
     LineRule("models's max seq len (", r"<<max_model_len>>\)"),
     LineRule(
@@ -189,11 +190,23 @@ _FROM_0_18 = (
         states=("VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS", "0"),
     ),
     LineRule("The current --gpu-memory-utilization=", "<<gpu_memory_utilization>> is"),
+    LineRule("FlashInfer top-p/top-k sampling disabled", states=_OTHER_SAMPLER),
+    LineRule(
+        "FlashInfer top-p/top-k sampling unavailable",
+        ".{0,300}?; falling back",
+        states=_OTHER_SAMPLER,
+    ),
 )
 
-# The pool is sized again after warm-up, and these figures are the final ones.
 _FROM_0_34 = (
+    LineRule(
+        "FlashInfer kernels are disabled: ",
+        warning="vLLM ran without FlashInfer, since it found no nvcc or no ninja. A host that has "
+        "them, or vLLM's image, may choose another sampler and attention backend, and so have "
+        "another pool.",
+    ),
     LineRule("Disabling the extensible KV cache", states=("enable_extensible_kv_cache", "false")),
+    # The pool is sized again after warm-up, and these figures are the final ones.
     _figure(
         "Memory after warmup: ",
         r".{0,80}?, <<final_activation_gib>> GiB kept for transient activations"

@@ -40,6 +40,12 @@ class Traits(NamedTuple):
     newest_python: tuple[int, int] = (3, 12)
     """The newest that the release and its dependencies have wheels for."""
     needs_cuda_13: bool = False
+    oldest_glibc: str = "2.17"
+    """Of the wheel for x86-64."""
+    always_runs_triton: bool = False
+    """Even in eager mode, so no start works without a C compiler."""
+    takes_gpu_uuids: bool = False
+    """In CUDA_VISIBLE_DEVICES, whose entries it otherwise reads as integers."""
 
     # Flags
     graph_mode_options: GraphModeOptions = (("NONE", None), ("FULL_DECODE_ONLY", {}))
@@ -57,6 +63,7 @@ class Traits(NamedTuple):
     # What it reports
     has_probe_route: bool = False
     breakdown_log_level: str = "INFO"
+    """DEBUG only where nothing else gives the breakdown, since it slows every graph's replay."""
     usage_leaves_out_null_block: bool = False
     activation_includes_graph_estimate: bool = False
     logs_tokens_from_concurrency: bool = False
@@ -75,6 +82,9 @@ class Traits(NamedTuple):
     graph_mode: str = "FULL_DECODE_ONLY"
     caps_capture_at_twice_the_batch: bool = False
     has_coarse_capture_grid: bool = False
+    captures_token_limit: bool = False
+    captures_request_limit: bool = False
+    """Whether max_num_batched_tokens and max_num_seqs are captured even if off the grid."""
     blackwell_capture_cap: int = 512
     caches_state_prefixes: bool = False
 
@@ -151,6 +161,7 @@ _CHANGES: dict[str, dict[str, Any]] = {
         "newest_python": (3, 13),
         "has_fixed_kv_size": True,
         "has_probe_route": True,
+        "breakdown_log_level": "INFO",
         "usage_leaves_out_null_block": True,
     },
     "0.11.0": {
@@ -167,7 +178,7 @@ _CHANGES: dict[str, dict[str, Any]] = {
         "caps_batched_tokens": True,
         "latent_block_size": None,
     },
-    "0.12.0": {"largest_group_ratio": 1.25},
+    "0.12.0": {"oldest_glibc": "2.31", "largest_group_ratio": 1.25},
     "0.13.0": {"compile_copies_embedding": True, "keeps_expert_workspace": True},
     "0.14.0": {"has_auto_fit": True},
     "0.17.0": {"sampler": "triton", "groups_chunked_layers": True},
@@ -176,19 +187,26 @@ _CHANGES: dict[str, dict[str, Any]] = {
         "activation_includes_graph_estimate": True,
         "largest_group_ratio": 1.5,
     },
-    "0.19.0": {"activation_includes_graph_estimate": False},
+    "0.19.0": {"always_runs_triton": True, "activation_includes_graph_estimate": False},
     "0.20.0": {
         "newest_python": (3, 14),
         "needs_cuda_13": True,
+        "oldest_glibc": "2.35",
         "utilization": 0.92,
         "subtracts_graph_estimate": True,
         "needs_a_state_block_per_request": True,
     },
-    "0.21.0": {"logs_tokens_from_concurrency": True, "sampler": "flashinfer"},
-    "0.22.0": {"runner_v2_models": "qwen3"},
+    "0.21.0": {
+        "oldest_glibc": "2.24",
+        "logs_tokens_from_concurrency": True,
+        "sampler": "flashinfer",
+        "captures_token_limit": True,
+    },
+    "0.22.0": {"oldest_glibc": "2.28", "runner_v2_models": "qwen3"},
     "0.23.0": {"runner_v2_models": "llama"},
+    "0.24.0": {"takes_gpu_uuids": True},
     "0.25.0": {"runner_v2_models": "dense"},
-    "0.26.0": {"breakdown_log_level": "INFO", "counts_batches_in_flight": True},
+    "0.26.0": {"counts_batches_in_flight": True},
     "0.27.0": {"budget_rule": BudgetRule.CONSUMED, "activation_includes_graph_estimate": True},
     "0.28.0": {
         "largest_gpu_batch": (16384, 1024),
@@ -200,6 +218,7 @@ _CHANGES: dict[str, dict[str, Any]] = {
         "runner_v2_estimates_graphs": True,
         "fit_leaves_out_null_block": True,
     },
+    "0.31.0": {"captures_request_limit": True},
     "0.33.0": {"counted_as_small": ("a100", "gb10"), "runner_v2_samples_in_full": True},
     "0.34.0": {"has_extensible_kv_cache": True, "block_size": 64, "can_choose_runner": False},
 }

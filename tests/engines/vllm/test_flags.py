@@ -104,9 +104,15 @@ def test_only_a_cpu_gets_a_bounded_pool_and_eager_mode():
 
 @pytest.mark.parametrize(
     ("version", "level"),
-    [("0.8.5", "INFO"), ("0.19.0", "DEBUG"), ("0.35.0", "INFO"), (None, "DEBUG")],
+    [
+        ("0.8.5", "INFO"),
+        ("0.10.1", "DEBUG"),
+        ("0.10.2", "INFO"),
+        ("0.19.0", "INFO"),
+        (None, "DEBUG"),
+    ],
 )
-def test_the_log_level_is_the_one_that_prints_the_breakdown(version, level):
+def test_the_log_level_is_debug_only_where_no_probe_gives_the_breakdown(version, level):
     assert (
         VllmLauncher().launch(RunSpec(model="a/b"), version, GPU).env["VLLM_LOGGING_LEVEL"] == level
     )

@@ -39,6 +39,8 @@ class Resolved(NamedTuple):
     sampler: str
     sampler_is_assumed: bool
     """FlashInfer's would be taken if it were installed, which the request does not say."""
+    batch_limits_are_assumed: bool
+    """vLLM asks NVML for the card's memory, and on MIG gets it only with the right permissions."""
     is_compiled: bool
     schedules_ahead: bool
 
@@ -119,6 +121,9 @@ def resolve(request: Request, model: Architecture, gpu: Gpu | None) -> Resolved:
         sampler_is_assumed=traits.takes_flashinfer_if_installed
         and not is_v0
         and _switch(request.env, _FLASHINFER_VARIABLE) is None,
+        batch_limits_are_assumed=not is_v0
+        and "MIG" in request.gpu.upper().split()
+        and None in (asked.max_num_batched_tokens, asked.max_num_seqs),
         schedules_ahead=gpu is not None
         and values_of(request.extra_args, "no_async_scheduling") is None,
         is_compiled=not (is_v0 or asked.enforce_eager),
@@ -248,10 +253,15 @@ def _capture_sizes(
     largest = (
         traits.blackwell_capture_cap if int(gpu.compute_capability or 0) == _BLACKWELL else 512
     )
+    has_own_cap = asked.max_cudagraph_capture_size is not None
     if model.model_type == "gpt_oss":
-        largest, is_coarse = 1024, True
+        largest, is_coarse, has_own_cap = 1024, True, True
     elif traits.caps_capture_at_twice_the_batch:
         largest = min(largest, 2 * seqs)
     largest = min(asked.max_cudagraph_capture_size or largest, limit)
-    grid = (1, 2, 4, *range(8, 256, 8), *range(256, largest + 1, 16 if is_coarse else 8))
-    return tuple(size for size in grid if size <= largest)
+    sizes = {1, 2, 4, *range(8, 256, 8), *range(256, largest + 1, 16 if is_coarse else 8)}
+    if traits.captures_token_limit:
+        sizes.add(limit)
+    if traits.captures_request_limit and not has_own_cap:
+        sizes.add(seqs)
+    return tuple(sorted(size for size in sizes if size <= largest))

@@ -53,6 +53,12 @@ def uncertainty_of(sizing: Sizing, best: Sizing | None, calibration: Calibration
     if start.resolved.gpu is not None:
         _add_measured_margins(uncertainty, sizing, calibration)
         _add_unmeasured_parts(uncertainty, sizing, calibration)
+        if start.resolved.batch_limits_are_assumed:
+            uncertainty.warnings.append(
+                "On a MIG instance vLLM may choose its batch limits by the whole card's memory, "
+                "which leaves a smaller pool than this. Set max_num_batched_tokens and "
+                "max_num_seqs."
+            )
     elif sizing.outcome is None:
         uncertainty.warnings.append(
             "On a CPU the pool depends on the host's free memory. Give kv_cache_memory_bytes."
