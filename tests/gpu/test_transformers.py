@@ -1,11 +1,11 @@
 """NVML and graph capture on a real card. It downloads nothing, and needs no vLLM."""
 
-import csv
-import io
 import subprocess
 
 import pytest
 
+from profiler.core.record import Record
+from profiler.report.graph_overhead import graph_overheads
 from tests.support.cli import Workspace
 from tests.support.models import LLAMA
 from tests.support.torch import PYTHON
@@ -42,11 +42,11 @@ def sweep(devices, tmp_path_factory):
         },
         sweep={"cudagraph_mode": ["NONE", "FULL_DECODE_ONLY"]},
     )
-    return workspace, workspace.run()
+    return workspace.run()
 
 
 def test_the_tensors_are_as_predicted(sweep):
-    for record in sweep[1]:
+    for record in sweep:
         assert (record["outcome"], record["warnings"]) == ("ok", [])
         assert record["observed"]["kv_cache_bytes"] == record["predicted"]["kv_cache_bytes"]
         for name in ("weights_bytes", "activation_bytes"):
@@ -55,7 +55,7 @@ def test_the_tensors_are_as_predicted(sweep):
 
 
 def test_nvml_sees_what_torch_holds(sweep):
-    for record in sweep[1]:
+    for record in sweep:
         observed = record["observed"]
         assert record["sources"]["device_peak_bytes"] == "nvml"
         held = observed["weights_bytes"] + observed["kv_cache_bytes"]
@@ -63,8 +63,7 @@ def test_nvml_sees_what_torch_holds(sweep):
 
 
 def test_nvml_sees_the_graphs_that_the_engine_reports(sweep):
-    report = sweep[0].kvscope("report", "out", "--format", "csv").stdout
-    _, row = csv.DictReader(io.StringIO(report))
-    engine = int(row["graph_engine_bytes"])
-    assert engine > 0
-    assert int(row["graph_sampled_bytes"]) == pytest.approx(engine, rel=0.25, abs=32 * MIB)
+    _, graphs = graph_overheads([Record.model_validate(record) for record in sweep])
+    assert graphs.engine_bytes > 0
+    assert graphs.sampled_bytes == pytest.approx(graphs.engine_bytes, rel=0.25, abs=32 * MIB)
+    assert graphs.difference_bytes > 0
