@@ -7,7 +7,15 @@ from profiler.core.errors import InputError, KvscopeError, MachineError
 from profiler.core.version import VERSION
 
 if TYPE_CHECKING:
-    from profiler.api import attach, import_logs, load_records, load_results, predict, run
+    from profiler.api import (
+        attach,
+        import_logs,
+        load_records,
+        load_results,
+        load_workloads,
+        predict,
+        run,
+    )
 
 __version__ = VERSION
 __all__ = [
@@ -18,6 +26,7 @@ __all__ = [
     "import_logs",
     "load_records",
     "load_results",
+    "load_workloads",
     "predict",
     "run",
 ]

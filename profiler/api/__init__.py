@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from profiler.api.importing import import_logs as import_logs
     from profiler.api.reports import load_records as load_records
     from profiler.api.reports import load_results as load_results
+    from profiler.api.reports import load_workloads as load_workloads
     from profiler.api.sweeps import run as run
 
 _MODULE_OF_PUBLIC_NAME = {
@@ -19,6 +20,7 @@ _MODULE_OF_PUBLIC_NAME = {
     "import_logs": "importing",
     "load_records": "reports",
     "load_results": "reports",
+    "load_workloads": "reports",
     "predict": "estimates",
     "run": "sweeps",
 }

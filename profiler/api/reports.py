@@ -37,6 +37,13 @@ def load_results(*sources: str | Path | Iterable[str | Path]) -> "pd.DataFrame":
     return run_frame(load_records(*sources))
 
 
+def load_workloads(*sources: str | Path | Iterable[str | Path]) -> "pd.DataFrame":
+    """Return one row per workload of each run, with its KV in use, prediction and preemptions."""
+    from profiler.report.frame import workload_frame
+
+    return workload_frame(load_records(*sources))
+
+
 def report(
     sources: Sequence[Path],
     form: Format | None,
@@ -44,6 +51,7 @@ def report(
     *,
     width: int = 80,
     history: str | None = None,
+    by_workload: bool = False,
     on_skip: OnMessage = ignore,
 ) -> bytes:
     """Return the report, and write it to `out`. With no format, it is the records as JSON lines."""
@@ -53,10 +61,12 @@ def report(
         raise InputError("\n".join([*loaded.damage, "No record could be read."]))
     for problem in loaded.damage:
         on_skip(problem)
+    if by_workload and not any(record.workloads for record in loaded.records):
+        raise InputError("None of these runs has a workload. Leave out --by-workload.")
     if form is None:
         content = "".join(record.model_dump_json() + "\n" for record in loaded.records).encode()
     else:
-        content = render_sets(loaded.found, form, width, history, loaded.damage)
+        content = render_sets(loaded.found, form, width, history, loaded.damage, by_workload)
     if out:
         write_atomically(out, content)
     return content

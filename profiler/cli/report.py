@@ -45,6 +45,10 @@ def report(
             "[default: date if a version was measured more than once, or version]"
         ),
     ] = None,
+    by_workload: Annotated[
+        bool,
+        Option("--by-workload", help="In CSV, JSON and Parquet, write a row for each workload."),
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Show where the memory went, observed and predicted.
@@ -56,6 +60,11 @@ def report(
     if as_json and form is not None:
         raise InputError("--json prints whole records and --format a report. Give one of them.")
     form = form or (out and Format.of_file(out)) or Format.TABLE
+    if by_workload and (as_json or not form.holds_a_frame):
+        raise InputError(
+            "--by-workload needs the format csv, json or parquet, as in --out workloads.csv. "
+            "The other formats always show each workload."
+        )
     if form in (Format.PARQUET, Format.HTML) and out is None and sys.stdout.isatty():
         raise InputError(f"A terminal cannot show that format. Add --out FILE.{form}.")
     content = reports.report(
@@ -64,6 +73,7 @@ def report(
         out,
         width=80 if out else terminal_width(),
         history=history,
+        by_workload=by_workload,
         on_skip=say_skipped,
     )
     if out:

@@ -2,19 +2,27 @@
 
 import hashlib
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from statistics import median_low
 from typing import Any
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from profiler.analysis.compare import Comparison, Gate, Status
 from profiler.analysis.compare.causes import LOG_STEP_BYTES, ROUNDING_BYTES
-from profiler.analysis.compare.gate import FigureChange
 from profiler.analysis.compare.pairing import Difference, Repeats, release_order
+from profiler.analysis.compare.status import FigureChange
+from profiler.analysis.compare.workloads import (
+    KV_USED,
+    WorkloadChange,
+    WorkloadSide,
+    workload_sides,
+)
 from profiler.core.figures import FIGURE_NAMES, LABELS, Outcome
 from profiler.core.thresholds import CAPACITY
-from profiler.core.units import format_bytes
+from profiler.core.units import counted, format_bytes
 from profiler.report.export import GateFormat
+from profiler.report.labels import workload_labels
 from profiler.report.layout import Section, runs_section, to_markdown, to_text, with_content
 from profiler.report.text import numbered_remarks, printable, show_figure, show_value
 
@@ -31,6 +39,7 @@ _NOTABLE_SHARE = 0.1
 """A summary leaves out causes below this share of the largest. The JSON has them all."""
 _MOST_IN_MARKDOWN = 100
 """A comment on GitHub holds 65,536 characters."""
+_MOST_WORKLOADS_NAMED = 3
 _LONGEST_NAME = 1000
 """Bencher takes 1,024 characters."""
 
@@ -58,7 +67,39 @@ def headline(comparison: Comparison) -> str:
         for name, each in comparison.changes.items()
         if name != CAPACITY and each.status is not Status.UNCHANGED
     )
-    return "; ".join(parts)
+    return "; ".join([*parts, *_describe_workloads(comparison.workloads)])
+
+
+def _describe_workloads(changes: Sequence[WorkloadChange]) -> Iterator[str]:
+    """Workloads that changed in the same way are named together."""
+    labels = workload_labels(each.workload for each in changes)
+    by_text = defaultdict(list)
+    for each in changes:
+        if text := " and ".join(_describe_workload(each)):
+            by_text[text].append(labels[each.workload])
+    for text, names in list(by_text.items())[:_MOST_WORKLOADS_NAMED]:
+        others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        yield f"workload {names[0]}{others}: {text}"
+    if hidden := list(by_text.values())[_MOST_WORKLOADS_NAMED:]:
+        yield f"{counted(sum(map(len, hidden)), 'other workload')} changed too"
+
+
+def _describe_workload(change: WorkloadChange) -> Iterator[str]:
+    base, new = change.base, change.new
+    if new is None:
+        yield "not in the new results"
+    elif base is None:
+        yield "not in the base" + (
+            "" if new.outcome is Outcome.OK else f", and ends as {new.outcome}"
+        )
+    elif base.outcome is not new.outcome:
+        yield f"{base.outcome} → {new.outcome}"
+    elif base.share_served != new.share_served:
+        yield f"served in {base.share_served:.0%} of the tries, and now in {new.share_served:.0%}"
+    if change.gated and change.gated.status is not Status.UNCHANGED:
+        yield _describe_figure(change.gated)
+    if change.begins_to_preempt:
+        yield "requests are now preempted"
 
 
 def capacity_change(comparison: Comparison) -> str:
@@ -67,6 +108,8 @@ def capacity_change(comparison: Comparison) -> str:
 
 def _describe_outcomes(comparison: Comparison, base: Repeats, new: Repeats) -> Iterator[str]:
     old, now = base.typical.outcome, new.typical.outcome
+    if comparison.workloads:  # both started, and a workload's failure is told with its name
+        old = now = Outcome.OK
     shares = [(len(side.started), len(side.records)) for side in (base, new)]
     if now is Outcome.SKIPPED:
         yield "was skipped"
@@ -137,7 +180,12 @@ def remarks_on(comparison: Comparison) -> Iterator[str]:
     new, capacity = comparison.new, comparison.capacity
     if comparison.differences:
         yield f"Differs in: {'; '.join(map(show_difference, comparison.differences))}."
-    failed = next((each for each in new.records if each.reason), None) if new else None
+    broken = [each.new for each in comparison.workloads if each.status is Status.REGRESSED]
+    for reason in dict.fromkeys(each.reason for each in broken if each and each.reason):
+        yield f"Reason: {reason}"
+    failed = (
+        next((r for r in new.records if r.reason and not new.did_start(r)), None) if new else None
+    )
     if failed and comparison.status is not Status.UNCHANGED:
         yield f"Reason: {failed.reason}"
         if failed.diagnosis and failed.diagnosis.remedies:
@@ -175,7 +223,23 @@ def as_json(comparison: Comparison, fails: bool) -> dict[str, Any]:
             for name, each in comparison.changes.items()
         },
         "differences": [each._asdict() for each in comparison.differences],
+        "workloads": [
+            {
+                "workload": each.workload.model_dump(mode="json"),
+                "status": each.status,
+                "begins_to_preempt": each.begins_to_preempt,
+                "base": _workload_side(each.base),
+                "new": _workload_side(each.new),
+            }
+            for each in comparison.workloads
+        ],
     }
+
+
+def _workload_side(side: WorkloadSide | None) -> dict[str, Any] | None:
+    if side is None:
+        return None
+    return {"outcome": side.outcome, KV_USED: side.kv_used_bytes, "preemptions": side.preemptions}
 
 
 def _side(side: Repeats | None, capacity: float | None) -> dict[str, Any] | None:
@@ -204,13 +268,15 @@ def gate_sections(gate: Gate, most: int | None = None) -> list[Section]:
     lines = numbered_remarks((number, headline(each)) for number, each in numbered)
     if hidden := len(gate.comparisons) - len(ordered):
         lines.append(f"{hidden:,} more are not shown; --json has them all.")
-    if any(each.status is Status.REMOVED and gate.fails_on(each) for each in ordered):
-        lines.append("A missing run fails the gate, unless you give --allow-missing.")
+    if removed := [e for e in ordered if e.status is Status.REMOVED and gate.fails_on(e)]:
+        missing = "run or workload" if any(each.workloads for each in removed) else "run"
+        lines.append(f"A missing {missing} fails the gate, unless you give --allow-missing.")
     remarks = ((number, text) for number, each in numbered for text in remarks_on(each))
     sections = [
         Section(verdict_line(gate), lines=[*gate.damage[:most], *lines]),
         *([_runs(ordered)] if ordered else []),
         _causes(numbered),
+        _workloads(numbered, most),
         Section("Details", lines=numbered_remarks(remarks)),
     ]
     return with_content(sections)
@@ -243,6 +309,43 @@ def _causes(numbered: Sequence[tuple[int, Comparison]]) -> Section:
             for number, each in splits.items()
             for total in [sum(each.values())]
         ],
+    )
+
+
+def _workloads(numbered: Sequence[tuple[int, Comparison]], most: int | None) -> Section:
+    changes = [(number, each) for number, pair in numbered for each in pair.workloads]
+    labels = workload_labels(each.workload for _, each in changes)
+
+    def kv_used(side: WorkloadSide | None) -> str:
+        if side and not side.served:
+            return side.outcome
+        return show_figure(KV_USED, side.kv_used_bytes if side else None)
+
+    def preemptions(side: WorkloadSide | None) -> str:
+        return show_figure("preemptions", side.preemptions if side else None)
+
+    rows = [
+        [
+            str(number),
+            labels[each.workload],
+            kv_used(each.base),
+            kv_used(each.new),
+            f"{preemptions(each.base)} → {preemptions(each.new)}",
+            each.status,
+        ]
+        for number, each in changes[:most]
+    ]
+    lines = []
+    if hidden := len(changes) - len(rows):
+        lines.append(f"{hidden:,} more are not shown; --json has them all.")
+    if not any(KV_USED in pair.changes for _, pair in numbered):
+        lines.append("To gate KV used and new preemptions, add --threshold kv_cache_used_peak=1%.")
+    return Section(
+        "KV used under each workload",
+        header=["#", "workload", "base", "new", "preempted", "status"],
+        rows=rows,
+        lines=lines,
+        text_columns=frozenset({1, 5}),
     )
 
 
@@ -311,17 +414,25 @@ def _shortened(name: str) -> str:
 
 
 def _bencher(gate: Gate) -> dict[str, object]:
+    benchmarks: dict[str, object] = {}
+    for name, repeats in _tracked(gate).items():
+        benchmarks[name] = _measures({figure: repeats.values(figure) for figure in FIGURE_NAMES})
+        for workload, side in workload_sides(repeats).items() if repeats.by_workload else ():
+            if side.kv_used:
+                own_name = _shortened(printable(f"{name} workload={workload.summary}"))
+                benchmarks[own_name] = _measures({KV_USED: side.kv_used})
+    return benchmarks
+
+
+def _measures(figures: Mapping[str, Sequence[float]]) -> dict[str, object]:
     return {
-        name: {
-            figure.replace("_", "-"): {
-                "value": repeats.median(figure),
-                "lower_value": min(values),
-                "upper_value": max(values),
-            }
-            for figure in FIGURE_NAMES
-            if (values := repeats.values(figure))
+        figure.replace("_", "-"): {
+            "value": median_low(values),
+            "lower_value": min(values),
+            "upper_value": max(values),
         }
-        for name, repeats in _tracked(gate).items()
+        for figure, values in figures.items()
+        if values
     }
 
 

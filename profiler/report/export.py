@@ -28,6 +28,10 @@ class Format(StrEnum):
         name = {"md": "markdown", "txt": "table", "htm": "html"}.get(suffix, suffix)
         return next((each for each in cls if each == name), None)
 
+    @property
+    def holds_a_frame(self) -> bool:
+        return self in (Format.CSV, Format.JSON, Format.PARQUET)
+
 
 class GateFormat(StrEnum):
     TABLE = "table"
@@ -55,13 +59,16 @@ def render_sets(
     width: int = 80,
     history_order: str | None = None,
     damage: Sequence[str] = (),
+    by_workload: bool = False,
 ) -> bytes:
+    """With `by_workload`, the formats that hold a frame have a row for each workload."""
     # pandas takes half a second to import, which `--help` and `--json` should not pay.
-    from profiler.report.frame import run_frame
+    from profiler.report.frame import run_frame, workload_frame
     from profiler.report.history import history_sections
     from profiler.report.sections import report_sections
 
     records = [each.record for each in found]
+    frame_of = workload_frame if by_workload else run_frame
     match form:
         case Format.TABLE | Format.MARKDOWN:
             sections = [*report_sections(records), *history_sections(found, history_order)]
@@ -72,14 +79,14 @@ def render_sets(
 
             return html_report(found, history_order, damage).encode()
         case Format.CSV:
-            frame = run_frame(records)
+            frame = frame_of(records)
             for name in list(map(str, frame.select_dtypes("string"))):
                 frame[name] = frame[name].map(spreadsheet_safe, na_action="ignore")
             return frame.to_csv(index=False).encode()
         case Format.JSON:
-            rows = run_frame(records).to_json(orient="records", date_format="iso", indent=2)
+            rows = frame_of(records).to_json(orient="records", date_format="iso", indent=2)
             return f"{rows}\n".encode()
         case Format.PARQUET:
             buffer = io.BytesIO()
-            run_frame(records).to_parquet(buffer, index=False)
+            frame_of(records).to_parquet(buffer, index=False)
             return buffer.getvalue()

@@ -2,20 +2,30 @@
 
 import shlex
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import pandas as pd
 
-from profiler.core.figures import FIGURE_NAMES, Figures, RankFigures
+from profiler.core.figures import FIGURE_NAMES, Figures, Outcome, RankFigures
 from profiler.core.prediction import Baselines
-from profiler.core.record import Record
+from profiler.core.record import Record, WorkloadResult
 from profiler.core.settings import SETTING_NAMES
-from profiler.core.workload import Workload
+from profiler.core.value_types import as_list
+from profiler.core.workload import AnyWorkload, Workload
 from profiler.engines.registry import accounting_of
 from profiler.report.graph_overhead import graph_overheads
 from profiler.report.text import show_value
 
 _INTEGER_SUFFIXES = ("_bytes", "_blocks", "_tokens", "_per_token")
+_LOAD_COLUMNS = (
+    *("completed", "failed", "peak_running", "peak_kv_usage", "preemptions"),
+    *("median_first_token_s", "median_latency_s", "max_latency_s", "output_tokens_per_s"),
+)
+_WORKLOAD_COLUMNS = (
+    *("peak_waiting", "prefix_hit_rate", "predicted_kv_cache_needed_bytes"),
+    *("predicted_to_exceed_pool", "duration_s", "start", "output_dir", "reason"),
+)
 
 
 def relative_error(observed: float | None, predicted: float | None) -> float | None:
@@ -79,9 +89,7 @@ def baseline_errors(record: Record) -> dict[str, float | None]:
 
 def run_frame(records: Sequence[Record]) -> pd.DataFrame:
     """One row per run: its settings, then observed, predicted and error for every figure."""
-    used = {name for record in records for name in record.settings}
-    settings = [name for name in SETTING_NAMES if name in used]
-    settings += sorted(used - set(settings))
+    settings = _settings_used(records)
     rows = [
         _identity(record)
         | {name: _cell(record.settings.get(name)) for name in settings}
@@ -94,8 +102,63 @@ def run_frame(records: Sequence[Record]) -> pd.DataFrame:
         | _workload_and_environment(record)
         for record, overhead in zip(records, graph_overheads(records), strict=True)
     ]
-    frame = pd.DataFrame(rows, dtype=object)
-    return pd.DataFrame({name: _typed(name, frame[name]) for name in frame.columns})
+    return _typed_frame(rows, settings)
+
+
+def workload_frame(records: Sequence[Record]) -> pd.DataFrame:
+    """One row per workload of each run. Those of a run that never started have no figures."""
+    settings, rows = _settings_used(records), []
+    for record in records:
+        run = (
+            _identity(record)
+            | {name: _cell(record.settings.get(name)) for name in settings}
+            | _additions(record)
+            | {"run_outcome": record.outcome.value}
+            | {"observed_kv_cache_bytes": record.observed.kv_cache_bytes}
+        )
+        results = zip_longest(record.workloads, record.workload_results)
+        rows += [
+            run | {"position": position} | _workload_row(workload, result)
+            for position, (workload, result) in enumerate(results)
+        ]
+    return _typed_frame(rows, settings) if rows else pd.DataFrame(columns=["id", "position"])
+
+
+def _workload_row(workload: AnyWorkload, result: WorkloadResult | None) -> dict[str, Any]:
+    used = "kv_cache_used_peak_bytes"
+    observed, predicted = (getattr(result, name, None) for name in (used, f"predicted_{used}"))
+    return {
+        "workload": workload.summary,
+        **_burst_columns(workload),
+        "shared_prefix_tokens": getattr(workload, "shared_prefix_tokens", None),
+        "command": None if isinstance(workload, Workload) else shlex.join(workload.command),
+        "outcome": (result.outcome if result else Outcome.SKIPPED).value,
+        f"observed_{used}": observed,
+        f"predicted_{used}": predicted,
+        f"error_{used}": relative_error(observed, predicted),
+        **{name: getattr(result, name, None) for name in (*_LOAD_COLUMNS, *_WORKLOAD_COLUMNS)},
+    }
+
+
+def _settings_used(records: Sequence[Record]) -> list[str]:
+    used = {name for record in records for name in record.settings}
+    return [*(name for name in SETTING_NAMES if name in used), *sorted(used - set(SETTING_NAMES))]
+
+
+def _typed_frame(rows: Sequence[dict[str, Any]], settings: Sequence[str]) -> pd.DataFrame:
+    frame, arguments = pd.DataFrame(rows, dtype=object), set(settings) - set(SETTING_NAMES)
+    return pd.DataFrame(
+        {
+            name: _of_one_type(frame[name]) if name in arguments else _typed(name, frame[name])
+            for name in frame.columns
+        }
+    )
+
+
+def _of_one_type(column: "pd.Series[Any]") -> "pd.Series[Any]":
+    """An engine's argument may be a number in one run and a word in the next."""
+    typed = column.convert_dtypes()
+    return typed.astype("string") if typed.dtype == object else typed
 
 
 def figure_frame(records: Sequence[Record]) -> pd.DataFrame:
@@ -149,23 +212,29 @@ def _figures(record: Record) -> dict[str, Any]:
     }
 
 
-_LOAD_COLUMNS = (
-    *("completed", "failed", "peak_running", "peak_kv_usage", "preemptions"),
-    *("median_first_token_s", "median_latency_s", "max_latency_s", "output_tokens_per_s"),
-)
+def _burst_columns(workload: AnyWorkload | None) -> dict[str, Any]:
+    burst = workload if isinstance(workload, Workload) else None
+    return {
+        "concurrency": burst and burst.concurrency,
+        "prompt_lengths": burst and show_value(burst.prompt_tokens, in_full=True),
+        "output_tokens": burst and max(as_list(burst.output_tokens)),
+        "output_lengths": burst and show_value(as_list(burst.output_tokens), in_full=True),
+    }
+
+
+def _additions(record: Record) -> dict[str, Any]:
+    """What the server was given beyond its settings."""
+    return {
+        "env": show_value(record.env) if record.env else None,
+        "extra_args": shlex.join(record.extra_args) or None,
+    }
 
 
 def _workload_and_environment(record: Record) -> dict[str, Any]:
     load = {name: getattr(record.workload_result, name, None) for name in _LOAD_COLUMNS}
-    workload = record.workload if isinstance(record.workload, Workload) else None
     seen = record.watch
-    asked = {
-        "concurrency": workload and workload.concurrency,
-        "prompt_lengths": workload and show_value(workload.prompt_tokens, in_full=True),
-        "output_tokens": workload and workload.output_tokens,
-    }
     return (
-        asked
+        _burst_columns(record.workload)
         | load
         | {
             "peak_kv_usage": record.peak_kv_usage,
@@ -176,8 +245,7 @@ def _workload_and_environment(record: Record) -> dict[str, Any]:
             "origin": record.origin,
             "assumed_settings": " ".join(record.assumed_settings) or None,
             "diagnosis": record.diagnosis and record.diagnosis.summary,
-            "env": show_value(record.env) if record.env else None,
-            "extra_args": shlex.join(record.extra_args) or None,
+            **_additions(record),
             "compile_cache": record.compile_cache,
             "sampler": record.sampling.kind if record.sampling else None,
             "driver_version": record.machine.driver_version if record.machine else None,
@@ -191,7 +259,7 @@ def _workload_and_environment(record: Record) -> dict[str, Any]:
 
 def _typed(name: str, column: "pd.Series[Any]") -> "pd.Series[Any]":
     """Nullable types keep byte counts exact, and the same in every report."""
-    if name.startswith("error_") or name.endswith(("_s", "max_concurrency", "_usage")):
+    if name.startswith("error_") or name.endswith(("_s", "max_concurrency", "_usage", "_rate")):
         return column.astype("Float64")
     if name.endswith(_INTEGER_SUFFIXES):
         return column.astype("Int64")

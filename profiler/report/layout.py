@@ -2,17 +2,16 @@
 
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import PurePath
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from profiler.report.text import markdown_safe, printable, show_value
-
-if TYPE_CHECKING:
-    from profiler.core.record import Record
 
 _GAP = "  "
 _NARROWEST_COLUMN = 12
 _TABLE_WIDTH = 78
+_MOST_DEFAULTS_NAMED = 3
+_SHOWN_WHOLE = ("hf_overrides",)
+"""Its keys are the model's own, and may hold dots."""
 
 
 class Section(NamedTuple):
@@ -95,22 +94,23 @@ def _row(cells: Sequence[str], widths: Sequence[int], text_columns: frozenset[in
     return lines
 
 
-def run_attributes(record: "Record") -> dict[str, object]:
-    return {
-        "model": record.model,
-        "engine": f"{record.engine}-{record.engine_version or 'unknown'}",
-        "device": record.device,
-        **({"from": _show_origin(record.origin)} if record.origin else {}),
-        **record.settings,
-        **record.env,
-        **({"workload": record.workload.summary} if record.workload else {}),
-        **({"extra_args": " ".join(record.extra_args)} if record.extra_args else {}),
-        **({"compile_cache": record.compile_cache} if record.compile_cache else {}),
-    }
+def flattened(attributes: Mapping[str, object]) -> dict[str, object]:
+    """Give each field of a nested setting a dotted name, so that a label holds only what varies."""
+    flat: dict[str, object] = {}
+    for name, value in attributes.items():
+        if isinstance(value, dict) and value and name not in _SHOWN_WHOLE:
+            flat |= flattened({f"{name}.{key}": each for key, each in value.items()})
+        else:
+            flat[name] = value
+    return flat
 
 
-def _show_origin(origin: str) -> str:
-    return origin if "://" in origin else PurePath(origin).name.removesuffix("#1")
+def names_to_show(attributes: Mapping[str, object], varying: Sequence[str]) -> list[str]:
+    """A run that sets none of what varies is named by what it leaves at the default."""
+    if own := [name for name in varying if name in attributes]:
+        return own
+    roots = (name if name.startswith("env.") else name.partition(".")[0] for name in varying)
+    return list(dict.fromkeys(roots))[:_MOST_DEFAULTS_NAMED]
 
 
 def split_attributes(attributes: Sequence[Mapping[str, object]]) -> tuple[list[str], list[str]]:
@@ -131,6 +131,7 @@ def runs_section(
     title: str, attributes: Sequence[Mapping[str, object]], trailing: Mapping[str, Sequence[str]]
 ) -> Section:
     """Make a numbered row per run: the attributes that vary, then the `trailing` columns."""
+    attributes = list(map(flattened, attributes))
     varying, common = split_attributes(attributes)
     axes = {name: [show_value(each.get(name)) for each in attributes] for name in varying}
     numbers = {"#": [str(number) for number in range(1, len(attributes) + 1)]}
@@ -138,9 +139,9 @@ def runs_section(
     if sum(max(map(len, [name, *cells])) + 2 for name, cells in columns.items()) > _TABLE_WIDTH:
         joined = [
             " ".join(
-                f"{name}={cells[row]}" for name, cells in axes.items() if name in attributes[row]
+                f"{name}={show_value(each.get(name))}" for name in names_to_show(each, varying)
             )
-            for row in range(len(attributes))
+            for each in attributes
         ]
         columns = numbers | ({"settings": joined} if axes else {}) | dict(trailing)
     return Section(

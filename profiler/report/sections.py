@@ -5,19 +5,24 @@ from collections.abc import Iterable, Sequence
 
 import pandas as pd
 
+from profiler.analysis.compare.pairing import lists_workloads
 from profiler.core.figures import FIGURE_NAMES, LABELS, RESIDENT, Outcome
 from profiler.core.record import Record, Watch
-from profiler.core.units import GIB, MIB, format_bytes
+from profiler.core.units import GIB, MIB
 from profiler.report.frame import baseline_errors, figure_frame, observed_need_bytes, relative_error
 from profiler.report.graph_overhead import graph_overheads
-from profiler.report.layout import Section, run_attributes, runs_section, with_content
+from profiler.report.labels import labels_in, run_attributes
+from profiler.report.layout import Section, runs_section, with_content
 from profiler.report.text import (
-    UNKNOWN,
     numbered_remarks,
     show_error,
     show_figure,
+    show_number,
     show_ranges,
+    show_seconds,
+    show_size,
 )
+from profiler.report.workloads import preemption_section, workload_sections
 
 Numbered = Sequence[tuple[int, Record]]
 _CHECKS = {"model": " [checked with the model]", "figures": " [from the engine's figures]"}
@@ -27,13 +32,15 @@ _MOST_BARS = 40
 
 def report_sections(records: Sequence[Record]) -> list[Section]:
     numbered = list(enumerate(records, start=1))
+    labels = labels_in(records) if any(map(lists_workloads, records)) else None
     sections = [
+        *([preemption_section(numbered, labels)] if labels else []),
         _runs(records),
         _remarks("Limits", limits_found(numbered)),
         _memory_split(numbered),
         _against_prediction(records),
         _pool_by_source(numbered),
-        workload_section(numbered),
+        *(workload_sections(numbered, labels) if labels else [burst_section(numbered)]),
         watch_section(numbered),
         graphs_section(records),
         _baselines(numbered),
@@ -41,14 +48,6 @@ def report_sections(records: Sequence[Record]) -> list[Section]:
         *remark_sections(numbered),
     ]
     return with_content(sections)
-
-
-def _size(value: float | None) -> str:
-    return UNKNOWN if value is None else format_bytes(value)
-
-
-def _number(value: float | None, pattern: str = ",") -> str:
-    return UNKNOWN if value is None else format(value, pattern)
 
 
 def _runs(records: Sequence[Record]) -> Section:
@@ -83,7 +82,7 @@ def _memory_split(numbered: Numbered) -> Section:
         f"Where the memory went ({unit} per device)",
         header=["#", *(LABELS[name] for name in RESIDENT), "other", "peak", "activation"],
         rows=[
-            [str(number), *(_number(size and size / scale, pattern) for size in row)]
+            [str(number), *(show_number(size and size / scale, pattern) for size in row)]
             for number, row in sizes.items()
         ],
         lines=lines,
@@ -117,13 +116,14 @@ def _pool_by_source(numbered: Numbered) -> Section:
         if record.outcome is Outcome.OK and len(list(filter(None, reported.values()))) > 1:
             gap = relative_error(record.observed.kv_cache_bytes, sampled)
             sizes = reported.get("probe"), reported.get("log"), sampled
-            rows.append([str(number), *map(_size, sizes), show_error(gap)])
+            rows.append([str(number), *map(show_size, sizes), show_error(gap)])
     return Section(
         "The KV pool, by source", ["#", "probe", "log", "sampled increase", "sampling error"], rows
     )
 
 
-def workload_section(numbered: Numbered) -> Section:
+def burst_section(numbered: Numbered) -> Section:
+    """For runs of one burst each."""
     return Section(
         "Under the workload",
         header=[
@@ -138,12 +138,12 @@ def workload_section(numbered: Numbered) -> Section:
         rows=[
             [
                 str(number),
-                _size(record.observed.kv_cache_bytes),
-                _size(record.observed.kv_cache_used_peak_bytes),
-                _number(load.peak_running),
-                _number(load.preemptions),
-                UNKNOWN if load.median_latency_s is None else f"{load.median_latency_s:.2f} s",
-                _number(load.output_tokens_per_s, ",.1f"),
+                show_size(record.observed.kv_cache_bytes),
+                show_size(record.observed.kv_cache_used_peak_bytes),
+                show_number(load.peak_running),
+                show_number(load.preemptions),
+                show_seconds(load.median_latency_s),
+                show_number(load.output_tokens_per_s, ",.1f"),
             ]
             for number, record in numbered
             if (load := record.workload_result)
@@ -159,7 +159,7 @@ def graphs_section(records: Sequence[Record]) -> Section:
     return Section(
         "CUDA-graph overhead",
         header=["#", "engine's figure", "NVML increase", "against graphs off"],
-        rows=[[str(n), *map(_size, row)] for n, row in enumerate(sizes, start=1) if any(row)],
+        rows=[[str(n), *map(show_size, row)] for n, row in enumerate(sizes, start=1) if any(row)],
         lines=["The last column needs the same run with cudagraph_mode NONE."],
     )
 
@@ -168,7 +168,7 @@ def _baselines(numbered: Numbered) -> Section:
     runs_by_row = defaultdict(list)
     for number, record in numbered:
         if errors := baseline_errors(record):
-            need = _size(observed_need_bytes(record))
+            need = show_size(observed_need_bytes(record))
             runs_by_row[need, *map(show_error, errors.values())].append(number)
     return Section(
         "Memory for one full-length request, against the rules of thumb",
@@ -249,8 +249,11 @@ def watch_section(numbered: Sequence[tuple[int, Record]]) -> Section:
             [
                 str(number),
                 f"{watch.duration_s:,.0f} s",
-                *(_number(share, ".1%") for share in (watch.median_kv_usage, record.peak_kv_usage)),
-                *(_number(count, ",") for count in (watch.peak_running, watch.preemptions)),
+                *(
+                    show_number(share, ".1%")
+                    for share in (watch.median_kv_usage, record.peak_kv_usage)
+                ),
+                *(show_number(count, ",") for count in (watch.peak_running, watch.preemptions)),
             ]
             for number, record, watch in watched
         ],

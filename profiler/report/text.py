@@ -41,9 +41,25 @@ def show_value(value: object, in_full: bool = False) -> str:
         return "default"
     if isinstance(value, list | tuple) and value:
         if in_full or len(value) <= _LONGEST_LIST_SHOWN:
-            return ",".join(map(str, value))
-        return f"{value[0]}..{value[-1]} ({len(value)})"
+            return ",".join(map(_show_item, value))
+        return f"{_show_item(value[0])}..{_show_item(value[-1])} ({len(value)})"
     return value if isinstance(value, str) else json.dumps(value, sort_keys=True)
+
+
+def _show_item(item: object) -> str:
+    return json.dumps(item, sort_keys=True) if isinstance(item, dict | list) else str(item)
+
+
+def show_size(value: float | None) -> str:
+    return UNKNOWN if value is None else format_bytes(value)
+
+
+def show_number(value: float | None, pattern: str = ",") -> str:
+    return UNKNOWN if value is None else format(value, pattern)
+
+
+def show_seconds(value: float | None) -> str:
+    return UNKNOWN if value is None else f"{value:.2f} s"
 
 
 def show_figure(name: str, value: float | None) -> str:

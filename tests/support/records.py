@@ -39,3 +39,39 @@ def store(folder, *records):
         (folder / record.id).mkdir(parents=True)
         (folder / record.id / "record.json").write_text(record.model_dump_json())
     return folder
+
+
+def served(workload, used=1, pool=22.75, **fields):
+    """One workload's result, at exactly what was predicted. Sizes are in GiB."""
+    size = round(min(used, pool) * 2**30)
+    is_burst = "command" not in workload
+    predicted = {
+        "predicted_kv_cache_used_peak_bytes": size,
+        "predicted_kv_cache_needed_bytes": round(used * 2**30),
+        "predicted_to_exceed_pool": used > pool,
+    }
+    return {
+        "workload": workload,
+        "kv_cache_used_peak_bytes": size,
+        "peak_kv_usage": min(used / pool, 1),
+        "preemptions": 3 * (used > pool),
+        **(predicted if is_burst else {}),
+    } | fields
+
+
+def loaded(*results, **fields):
+    """A start of `sized` that ran these workloads."""
+    failed = next((each for each in results if each.get("outcome", "ok") != "ok"), {})
+    own = {
+        "workload": results[0]["workload"],
+        "workload_result": results[0],
+        "workloads": [each["workload"] for each in results],
+        "workload_results": results,
+        "outcome": failed.get("outcome", "ok"),
+        "reason": failed.get("reason"),
+    }
+    return sized(**own | fields)
+
+
+def ramp(*concurrencies, gib_per_request=1, **fields):
+    return [served({"concurrency": n}, n * gib_per_request, **fields) for n in concurrencies]

@@ -2,9 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from enum import StrEnum
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
 from profiler.analysis.compare.capacity import like_capacities
 from profiler.analysis.compare.causes import (
@@ -20,17 +18,20 @@ from profiler.analysis.compare.pairing import (
     differences_between,
     group_repeats,
     in_like_cache_state,
+    lists_workloads,
     release_order,
     run_key,
+    start_key,
     without,
 )
+from profiler.analysis.compare.status import FigureChange, Status
+from profiler.analysis.compare.workloads import KV_USED, WorkloadChange, compare_workloads
 from profiler.core.errors import InputError
 from profiler.core.figures import Outcome
 from profiler.core.record import Record
 from profiler.core.spec import LIMIT
 from profiler.core.thresholds import (
     CAPACITY,
-    HIGHER_IS_BETTER,
     Threshold,
     parse_threshold,
     parse_thresholds,
@@ -42,39 +43,6 @@ DEFAULT_MAX_LOSS = parse_threshold(CAPACITY, "1%")
 _MOST_SEARCHED = 200
 
 
-class Status(StrEnum):
-    REGRESSED = "regressed"
-    REMOVED = "removed"
-    IMPROVED = "improved"
-    ADDED = "added"
-    UNCHANGED = "unchanged"
-
-
-class FigureChange(NamedTuple):
-    """One figure, against its threshold."""
-
-    figure: str
-    base: float | None
-    new: float | None
-    noise: float
-    threshold: Threshold
-
-    @property
-    def change(self) -> float | None:
-        return None if self.base is None or self.new is None else self.new - self.base
-
-    @property
-    def status(self) -> Status:
-        if self.base is None:
-            return Status.UNCHANGED
-        if self.change is None:  # a figure that went missing must not pass
-            return Status.REGRESSED
-        if abs(self.change) <= max(self.noise, self.threshold.allowance(self.base)) * (1 + 1e-9):
-            return Status.UNCHANGED
-        is_better = (self.change > 0) == (self.figure in (LIMIT, *HIGHER_IS_BETTER))
-        return Status.IMPROVED if is_better else Status.REGRESSED
-
-
 @dataclass(frozen=True)
 class Comparison:
     status: Status
@@ -84,6 +52,7 @@ class Comparison:
     split: Split = Split({})  # noqa: RUF009
     shifts: Shifts = Shifts({})  # noqa: RUF009
     differences: tuple[Difference, ...] = ()
+    workloads: tuple[WorkloadChange, ...] = ()
 
     @property
     def subject(self) -> Repeats:
@@ -105,6 +74,10 @@ def compare_repeats(base: Repeats, new: Repeats, thresholds: Mapping[str, Thresh
     """`thresholds` has one for capacity."""
     if _was_skipped(new):
         return Comparison(Status.UNCHANGED if _was_skipped(base) else Status.REMOVED, base, new)
+    workloads: tuple[WorkloadChange, ...] = ()
+    if base.by_workload or new.by_workload:
+        base, new = replace(base, by_workload=True), replace(new, by_workload=True)
+        workloads = compare_workloads(base, new, thresholds.get(KV_USED))
     by_outcome = _by_outcome(base, new)
     base, new = in_like_cache_state(base, new)
     old, now = base.typical, new.typical
@@ -112,6 +85,8 @@ def compare_repeats(base: Repeats, new: Repeats, thresholds: Mapping[str, Thresh
     changes, split = {}, Split({})
     if _has_figures(base) and _has_figures(new):
         changes = {name: _figure_change(name, base, new, each) for name, each in thresholds.items()}
+        if workloads and KV_USED in changes:  # a run's own figure is the peak of another list
+            changes[KV_USED] = changes[KV_USED]._replace(base=None, new=None)
         if old.search and now.search:
             limit = _figure_change(LIMIT, base, new, thresholds[CAPACITY])
             gaps = (each.gap for each in (old.search, now.search))
@@ -125,9 +100,10 @@ def compare_repeats(base: Repeats, new: Repeats, thresholds: Mapping[str, Thresh
         if before and after:
             split = split_change(old, now, before, after, shifts)
     found = {by_outcome, *(each.status for each in changes.values())}
+    found |= {each.status for each in workloads} - {Status.ADDED}
     status = next(each for each in Status if each in found)
     differences = tuple(differences_between(base, new))
-    return Comparison(status, base, new, changes, split, shifts, differences)
+    return Comparison(status, base, new, changes, split, shifts, differences, workloads)
 
 
 def _was_skipped(side: Repeats) -> bool:
@@ -141,12 +117,12 @@ def _has_figures(side: Repeats) -> bool:
 
 
 def _by_outcome(base: Repeats, new: Repeats) -> Status:
-    results = [each for each in base.records if each.outcome.is_result]
+    results = [each for each in base.records if each.outcome.is_result or base.did_start(each)]
     if not results:  # the base broke or was cut short, which says nothing of its settings
         if _has_figures(base):
             return Status.UNCHANGED if _has_figures(new) else Status.REGRESSED
         return Status.ADDED
-    if not base.started and not any(each.outcome.is_result for each in new.records):
+    if not (base.started or new.started or any(each.outcome.is_result for each in new.records)):
         return Status.REMOVED
     tried = [each for each in new.records if each.outcome is not Outcome.SKIPPED]
     gain = len(new.started) / len(tried) - len(base.started) / len(results)
@@ -192,7 +168,13 @@ def run_gate(
     base: Sequence[Record], new: Sequence[Record], rules: GateRules, damage: Sequence[str] = ()
 ) -> Gate:
     """Raises InputError where passing would mean that nothing was checked."""
-    olds, news = group_repeats(base), group_repeats(new)
+    listed = {start_key(each, rules.ignored) for each in (*base, *new) if lists_workloads(each)}
+
+    def is_listed(record: Record) -> bool:
+        """A run of one workload also meets a run that has it in a list."""
+        return bool(listed) and start_key(record, rules.ignored) in listed
+
+    olds, news = group_repeats(base, is_listed), group_repeats(new, is_listed)
     comparisons = [
         compare_repeats(old, now, _thresholds(now, rules))
         if old and now
@@ -271,8 +253,10 @@ def _why_no_pairs(olds: Sequence[Repeats], news: Sequence[Repeats], ignored: fro
 
 def _refuse_empty_pass(comparisons: Sequence[Comparison]) -> None:
     was_checked: dict[str, bool] = defaultdict(bool)
-    for change in (each for pair in comparisons for each in pair.changes.values()):
-        was_checked[change.figure] |= change.change is not None
+    for pair in comparisons:
+        for change in (*pair.changes.values(), *(each.gated for each in pair.workloads)):
+            if change is not None:
+                was_checked[change.figure] |= change.change is not None
     if not any(was_checked.values()) and not any(map(_is_judged_by_outcome, comparisons)):
         raise InputError(
             "No pair of runs shows its KV capacity on both sides, so nothing was checked. "

@@ -7,8 +7,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from profiler.analysis.compare.causes import ROUNDING_BYTES
-from profiler.analysis.compare.gate import Comparison, Status, compare_repeats
+from profiler.analysis.compare.gate import Comparison, compare_repeats
 from profiler.analysis.compare.pairing import Asked, Repeats, group_repeats, release_order, run_key
+from profiler.analysis.compare.status import Status
 from profiler.core.record import Record
 from profiler.core.thresholds import CAPACITY, parse_thresholds
 from profiler.core.units import MIB

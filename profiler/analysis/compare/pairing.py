@@ -2,9 +2,9 @@
 
 import json
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from statistics import median_low
 from typing import NamedTuple
@@ -19,6 +19,8 @@ from profiler.core.settings import SETTING_NAMES, canonical_name
 from profiler.core.spec import LIMIT
 from profiler.core.thresholds import CAPACITY
 from profiler.core.units import GIB
+from profiler.core.workload import Workload
+from profiler.engines.registry import all_engines
 from profiler.hardware import find_gpu
 
 Asked = Mapping[str, object]
@@ -27,6 +29,10 @@ _OTHER_KEYS = ("model", "engine", "gpu", "env", "extra_args", "workload", "compi
 _SAME_AS_UNSET = {
     "tensor_parallel_size": 1,
     "pipeline_parallel_size": 1,
+    "data_parallel_size": 1,
+    "decode_context_parallel_size": 1,
+    "prefill_context_parallel_size": 1,
+    "enable_expert_parallel": False,
     "dtype": "auto",
     "kv_cache_dtype": "auto",
     "load_format": "auto",
@@ -36,6 +42,20 @@ _SAME_AS_UNSET = {
 }
 """In every release. A default that changes between releases is not here."""
 _OWN_VERSION = "kvscope"
+_BUILD_KEYS = ("engine_version", "image", "install")
+"""Runs are never paired by these, so ignoring them changes nothing."""
+_KEY_ALIASES = {"hardware": "gpu", "device": "gpu", "workloads": "workload"}
+
+
+def lists_workloads(record: Record) -> bool:
+    """Whether its workloads are reported and compared one by one.
+
+    One burst with no shared prefix and one answer length counts as an attribute of the run.
+    """
+    first = record.workload
+    if len(record.workloads) == 1 and isinstance(first, Workload):
+        return bool(first.shared_prefix_tokens) or not isinstance(first.output_tokens, int)
+    return bool(record.workloads)
 
 
 def asked_of(record: Record) -> dict[str, object]:
@@ -46,7 +66,9 @@ def asked_of(record: Record) -> dict[str, object]:
         **record.settings,
         **{f"env.{name}": value for name, value in record.env.items()},
         "extra_args": shlex.join(record.extra_args) or None,
-        "workload": record.workload and record.workload.summary,
+        "workload": None
+        if lists_workloads(record)
+        else record.workload and record.workload.summary,
         "compile_cache": record.compile_cache_requested,
     }
     if record.search:  # the value is then a result
@@ -70,6 +92,11 @@ def run_key(asked: Asked) -> str:
     return json.dumps(asked, sort_keys=True)
 
 
+def start_key(record: Record, ignored: frozenset[str]) -> str:
+    """Equal for runs that start the server in the same way, whatever their workloads."""
+    return run_key(without(asked_of(record), ignored | {"workload"}))
+
+
 def without(asked: Asked, ignored: frozenset[str]) -> dict[str, object]:
     return {
         name: value
@@ -80,12 +107,13 @@ def without(asked: Asked, ignored: frozenset[str]) -> dict[str, object]:
 
 def parse_ignored(keys: Iterable[str]) -> frozenset[str]:
     """Each item may hold several keys, with commas between them."""
-    known = {*_OTHER_KEYS, *SETTING_NAMES, "engine_version"}
+    known = {*_OTHER_KEYS, *SETTING_NAMES, *_BUILD_KEYS}
     ignored = set()
     for key in filter(None, (part.strip() for each in keys for part in each.split(","))):
         name = key if key.startswith("env.") else canonical_name(key)
-        name = {"hardware": "gpu", "device": "gpu"}.get(name, name)
-        if name not in known and not key.startswith("env."):
+        name = _KEY_ALIASES.get(name, name)
+        is_ours = name in known or key.startswith("env.")
+        if not (is_ours or any(engine.has_argument(name) for engine in all_engines())):
             raise InputError(f"--ignore: runs have no key '{key}'. {did_you_mean(name, known)}")
         ignored.add(name)
     return frozenset(ignored)
@@ -104,6 +132,8 @@ def release_order(version: str | None) -> Version:
 class Repeats:
     asked: Asked
     records: Sequence[Record]
+    by_workload: bool = False
+    """Each workload is judged by itself, so a server that one of them killed did start."""
 
     @property
     def version(self) -> str | None:
@@ -113,9 +143,13 @@ class Repeats:
     def variant(self) -> str:
         return _variant(self.asked, self.records[0])
 
+    def did_start(self, record: Record) -> bool:
+        outcomes = (each.outcome for each in record.workload_results)
+        return record.outcome is Outcome.OK or (self.by_workload and record.outcome in outcomes)
+
     @property
     def started(self) -> list[Record]:
-        return [each for each in self.records if each.outcome is Outcome.OK]
+        return list(filter(self.did_start, self.records))
 
     @property
     def sized(self) -> Sequence[Record]:
@@ -143,8 +177,8 @@ class Repeats:
 
     def in_cache_state(self, state: str) -> "Repeats":
         """Without the starts that were in another state. Failures stay."""
-        kept = (r for r in self.records if r.compile_cache == state or r.outcome is not Outcome.OK)
-        return Repeats(self.asked, list(kept))
+        kept = (r for r in self.records if r.compile_cache == state or not self.did_start(r))
+        return replace(self, records=list(kept))
 
 
 def figure_of(record: Record, figure: str) -> float | None:
@@ -164,16 +198,24 @@ def _variant(asked: Asked, record: Record) -> str:
     return " ".join([run_key(asked), *(f"{(size or 0) / GIB:.1f}" for size in sizes if size)])
 
 
-def group_repeats(records: Iterable[Record]) -> list[Repeats]:
+def group_repeats(
+    records: Iterable[Record], is_listed: Callable[[Record], bool] = lambda _: False
+) -> list[Repeats]:
+    """A run that lists workloads, or that `is_listed` picks, is grouped by its start alone."""
     groups: dict[tuple[str, str | None], tuple[Asked, list[Record]]] = {}
     for record in records:
         if record.search and not record.search.conclusion:
             continue  # a try on the way to a limit
         asked = asked_of(record)
+        if is_listed(record):
+            asked.pop("workload", None)
         groups.setdefault((_variant(asked, record), record.engine_version), (asked, []))[1].append(
             record
         )
-    return [Repeats(*group) for group in groups.values()]
+    return [
+        Repeats(asked, runs, any(map(lists_workloads, runs)) or is_listed(runs[0]))
+        for asked, runs in groups.values()
+    ]
 
 
 def in_like_cache_state(base: Repeats, new: Repeats) -> tuple[Repeats, Repeats]:

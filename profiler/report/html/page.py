@@ -12,7 +12,7 @@ from plotly.offline import get_plotlyjs
 
 from profiler.analysis.compare.capacity import capacity_of
 from profiler.analysis.compare.history import History, histories
-from profiler.analysis.compare.pairing import figure_of
+from profiler.analysis.compare.pairing import figure_of, lists_workloads
 from profiler.core.figures import LABELS, Outcome
 from profiler.core.record import Record
 from profiler.core.thresholds import CAPACITY
@@ -24,13 +24,14 @@ from profiler.report.html.accuracy import ESTIMATORS, accuracy_panel, errors_of
 from profiler.report.html.memory import device_total, memory_panel, sources_panel, timeline_panel
 from profiler.report.html.parts import Panel, Run, number_runs
 from profiler.report.html.sweeps import Line, axes_panel, graphs_panel, history_panel, swept_axes
+from profiler.report.html.workloads import load_panel, preemption_findings, series_panel
 from profiler.report.layout import Section, with_content
 from profiler.report.sections import (
+    burst_section,
     diagnosis_sections,
     limits_found,
     remark_sections,
     watch_section,
-    workload_section,
 )
 from profiler.report.text import UNKNOWN, printable, show_error, show_figure, show_ranges
 from profiler.store import Found
@@ -53,8 +54,12 @@ _LONGEST_RANGES = 40
 def html_report(found: Sequence[Found], history_order: str | None, damage: Sequence[str]) -> str:
     runs, common = number_runs(found)
     axes, past = swept_axes(runs), stepped_first(histories(found, history_order))
+    has_lists = any(lists_workloads(run.record) for run in runs)
+    has_series = any(each.timeline for run in runs for each in run.record.workload_results)
     panels = [
         limits_panel(runs),
+        *([load_panel(runs)] if has_lists else []),
+        *([series_panel(runs)] if has_series else []),
         memory_panel(runs),
         history_panel(past),
         accuracy_panel(runs),
@@ -63,7 +68,7 @@ def html_report(found: Sequence[Found], history_order: str | None, damage: Seque
         timeline_panel(runs),
         sources_panel(runs),
         failures_panel(runs),
-        runs_panel(runs, common),
+        runs_panel(runs, common, has_lists),
         remarks_panel(runs),
         environment_panel(runs),
     ]
@@ -103,6 +108,7 @@ def findings(
 ) -> list[str]:
     started = [run for run in runs if run.record.outcome is Outcome.OK]
     paragraphs = (
+        preemption_findings(runs),
         _outcomes(runs, started),
         _capacity(started, axes),
         _steps(histories),
@@ -208,7 +214,7 @@ def failures_panel(runs: Sequence[Run]) -> Panel:
     return Panel("failures", "Failed starts", lead, sections=found)
 
 
-def runs_panel(runs: Sequence[Run], common: Sequence[str]) -> Panel:
+def runs_panel(runs: Sequence[Run], common: Sequence[str], has_lists: bool) -> Panel:
     sizes = [name for name in _SIZES if any(getattr(run.record.observed, name) for run in runs)]
     header = ["#", "run", "outcome", "KV capacity", "error", "requests"]
     table = Section(
@@ -219,7 +225,9 @@ def runs_panel(runs: Sequence[Run], common: Sequence[str]) -> Panel:
         text_columns=frozenset({1, 2, len(header) + len(sizes)}),
     )
     numbered = [(run.number, run.record) for run in runs]
-    others = with_content([workload_section(numbered), watch_section(numbered)])
+    others = with_content(
+        [*([] if has_lists else [burst_section(numbered)]), watch_section(numbered)]
+    )
     lead = "Click a heading to sort. The error is the prediction's; a dash means unknown."
     return Panel("runs", "Runs", lead, sections=[table, *others])
 

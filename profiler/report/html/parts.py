@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 
 from profiler.core.record import Record
 from profiler.core.units import GIB, MIB
-from profiler.report.layout import Section, run_attributes, split_attributes
+from profiler.report.labels import run_attributes
+from profiler.report.layout import Section, flattened, names_to_show, split_attributes
 from profiler.report.text import printable, show_value
 from profiler.store import Found, RunFolder
 
 Trace = dict[str, Any]
 PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#7a5195", "#8c6d31")
 """The first six are Okabe and Ito's, which colour-blind readers can tell apart."""
-GREY = "#8b949e"
+GREY, RED = "#8b949e", "#cf222e"
+RING = {"symbol": "circle-open", "size": 17, "color": RED, "line": {"width": 2}}
 _SHOWN_WITHOUT_NAME = ("model", "engine", "device", "from")
 
 
@@ -60,6 +62,7 @@ class View:
     name: str
     charts: Sequence[Chart]
     lines: Sequence[str] = ()
+    opens_first: bool = False
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,8 @@ def number_runs(found: Sequence[Found]) -> tuple[list[Run], list[str]]:
     """Return the runs, and the attributes that they all share."""
     has_sets = len({each.group for each in found if each.folder}) > 1
     attributes = [
-        run_attributes(each.record) | ({"set": each.group} if has_sets and each.folder else {})
+        flattened(run_attributes(each.record))
+        | ({"set": each.group} if has_sets and each.folder else {})
         for each in found
     ]
     varying, common = split_attributes(attributes)
@@ -94,13 +98,12 @@ def number_runs(found: Sequence[Found]) -> tuple[list[Run], list[str]]:
     return runs, common
 
 
-def attribute_labels(attributes: dict[str, object], names: Iterable[str]) -> list[str]:
+def attribute_labels(attributes: dict[str, object], varying: Sequence[str]) -> list[str]:
     return [
         show_value(attributes[name])
-        if name in _SHOWN_WITHOUT_NAME
-        else f"{name}={show_value(attributes[name])}"
-        for name in names
-        if name in attributes
+        if name in _SHOWN_WITHOUT_NAME and name in attributes
+        else f"{name}={show_value(attributes.get(name))}"
+        for name in names_to_show(attributes, varying)
     ]
 
 

@@ -21,6 +21,7 @@ from profiler.report.html.memory import COLOURS, MOST_VIEWS
 from profiler.report.html.parts import (
     GREY,
     PALETTE,
+    RING,
     Chart,
     Panel,
     Run,
@@ -33,16 +34,16 @@ from profiler.report.html.parts import (
     points,
     scale_for,
 )
-from profiler.report.layout import split_attributes, with_content
+from profiler.report.layout import flattened, split_attributes, with_content
 from profiler.report.sections import graphs_section
 from profiler.report.text import show_figure, show_value
 
 _MOST_POINTS = 600
 _LONGEST_LEGEND = 90
 _MOST_TICKS = 12
+_TICK_WIDTH = 24
 _MOST_HORIZONTAL_LABELS = 6
 """With more, the labels are rotated and the chart needs more height."""
-_RING = {"symbol": "circle-open", "size": 17, "color": "#cf222e", "line": {"width": 2}}
 
 
 class Line(NamedTuple):
@@ -91,13 +92,14 @@ def _axis_chart(name: str, lines: Sequence[Line]) -> Chart:
     shown = lines[:: ceil(sum(len(line.tokens) for line in lines) / _MOST_POINTS)]
     values = sorted({value for line in shown for value in line.tokens}, key=_order(name))
     is_numeric = name != "engine_version" and all(_number(each) is not None for each in values)
-    varying = split_attributes([line.others for line in lines])[0]
-    labels = [" ".join(attribute_labels(line.others, varying)) for line in shown]
+    ticks = _tick_labels(values)
+    varying = split_attributes([flattened(line.others) for line in lines])[0]
+    labels = [" ".join(attribute_labels(flattened(line.others), varying)) for line in shown]
 
     def rows(line: Line, label: str) -> Iterator[tuple[Any, Any, str]]:
         for value in sorted(line.tokens, key=_order(name)):
             tokens = median_low(line.tokens[value])
-            x = _number(value) if is_numeric else chart_label(value.rpartition("/")[2])
+            x = _number(value) if is_numeric else ticks[value]
             yield x, tokens, f"{label} {name}={value}: {tokens:,} tokens"
 
     drawn = [list(rows(*each)) for each in zip(shown, labels, strict=True)]
@@ -113,7 +115,9 @@ def _axis_chart(name: str, lines: Sequence[Line]) -> Chart:
         traces = [points("", PALETTE[0], joined, mode="lines+markers", line=faint)]
     layout = {
         "height": 320 if is_numeric or len(values) <= _MOST_HORIZONTAL_LABELS else 480,
-        "xaxis": _x_scale(values, is_numeric),
+        "xaxis": numeric_scale(values)
+        if is_numeric
+        else {"type": "category", "categoryarray": list(ticks.values())},
         "yaxis": axis("KV tokens", **scale_for(end for line in shown for end in line.span)),
         "showlegend": is_few and len(shown) > 1 and max(map(len, labels)) <= _LONGEST_LEGEND,
     }
@@ -134,10 +138,17 @@ def _order(name: str) -> Any:
     return lambda text: (_number(text) is None, _number(text) or 0, text)
 
 
-def _x_scale(values: Sequence[str], is_numeric: bool) -> dict[str, object]:
-    if not is_numeric:
-        names = [chart_label(value.rpartition("/")[2]) for value in values]
-        return {"type": "category", "categoryarray": names}
+def _tick_labels(values: Sequence[str]) -> dict[str, str]:
+    """Leave out a model's owner or a path's folder, if the values still differ without it."""
+    short = [value if value.startswith("{") else value.rpartition("/")[2] for value in values]
+    names = short if len(set(short)) == len(values) else values
+    return {
+        value: chart_label(name, _TICK_WIDTH) for value, name in zip(values, names, strict=True)
+    }
+
+
+def numeric_scale(values: Sequence[str | int]) -> dict[str, object]:
+    """For sorted values, with a tick at each."""
     numbers = list(map(float, values))
     middle = numbers[(len(numbers) - 1) // 2]
     is_wide = numbers[0] > 0 and numbers[-1] > 3 * middle
@@ -213,7 +224,7 @@ def _history_chart(history: History, figure: str) -> Chart:
     colour = PALETTE[2] if figure == CAPACITY else COLOURS.get(figure, GREY)
     traces = [
         points("", colour, rows, mode="lines+markers"),
-        points("step", colour, steps, marker=_RING),
+        points("step", colour, steps, marker=RING),
     ]
     layout = {
         "height": 220,

@@ -37,6 +37,7 @@ function drawViews(parent, views) {
   const options = views.map(({ name }) => element("option", {}, name));
   const choice = element("select", { ariaLabel: "Run", disabled: views.length < 2 }, ...options);
   const stage = element("div");
+  choice.selectedIndex = Math.max(views.findIndex((view) => view.opens_first), 0);
   parent.append(choice, stage);
   choice.onchange = () => {
     const { charts, lines } = views[choice.selectedIndex];
