@@ -17,7 +17,8 @@ from profiler.cluster.submission import JobState
 from profiler.core.figures import Phase
 from profiler.core.record import Moment, Record
 from profiler.core.units import format_bytes
-from profiler.report.layout import Section
+from profiler.report.labels import spec_attributes
+from profiler.report.layout import Section, flattened
 from profiler.report.text import Messages, printable, show_value
 from profiler.runner.measure import Progress
 from profiler.runner.planned_run import PlannedRun
@@ -48,9 +49,8 @@ class _ConsoleProgress(Progress):
             self._console.print(Text(printable(text)), soft_wrap=True)
 
     def run_started(self, run: PlannedRun, position: int, total: int) -> None:
-        settings = (
-            f"{name}={show_value(each)}" for name, each in run.spec.settings.given().items()
-        )
+        attributes = flattened(spec_attributes(run.shown_spec))
+        settings = (f"{name}={show_value(each)}" for name, each in attributes.items())
         cards = ",".join(device.visible_as for device in run.machine.devices)
         place = f" on GPU {cards}" if cards and not run.skip_reason else ""
         with self._lock:
