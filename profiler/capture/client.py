@@ -3,17 +3,20 @@
 import asyncio
 import json
 import random
-from collections.abc import Callable, Coroutine, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import cycle
 from typing import Any
 
 import httpx
 
 from profiler.core.evidence import Exchange, LoadReading, LoadTrace
-from profiler.engines.base import Engine
+from profiler.core.workload import Workload
 from profiler.engines.base.launch import Call
+from profiler.engines.base.reading import Reader
 
 _DOCUMENT_TIMEOUT_S = 30
 
@@ -44,7 +47,7 @@ class Client:
         method = "GET" if call.body is None else "POST"
         try:
             response = self._http.request(
-                method, call.path, json=call.body, timeout=_DOCUMENT_TIMEOUT_S
+                method, call.path, json=call.body, headers=call.headers, timeout=_DOCUMENT_TIMEOUT_S
             )
         except httpx.HTTPError as error:
             cause = str(error) or type(error).__name__
@@ -53,23 +56,30 @@ class Client:
             raise ConnectionError(f"{call.path} answered HTTP {response.status_code}")
         return response.text
 
+    def read_load(self, reader: Reader) -> LoadReading | None:
+        with suppress(ConnectionError, ValueError):
+            return reader.read_load(self.fetch(Call(reader.metrics_path)))
+        return None
 
-def distinct_prompts(lengths: Sequence[int], vocab_size: int | None) -> list[list[int]]:
-    """Token ids that differ from the first block on, so that no prefix cache shares any."""
+
+def prompts_of(workload: Workload, vocab_size: int | None, seed: int) -> list[list[int]]:
+    """Token ids that differ right after the shared prefix. Another seed shares no block."""
     tokens = range(_SPECIAL_TOKENS, min(vocab_size or _SMALLEST_VOCABULARY, 20_000))
-    generator = random.Random(0)
+    generator = random.Random(seed)
+    prefix = generator.choices(tokens, k=workload.shared_prefix_tokens)
+    firsts = cycle(generator.sample(tokens, min(workload.concurrency, len(tokens))))
     return [
-        [tokens[index % len(tokens)], *generator.choices(tokens, k=length - 1)]
-        for index, length in enumerate(lengths)
+        [*prefix, next(firsts), *generator.choices(tokens, k=length - len(prefix) - 1)]
+        for length in workload.prompt_lengths
     ]
 
 
-@dataclass
-class Load:
+@dataclass(kw_only=True)
+class Load(ABC):
+    """Reads the server's gauges for as long as a subclass sends it requests."""
+
     url: str
-    engine: Engine
-    calls: Sequence[Call]
-    output_tokens: int
+    reader: Reader
     timeout_s: float
     clock: Callable[[], float]
     keep_going: Callable[[], bool]
@@ -78,7 +88,12 @@ class Load:
     _readings: list[tuple[float, LoadReading]] = field(default_factory=list)
     _abandoned: bool = False
 
+    @abstractmethod
+    async def _send(self, client: httpx.AsyncClient, near_peak: asyncio.Event) -> None:
+        """Return when the load is over. Setting `near_peak` has the gauges read at once."""
+
     def run(self) -> LoadTrace:
+        began_s = self.clock()
         # A thread of its own, since a notebook's main thread already runs an event loop.
         with ThreadPoolExecutor(1) as pool:
             try:
@@ -89,6 +104,8 @@ class Load:
             exchanges=tuple(Exchange(**exchange) for exchange in self._exchanges),
             readings=tuple(self._readings),
             timed_out=timed_out,
+            began_s=began_s,
+            duration_s=round(self.clock() - began_s, 4),
         )
 
     async def _run(self) -> bool:
@@ -101,8 +118,7 @@ class Load:
             limits=httpx.Limits(max_connections=None),
         ) as client:
             near_peak = asyncio.Event()
-            requests = [self._request(client, call, near_peak) for call in self.calls]
-            sending = asyncio.create_task(_all_of(requests))
+            sending = asyncio.create_task(self._send(client, near_peak))
             watching = asyncio.create_task(self._watch(client, near_peak))
             while self.clock() < deadline and not self._abandoned and self.keep_going():
                 if (await asyncio.wait([sending], timeout=0.1))[0]:
@@ -126,13 +142,22 @@ class Load:
 
     async def _read_gauges(self, client: httpx.AsyncClient) -> None:
         with suppress(httpx.HTTPError, ValueError):  # one failed reading does not end the workload
-            response = await client.get(self.engine.reader.metrics_path, timeout=5)
-            reading = self.engine.reader.read_load(response.raise_for_status().text)
+            response = await client.get(self.reader.metrics_path, timeout=5)
+            reading = self.reader.read_load(response.raise_for_status().text)
             if not self._readings or self._readings[-1][1] != reading:
                 self._readings.append((round(self.clock(), 4), reading))
 
+
+@dataclass(kw_only=True)
+class Burst(Load):
+    requests: Sequence[tuple[Call, int]]
+    """Each with the length of its answer."""
+
+    async def _send(self, client: httpx.AsyncClient, near_peak: asyncio.Event) -> None:
+        await asyncio.gather(*(self._request(client, *each, near_peak) for each in self.requests))
+
     async def _request(
-        self, client: httpx.AsyncClient, call: Call, near_peak: asyncio.Event
+        self, client: httpx.AsyncClient, call: Call, output_tokens: int, near_peak: asyncio.Event
     ) -> None:
         exchange: dict[str, Any] = {"sent_s": self.clock(), "error": "it did not finish"}
         self._exchanges.append(exchange)
@@ -148,7 +173,7 @@ class Load:
                     if (payload := line.removeprefix("data:").strip()).startswith("{"):
                         self._note_event(call.as_openai_event(json.loads(payload)), exchange)
                         events += 1
-                        if events == 1 or events > self.output_tokens - _LAST_TOKENS:
+                        if events == 1 or events > output_tokens - _LAST_TOKENS:
                             near_peak.set()
         except (httpx.HTTPError, ValueError) as error:
             exchange["error"] = (str(error) or type(error).__name__)[:300]
@@ -163,7 +188,3 @@ class Load:
         if usage := event.get("usage"):
             exchange["prompt_tokens"] = usage.get("prompt_tokens")
             exchange["output_tokens"] = usage.get("completion_tokens")
-
-
-async def _all_of(requests: Sequence[Coroutine[Any, Any, None]]) -> None:
-    await asyncio.gather(*requests)

@@ -184,6 +184,10 @@ class Server:
     def is_healthy(self, timeout_s: float = 1) -> bool:
         return self.client.answers(self._engine.launcher.health_path, timeout_s)
 
+    def is_serving(self) -> bool:
+        """Whether a server that was ready still is. It may be slow to answer after a load."""
+        return self.is_healthy(timeout_s=10) and self.process.poll() is None
+
     def is_port_shared(self) -> bool:
         """Whether an answer on its port may have been another server's."""
         has_ended = self.process.poll() is not None

@@ -120,10 +120,11 @@ def secrets_of(scenario: Scenario) -> dict[str, str]:
 
 def _without_secrets(spec: RunSpec) -> RunSpec:
     words = (*(spec.engine.command or ()), *spec.extra_args, json.dumps(spec.settings.given()))
+    words += tuple(word for workload in spec.commands for word in workload.command)
     redactor = Redactor(spec.env, words, hides_home=False)
     if redactor.args(words) != words:
         raise InputError(
-            "A setting, extra_args or engine.command holds a secret, which a job would store. "
+            "A setting, extra_args or a command holds a secret, which a job would store. "
             "Remove it, or give it as a variable under `env`."
         )
     return spec.model_copy(update={"env": redactor.env(spec.env)})

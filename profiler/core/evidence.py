@@ -41,6 +41,10 @@ class LoadReading(Data):
     """What was looked up in the prefix cache: tokens, or blocks in some releases."""
     prefix_hits: int | None = None
 
+    @property
+    def requests(self) -> int:
+        return (self.running or 0) + (self.waiting or 0)
+
 
 class Exchange(Data):
     """One request of the workload. Token counts are the server's."""
@@ -54,10 +58,24 @@ class Exchange(Data):
 
 
 class LoadTrace(Data):
-    exchanges: tuple[Exchange, ...]
-    readings: tuple[tuple[float, LoadReading], ...]
+    """One workload."""
+
+    exchanges: tuple[Exchange, ...] = ()
+    readings: tuple[tuple[float, LoadReading], ...] = ()
     """Only the readings that differ from the one before."""
     timed_out: bool = False
+    began_s: float | None = None
+    duration_s: float | None = None
+    before: LoadReading | None = LoadReading()
+    """The reading that its counts start from. None if the server gave none."""
+    reset_error: str | None = None
+    """Why the prefix cache was not reset after the workload before."""
+    command_error: str | None = None
+
+    @property
+    def peak_kv_usage(self) -> float | None:
+        """A request always holds a block, so 0 would mean that every reading missed the load."""
+        return max((reading.kv_usage or 0 for _, reading in self.readings), default=0) or None
 
 
 class Evidence(Data):
@@ -80,9 +98,17 @@ class Evidence(Data):
     marks: tuple[Mark, ...] = ()
     sampling: Sampling | None = None
     load: LoadTrace | None = None
+    """The first workload of this start."""
+    later_loads: tuple[LoadTrace, ...] = ()
+    restarts: int = 0
+    """How many more starts the run's workloads took. Each has evidence of its own."""
     problems: dict[str, str] = Field(default_factory=dict)
     """Why a document, or the start itself, is missing."""
     notes: tuple[str, ...] = ()
+
+    @property
+    def loads(self) -> tuple[LoadTrace, ...]:
+        return (self.load, *self.later_loads) if self.load else ()
 
     @property
     def was_ready(self) -> bool:

@@ -35,6 +35,17 @@ class Baselines:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PredictedLoad:
+    """One workload at its peak, on the limiting rank."""
+
+    kv_cache_used_peak_bytes: int
+    kv_cache_needed_bytes: int
+    """What the requests would take of a pool that had no limit."""
+    exceeds_pool: bool
+    """If so, requests wait or are preempted."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Prediction:
     outcome: Outcome | None
     """None if the model cannot tell whether the engine starts."""
@@ -54,6 +65,8 @@ class Prediction:
     settings: dict[str, Any] = field(default_factory=dict)
     """With the release's defaults filled in."""
     ranks: tuple[RankFigures, ...] = ()
+    workloads: tuple[PredictedLoad | None, ...] = ()
+    """In the request's order, where the engine's model predicts KV in use. None for a command."""
     baselines: Baselines | None = None
     warnings: tuple[str, ...] = ()
     risks: tuple[Risk, ...] = ()

@@ -62,10 +62,10 @@ class Readings:
     """Figures of the whole engine, such as the block count."""
     ranks: list[RankFigures] = field(default_factory=list)
     limiting_rank: int | None = None
-    used_blocks: int | None = None
-    """KV blocks in use at the workload's peak."""
     peak_kv_usage: float | None = None
-    """The same as a fraction of the pool, for a source that does not count blocks."""
+    """The highest share of the pool that was seen in use."""
+    usable_blocks: int | None = None
+    """The blocks that such a share is of, where the source counts blocks."""
     settings: dict[str, object] = field(default_factory=dict)
     """The settings as the engine resolved them."""
     env: dict[str, str] = field(default_factory=dict)

@@ -14,7 +14,6 @@ from pydantic import (
 
 from profiler.core.errors import InputError, did_you_mean
 from profiler.core.settings import NestedSettings, Settings
-from profiler.core.spec import Workload
 from profiler.core.value_types import (
     DEFAULT_ENGINE,
     Release,
@@ -26,6 +25,7 @@ from profiler.core.value_types import (
     describe_errors,
     one_of,
 )
+from profiler.core.workload import AnyWorkload, Workload
 
 CPU = "cpu"
 """In place of a GPU's name: the engine's CPU backend."""
@@ -57,6 +57,7 @@ class Request(StrictData):
     extra_args: Annotated[tuple[_Word, ...], BeforeValidator(as_list)] = ()
     compile_cache: Annotated[str, one_of("cold", "warm")] | None = None
     workload: Workload | None = None
+    workloads: tuple[AnyWorkload, ...] = ()
 
     @model_validator(mode="before")
     @classmethod
@@ -71,6 +72,10 @@ class Request(StrictData):
     @classmethod
     def _read_engine(cls, given: object, info: ValidationInfo) -> object:
         return choose(given, info.context) if info.context else given
+
+    @property
+    def all_workloads(self) -> tuple[AnyWorkload, ...]:
+        return (self.workload, *self.workloads) if self.workload else self.workloads
 
     @property
     def on_cpu(self) -> bool:

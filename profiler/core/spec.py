@@ -21,7 +21,7 @@ from profiler.core.value_types import (
     StrictData,
     one_of,
 )
-from profiler.core.workload import AnyWorkload
+from profiler.core.workload import AnyWorkload, CommandWorkload
 from profiler.core.workload import Workload as Workload
 
 CompileCacheChoice = Annotated[str, one_of("cold", "warm", "shared")]
@@ -109,6 +109,10 @@ class RunSpec(StrictData):
     def bursts(self) -> list[Workload]:
         """The workloads whose requests kvscope sends itself, and so knows the lengths of."""
         return [each for each in self.workloads if isinstance(each, Workload)]
+
+    @property
+    def commands(self) -> list[CommandWorkload]:
+        return [each for each in self.workloads if isinstance(each, CommandWorkload)]
 
     @property
     def model_source(self) -> str:

@@ -131,7 +131,7 @@ def request_of_run(
         env=dict(env),
         extra_args=spec.extra_args,
         compile_cache=seen_compile_cache or asked_cache,
-        workload=spec.workload,
+        workloads=spec.workloads,
     )
 
 

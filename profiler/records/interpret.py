@@ -15,24 +15,35 @@ from profiler.engines.registry import get_engine
 from profiler.records import warnings
 from profiler.records.build import build_record
 from profiler.records.load import load_stored_config, request_of_evidence
-from profiler.records.outcome import last_phase, run_failure, summarize_load
+from profiler.records.outcome import last_phase
 from profiler.records.reconcile import combine, limiting_rank
+from profiler.records.workloads import (
+    StartReadings,
+    Turn,
+    failure_of,
+    result_of,
+    turns_of,
+    with_workloads,
+)
 from profiler.store import RunFolder, read_evidence
+from profiler.store.workloads import start_folder
 
 
 def interpret(folder: RunFolder, calibration: Calibration | None = None) -> Record:
-    evidence = read_evidence(folder.evidence)
-    spec, reader = evidence.spec, get_engine(evidence.spec.engine.name).reader
-    paths = {name: folder.path / name for name in reader.documents}
-    documents = {name: path.read_text("utf-8") for name, path in paths.items() if path.exists()}
-    readings, missing = reader.read_sources(evidence, _lines(folder.log), documents)
+    """The record has the figures of the first start, and the workloads of every start."""
+    starts = [_read_start(folder)]
+    evidence, readings, missing = starts[0]
+    starts += [_read_start(start_folder(folder, n + 1)) for n in range(evidence.restarts)]
+    spec = evidence.spec
     timelines = _timelines(evidence, folder.samples)
     if evidence.sampling is not None:
         readings[evidence.sampling.kind] = _sampled_readings(evidence, timelines)
-    failure = run_failure(evidence, readings["log"].failure)
-    load = summarize_load(evidence.load) if evidence.load else None
-    return build_record(
-        _deployment(evidence, combine(readings), load_stored_config(folder), load),
+    turns = turns_of(starts)
+    failure = failure_of(turns) if turns else starts[0].failure
+    results = [result_of(turn, starts) for turn in turns]
+    _add_the_highest_kv_use(readings, results, starts)
+    record = build_record(
+        _deployment(evidence, combine(readings), load_stored_config(folder), turns, results),
         readings,
         why_unknown=lambda name: _why_unknown(name, evidence, failure, missing),
         failure=failure,
@@ -47,15 +58,41 @@ def interpret(folder: RunFolder, calibration: Calibration | None = None) -> Reco
         machine=evidence.machine,
         sampling=evidence.sampling,
         phases=timelines.get(limiting_rank(readings) if evidence.machine.devices else 0, ()),
-        workload=spec.workload,
-        workload_result=load,
         repeat=spec.repeat,
         compile_cache_requested=spec.compile_cache,
     )
+    return with_workloads(record, spec.workloads, results)
+
+
+def _read_start(folder: RunFolder) -> StartReadings:
+    evidence = read_evidence(folder.evidence)
+    reader = get_engine(evidence.spec.engine.name).reader
+    paths = {name: folder.path / name for name in reader.documents}
+    documents = {name: path.read_text("utf-8") for name, path in paths.items() if path.exists()}
+    return StartReadings(evidence, *reader.read_sources(evidence, _lines(folder.log), documents))
+
+
+def _add_the_highest_kv_use(
+    readings: dict[str, Readings],
+    results: Sequence[WorkloadResult],
+    starts: Sequence[StartReadings],
+) -> None:
+    """A later start may have another pool, so a share goes with the blocks that it is of."""
+    used = [each for each in results if each.peak_kv_usage]
+    if not used:
+        return
+    peak = max(used, key=lambda each: (each.kv_cache_used_peak_bytes or 0, each.peak_kv_usage))
+    metrics = readings.setdefault("metrics", Readings())
+    metrics.peak_kv_usage = peak.peak_kv_usage
+    metrics.usable_blocks = combine(starts[peak.start or 0].readings).usable_blocks
 
 
 def _deployment(
-    evidence: Evidence, combined: Readings, config: Config | None, load: WorkloadResult | None
+    evidence: Evidence,
+    combined: Readings,
+    config: Config | None,
+    turns: Sequence[Turn],
+    results: Sequence[WorkloadResult],
 ) -> Deployment:
     spec, launched, machine = evidence.spec, evidence.launched_settings, evidence.machine
     version = combined.versions.get(spec.engine.name, evidence.engine_version)
@@ -84,7 +121,12 @@ def _deployment(
         warnings=(
             *warnings.about_the_start(evidence, version, combined.compile_cache, effective),
             *(warnings.about_sampling(evidence.sampling) if evidence.sampling else ()),
-            *(warnings.about_the_workload(evidence, load, effective) if load else ()),
+            *(
+                f"{turn.title}: {warning}" if len(turns) > 1 else warning
+                for turn, result in zip(turns, results, strict=True)
+                if turn.trace
+                for warning in warnings.about_a_workload(turn.trace, result, effective)
+            ),
         ),
     )
 
@@ -128,7 +170,7 @@ def _why_unknown(
     if failure is not None and not evidence.was_ready:
         return f"the engine did not get far enough to report it ({failure.outcome})"
     if name == "kv_cache_used_peak_bytes":
-        if evidence.spec.workload is None:
+        if not evidence.spec.workloads:
             return "the scenario has no workload"
         return "no reading of the metrics caught the workload in flight"
     if missing:

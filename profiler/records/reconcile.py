@@ -37,6 +37,7 @@ def combine(readings: Mapping[str, Readings]) -> Readings:
         combined.versions |= each.versions
         combined.not_applicable |= each.not_applicable
         combined.compile_cache = each.compile_cache or combined.compile_cache
+        combined.usable_blocks = each.usable_blocks or combined.usable_blocks
         if each.peak_kv_usage is not None:
             combined.peak_kv_usage = each.peak_kv_usage
     return combined
@@ -85,18 +86,29 @@ def _figures_of(rank: int, readings: Readings, ranks_per_stage: int) -> dict[str
 
 
 def _add_used_bytes(findings: Findings, readings: Mapping[str, Readings]) -> None:
+    for source, each in readings.items():
+        if each.peak_kv_usage is not None:
+            used = _used_bytes(findings, each.peak_kv_usage, each.usable_blocks)
+            if used is not None:
+                findings.observed["kv_cache_used_peak_bytes"] = used
+                findings.sources["kv_cache_used_peak_bytes"] = source
+            return
+
+
+def used_bytes(readings: Mapping[str, Readings], usage: float) -> int | None:
+    """What a share of the pool comes to on the limiting rank."""
+    findings = findings_for(limiting_rank(readings), readings, 1)
+    return _used_bytes(findings, usage, combine(readings).usable_blocks)
+
+
+def _used_bytes(findings: Findings, usage: float, usable_blocks: int | None) -> int | None:
     figures = RankFigures.of(findings.observed | {"rank": 0})
     pool, blocks = figures.kv_cache_bytes or 0, figures.kv_cache_blocks
-    for source, each in readings.items() if pool > 0 else ():
-        if each.used_blocks is not None and blocks:
-            used = each.used_blocks * (figures.kv_block_bytes or pool / blocks)
-        elif each.peak_kv_usage is not None:
-            used = each.peak_kv_usage * pool
-        else:
-            continue
-        findings.observed["kv_cache_used_peak_bytes"] = round(used)
-        findings.sources["kv_cache_used_peak_bytes"] = source
-        return
+    if pool <= 0:
+        return None
+    if usable_blocks and blocks:
+        return round(round(usage * usable_blocks) * (figures.kv_block_bytes or pool / blocks))
+    return round(usage * pool)
 
 
 def disagreements(findings: Findings) -> list[str]:

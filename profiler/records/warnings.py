@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 
-from profiler.core.evidence import Evidence
-from profiler.core.figures import Phase
+from profiler.core.evidence import Evidence, LoadTrace
+from profiler.core.figures import Outcome, Phase
 from profiler.core.machine import Sampling
 from profiler.core.record import WorkloadResult
+from profiler.core.workload import Workload
+from profiler.store.workloads import COMMAND_LOG
 
 
 def about_sampling(sampling: Sampling) -> Iterator[str]:
@@ -56,23 +58,40 @@ def about_the_start(
         yield evidence.problems["log"]
 
 
-def about_the_workload(
-    evidence: Evidence, result: WorkloadResult, effective: Mapping[str, object]
+def about_a_workload(
+    load: LoadTrace, result: WorkloadResult, effective: Mapping[str, object]
 ) -> Iterator[str]:
-    workload = evidence.spec.workload
-    if workload is None or evidence.load is None or result.failed:
+    if load.before and load.before.requests:
+        yield "Requests of the workload before were still running, and count towards its figures."
+    if result.outcome is not Outcome.OK:
         return
-    for exchange, length in zip(evidence.load.exchanges, workload.prompt_lengths, strict=True):
+    if isinstance(result.workload, Workload):
+        yield from _about_a_burst(result.workload, load, result, effective)
+        return
+    if load.reset_error:  # our own prompts differ between workloads, but a command's may not
+        yield f"The prefix cache was not reset, so hits may be too high: {load.reset_error}."
+    if result.peak_running == 0 and result.prefix_hit_rate is None:
+        yield f"No request was seen on the server. See {result.output_dir}/{COMMAND_LOG}."
+
+
+def _about_a_burst(
+    workload: Workload, load: LoadTrace, result: WorkloadResult, effective: Mapping[str, object]
+) -> Iterator[str]:
+    for exchange, asked in zip(load.exchanges, workload.lengths, strict=True):
         counts = exchange.prompt_tokens, exchange.output_tokens
-        if counts != (length, workload.output_tokens):
+        if counts != asked:
             yield (
-                f"A request of {length} + {workload.output_tokens} tokens was counted by the "
+                f"A request of {asked[0]} + {asked[1]} tokens was counted by the "
                 f"server as {counts[0]} + {counts[1]}."
             )
             break
     batch = effective.get("max_num_seqs")
     expected = min(workload.concurrency, batch) if isinstance(batch, int) else workload.concurrency
-    if result.peak_running is not None and result.peak_running < expected:
+    if (
+        result.peak_running is not None
+        and result.peak_running < expected
+        and not result.preemptions
+    ):
         yield (
             f"At most {result.peak_running} of {expected} requests were seen running together. "
             "Either the pool was full, or output_tokens is too low for them to overlap."

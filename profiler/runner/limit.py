@@ -45,8 +45,7 @@ def _guess(run: PlannedRun, search: Search) -> int:
 def _range(run: PlannedRun, search: Search) -> tuple[int, int]:
     least, most = 1, search.up_to or _LARGEST[search.largest]
     if search.largest == _CONTEXT:
-        if workload := run.spec.workload:
-            least = workload.longest_request
+        least = max((burst.longest_request for burst in run.spec.bursts), default=least)
         most = min(most, _model_context_limit(run) or most)
     return least, max(least, most)
 

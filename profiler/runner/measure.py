@@ -1,4 +1,4 @@
-"""How a sweep reports on itself while it runs."""
+"""Starts a run's server, saves its evidence, and reports on that while it runs."""
 
 import json
 import tempfile
@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -19,10 +19,11 @@ from profiler.core.figures import Phase
 from profiler.core.files import write_atomically
 from profiler.core.record import Record
 from profiler.core.redaction import Redactor
-from profiler.core.spec import Workload
 from profiler.core.version import VERSION
+from profiler.runner.commands import check_programs
 from profiler.runner.planned_run import PlannedRun
 from profiler.store import RunFolder
+from profiler.store.workloads import start_folder
 
 _IDLE_S = 0.05
 """Long enough for a few samples of the server at rest."""
@@ -70,23 +71,55 @@ class Supervision:
             raise SweepStoppedError
 
 
-def measure(run: PlannedRun, folder: RunFolder, supervision: Supervision) -> None:
-    """Fill `folder` with the evidence of one start."""
+def measure(
+    run: PlannedRun, folder: RunFolder, supervision: Supervision, may_restart: bool = True
+) -> None:
+    """Fill `folder` with a run's evidence. Workloads that outlast a server get another start."""
+    if not run.skip_reason:
+        check_programs(run)
+    first = latest = _capture_start(run, folder, supervision, number=0, first_workload=0)
+    done, restarts = len(first.loads), 0
+    # A server that failed before any workload would only do so again.
+    while may_restart and latest.loads and done < len(run.spec.workloads):
+        supervision.progress.message(
+            f"Workload {done} of run {run.id} failed. Starting the server again for the rest."
+        )
+        restarts += 1
+        latest = _capture_start(run, folder, supervision, restarts, first_workload=done)
+        write_atomically(start_folder(folder, restarts).evidence, latest.model_dump_json(indent=2))
+        done += len(latest.loads)
+    if run.config is not None:
+        write_atomically(folder.model_config, json.dumps(run.config, indent=2))
+    first = first.model_copy(update={"restarts": restarts})
+    write_atomically(folder.evidence, first.model_dump_json(indent=2))
+
+
+def _capture_start(
+    run: PlannedRun, folder: RunFolder, supervision: Supervision, number: int, first_workload: int
+) -> Evidence:
+    start_folder(folder, number).path.mkdir(parents=True, exist_ok=True)
     for _ in range(_PORT_TRIES):
-        folder.empty()
-        start = _Start(run, folder, supervision)
+        start_folder(folder, number).empty()
+        start = _Start(run, folder, supervision, number, first_workload)
         evidence = start.capture()
         if not start.had_port_conflict:
             break
-    if run.config is not None:
-        write_atomically(folder.model_config, json.dumps(run.config, indent=2))
-    write_atomically(folder.evidence, evidence.model_dump_json(indent=2))
+    return evidence
 
 
 class _Start:
-    def __init__(self, run: PlannedRun, folder: RunFolder, supervision: Supervision) -> None:
+    def __init__(
+        self,
+        run: PlannedRun,
+        folder: RunFolder,
+        supervision: Supervision,
+        number: int,
+        first_workload: int,
+    ) -> None:
         self._run = run
-        self._folder = folder
+        self._run_folder = folder
+        self._folder = start_folder(folder, number)
+        self._first_workload = first_workload
         self._supervision = supervision
         self._origin = time.monotonic()
         self._marks: list[Mark] = []
@@ -153,7 +186,7 @@ class _Start:
                 self._supervision.locks,
             ) as server:
                 self._tick(server, sampler)
-                ending, load = self._wait_and_load(server, sampler, model)
+                ending, loads = self._wait_and_load(server, sampler, model)
                 exit_status = server.process.poll()
                 self.had_port_conflict |= server.is_port_shared()
                 self._mark(Phase.SHUTDOWN)
@@ -168,7 +201,7 @@ class _Start:
         was_ready = any(mark.phase is Phase.IDLE for mark in self._marks)
         self.had_port_conflict |= server.log.port_was_taken and not was_ready
         if self.had_port_conflict:
-            ending, load = Ending.DIED, None
+            ending, loads = Ending.DIED, []
             self._problems["port"] = "Another server took its port on each of three tries."
             for name in run.engine.reader.documents:
                 (self._folder.path / name).unlink(missing_ok=True)
@@ -177,7 +210,8 @@ class _Start:
             "ending": ending,
             "exit_status": exit_status,
             "sampling": sampler.summary(),
-            "load": load,
+            "load": next(iter(loads), None),
+            "later_loads": loads[1:],
         }
 
     @contextmanager
@@ -208,26 +242,41 @@ class _Start:
 
     def _wait_and_load(
         self, server: Server, sampler: Sampler, model: str
-    ) -> tuple[Ending, LoadTrace | None]:
+    ) -> tuple[Ending, list[LoadTrace]]:
         spec = self._run.spec
         self._supervision.progress.engine_launched()
         tick = partial(self._tick, server, sampler)
         if ending := server.wait_until_ready(spec.timeouts.startup, tick):
-            return ending, None
+            return ending, []
         self._mark(Phase.IDLE)
         self.had_port_conflict = server.is_port_shared()
         tick()
         time.sleep(_IDLE_S)
         self._fetch_documents(server)
-        load = self._run_workload(spec.workload, server, sampler, model) if spec.workload else None
-        if load and load.timed_out:
-            return Ending.TIMED_OUT, load
-        if server.is_healthy(timeout_s=10) and server.process.poll() is None:
-            return Ending.STOPPED, load
+        loads: list[LoadTrace] = []
+        if spec.workloads:
+            from profiler.runner.workloads import WorkloadRunner  # httpx has loaded by now
+
+            self._mark(Phase.WORKLOAD)
+            runner = WorkloadRunner(
+                self._run,
+                server,
+                self._run_folder,
+                model,
+                self._env,
+                self._redactor,
+                self._clock,
+                tick,
+            )
+            ending, loads = runner.run_from(self._first_workload), runner.traces
+        else:
+            ending = Ending.STOPPED if server.is_serving() else Ending.DIED
         deadline = time.monotonic() + _EXIT_WAIT_S
-        while server.process.poll() is None and time.monotonic() < deadline:
+        while (
+            ending is Ending.DIED and server.process.poll() is None and time.monotonic() < deadline
+        ):
             time.sleep(0.05)
-        return Ending.DIED, load
+        return ending, loads
 
     def _fetch_documents(self, server: Server) -> None:
         for name, call in self._run.engine.reader.documents.items():
@@ -237,37 +286,3 @@ class _Start:
                 self._problems[name] = str(error)
             else:
                 write_atomically(self._folder.path / name, self._redactor.text(text))
-
-    def _run_workload(
-        self, workload: Workload, server: Server, sampler: Sampler, model: str
-    ) -> LoadTrace:
-        from profiler.capture.client import Load, distinct_prompts
-
-        engine, config = self._run.engine, self._run.config or {}
-        key = engine.launcher.api_key(server.command, self._env)
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
-        calls = [
-            replace(engine.launcher.completion(model, prompt, output), headers=headers)
-            for prompt, output in zip(
-                distinct_prompts(workload.prompt_lengths, config.get("vocab_size")),
-                workload.output_lengths,
-                strict=True,
-            )
-        ]
-
-        def is_server_running() -> bool:
-            self._tick(server, sampler)
-            return server.process.poll() is None
-
-        self._mark(Phase.WORKLOAD)
-        timeout_s = self._run.spec.timeouts.workload
-        trace = Load(
-            server.url,
-            engine,
-            calls,
-            min(workload.output_lengths),
-            timeout_s,
-            self._clock,
-            is_server_running,
-        ).run()
-        return LoadTrace.model_validate_json(self._redactor.text(trace.model_dump_json()))

@@ -15,6 +15,7 @@ from profiler.core.request import Request, parse_request
 from profiler.engines.registry import ENGINES
 from profiler.store.migrations import EVIDENCE, RECORD, REQUEST, FileFormat, Json
 from profiler.store.results import RECORD_FILE, RunFolder
+from profiler.store.workloads import INNER_FOLDERS
 
 _Stored = TypeVar("_Stored", Record, Evidence)
 _BEYOND_ANY_FIGURE = 1e100
@@ -112,6 +113,7 @@ def _walk(folder: Path) -> Iterator[Path]:
         # A run whose record was lost in a copy is damaged, and must not just go missing.
         if RECORD_FILE in files or {"evidence.json", "engine.log"} <= set(files):
             yield Path(parent, RECORD_FILE)
+            folders[:] = [name for name in folders if name not in INNER_FOLDERS]
 
 
 def _read_json(path: Path) -> object:

@@ -2,7 +2,6 @@ import io
 import os
 
 from profiler.capture import server
-from profiler.capture.client import distinct_prompts
 from profiler.capture.server import LogPump
 from profiler.core.figures import Phase
 from profiler.core.redaction import Redactor
@@ -44,10 +43,3 @@ def test_a_full_disk_is_reported_and_the_pipe_still_drained(tmp_path):
     failing = pump(io.BytesIO(b"a\nStarting to load model\n"), tmp_path / "log", phases.append)
     failing.finish()
     assert (failing.write_error.strerror, phases) == ("No space left on device", [Phase.LOAD])
-
-
-def test_prompts_have_exact_lengths_and_share_no_prefix():
-    prompts = distinct_prompts([5, 1, 300] * 20, vocab_size=100)
-    assert [len(prompt) for prompt in prompts] == [5, 1, 300] * 20
-    assert len({prompt[0] for prompt in prompts}) == 60
-    assert max(map(max, prompts)) < 100

@@ -34,5 +34,8 @@ def test_every_stored_field_is_read(folder):
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.path.name)
 def test_real_evidence_gives_the_stored_figures(folder):
     stored, rebuilt = read_record(folder.record), interpret(folder)
-    for name in ("outcome", "observed", "predicted", "sources", "phases", "workload_result"):
+    for name in ("outcome", "observed", "predicted", "sources", "phases"):
         assert getattr(rebuilt, name) == getattr(stored, name)
+    for now, then in zip(rebuilt.workload_results, stored.workload_results, strict=True):
+        known = then.model_fields_set  # the release stored no timeline, for one
+        assert now.model_dump(include=known) == then.model_dump(include=known)

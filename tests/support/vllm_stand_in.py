@@ -8,6 +8,7 @@ routes that kvscope uses. Variables named STAND_IN_* change its behaviour:
     START_S    how long a start takes
     TOKEN_S    how long a token takes
     MOST_SEQS  above this max_num_seqs, it runs out of memory under load
+    MOST_RUNNING  with more requests than this at once, it runs out of memory
     PORT_FILE  the first start writes its port there, and waits until the file is emptied
     PIDS       a file to which it adds the ids of its processes
 """
@@ -62,6 +63,67 @@ def die(message):
     os._exit(1)
 
 
+class Cache:
+    """Requests share the full blocks of a common prefix. One that finds no block is preempted."""
+
+    def __init__(self, blocks):
+        self.blocks = blocks
+        self.lock = threading.Lock()
+        self.cached = set()
+        self.held = {}
+        self.waiting = self.preemptions = self.queries = self.hits = 0
+
+    def look_up(self, prompt):
+        ends = range(BLOCK_SIZE, len(prompt) + 1, BLOCK_SIZE)
+        blocks = {hash(tuple(prompt[:end])) for end in ends}
+        with self.lock:
+            self.queries += len(prompt)
+            self.hits += BLOCK_SIZE * len(blocks & self.cached)
+            self.cached |= blocks
+        return blocks
+
+    def used(self):
+        return len(set().union(*self.held.values()))
+
+    def hold(self, request, prompt_blocks, tokens):
+        own = range(len(prompt_blocks), ceil(tokens / BLOCK_SIZE))
+        blocks = prompt_blocks | {(request, index) for index in own}
+        while True:
+            with self.lock:
+                was_running = request in self.held
+                self.held[request] = blocks
+                if self.used() <= self.blocks:
+                    return
+                del self.held[request]
+                self.preemptions += was_running
+                self.waiting += 1
+            time.sleep(0.02)
+            with self.lock:
+                self.waiting -= 1
+
+    def free(self, request):
+        with self.lock:
+            del self.held[request]
+
+    def reset(self):
+        with self.lock:
+            if self.held or fault("reset"):
+                return False
+            self.cached.clear()
+            return True
+
+    def gauges(self):
+        with self.lock:
+            return {
+                "kv_cache_usage_perc": self.used() / self.blocks,
+                "num_requests_running": len(self.held),
+                "num_requests_waiting": self.waiting,
+                "num_preemptions_total": self.preemptions,
+                "prefix_cache_queries_total": self.queries,
+                "prefix_cache_hits_total": self.hits,
+            }
+
+
 class Engine:
     def __init__(self, args):
         self.args = args
@@ -70,7 +132,7 @@ class Engine:
         self.graphs = 0 if self.mode == "NONE" else GRAPHS
         room = BUDGET - WEIGHTS - NON_TORCH - ACTIVATION - (self.graphs if IS_EXTENSIBLE else 0)
         self.blocks = (args.kv_cache_memory_bytes or room) // BLOCK_BYTES
-        self.held = {}
+        self.cache = Cache(self.blocks - 1)
         nvml = StandInNvml.from_env()
         self.devices = nvml.visible_devices() if nvml else []
 
@@ -177,15 +239,9 @@ class Engine:
         }
 
     def metrics(self):
-        held = list(self.held.values())
-        usage = sum(ceil(tokens / BLOCK_SIZE) for tokens in held) / (self.blocks - 1)
         labels = f'block_size="{BLOCK_SIZE}",num_gpu_blocks="{self.blocks}"'
-        return (
-            f"vllm:cache_config_info{{{labels}}} 1\n"
-            f'vllm:kv_cache_usage_perc{{engine="0"}} {usage}\n'
-            f'vllm:num_requests_running{{engine="0"}} {len(held)}\n'
-            'vllm:num_preemptions_total{engine="0"} 0\n'
-        )
+        gauges = (f'vllm:{name}{{engine="0"}} {n}\n' for name, n in self.cache.gauges().items())
+        return f"vllm:cache_config_info{{{labels}}} 1\n" + "".join(gauges)
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -209,6 +265,8 @@ class Handler(BaseHTTPRequestHandler):
         if self.path == "/collective_rpc":
             ranks = [engine.probe(rank) for rank in range(engine.args.tensor_parallel_size)]
             self.answer(500 if fault("probe") else 200, json.dumps({"results": ranks}))
+        elif self.path == "/reset_prefix_cache":
+            self.answer(200, json.dumps({"success": engine.cache.reset()}))
         elif (
             engine.args.api_key
             and self.headers["Authorization"] != f"Bearer {engine.args.api_key[0]}"
@@ -217,23 +275,28 @@ class Handler(BaseHTTPRequestHandler):
         elif len(body["prompt"]) + body["max_tokens"] > engine.args.max_model_len:
             self.answer(400, "This model's maximum context length is exceeded")
         else:
-            self.generate(engine, len(body["prompt"]), body["max_tokens"])
+            self.generate(engine, body["prompt"], body["max_tokens"])
 
-    def generate(self, engine, prompt_tokens, output_tokens):
+    def generate(self, engine, prompt, output_tokens):
         most = int(os.environ.get("STAND_IN_MOST_SEQS", 2**20))
         if fault("oom_serving") or engine.args.max_num_seqs > most:
             die(OUT_OF_MEMORY)
         if fault("crash_serving"):
             os.kill(os.getpid(), signal.SIGKILL)
         self.answer(200)
-        for produced in range(output_tokens):
-            engine.held[id(self)] = prompt_tokens + produced
-            self.wfile.write(b'data: {"choices": [{"text": "a"}]}\n\n')
-            time.sleep(
-                3600 if fault("hang_serving") else float(os.getenv("STAND_IN_TOKEN_S", 0.03))
-            )
-        del engine.held[id(self)]
-        usage = {"prompt_tokens": prompt_tokens, "completion_tokens": output_tokens}
+        prompt_blocks = engine.cache.look_up(prompt)
+        try:
+            for produced in range(output_tokens):
+                engine.cache.hold(id(self), prompt_blocks, len(prompt) + produced)
+                if len(engine.cache.held) > int(os.environ.get("STAND_IN_MOST_RUNNING", 2**20)):
+                    die(OUT_OF_MEMORY)
+                self.wfile.write(b'data: {"choices": [{"text": "a"}]}\n\n')
+                time.sleep(
+                    3600 if fault("hang_serving") else float(os.getenv("STAND_IN_TOKEN_S", 0.03))
+                )
+        finally:
+            engine.cache.free(id(self))
+        usage = {"prompt_tokens": len(prompt), "completion_tokens": output_tokens}
         self.wfile.write(f"data: {json.dumps({'usage': usage})}\n\ndata: [DONE]\n\n".encode())
 
 

@@ -44,6 +44,8 @@ class Launcher(ABC):
     """Only `launch` is required. The defaults suit a server with OpenAI's completions API."""
 
     health_path = "/health"
+    prefix_cache_reset: Call | None = None
+    """The request that empties an idle server's prefix cache, if there is one."""
     memory_variable_names = re.compile(r"(PYTORCH|NCCL|CUBLAS|CUDA_MODULE)_.*")
 
     @abstractmethod
@@ -86,6 +88,10 @@ class Launcher(ABC):
     def api_key(self, args: Sequence[str], env: Mapping[str, str]) -> str | None:
         """The key that a server started with `args` and `env` requires."""
         return None
+
+    def was_reset(self, answer: str) -> bool:
+        """Whether a successful answer to `prefix_cache_reset` means that the cache is empty."""
+        return True
 
     def completion(self, model: str, prompt: Sequence[int], output_tokens: int) -> Call:
         """A streamed request of exact length."""

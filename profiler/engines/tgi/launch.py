@@ -68,10 +68,15 @@ class TgiLauncher(Launcher):
         options = given_options(spec.extra_args, spec.env)
         _check_options(options)
         _check_model(spec)
+        if any(burst.shared_prefix_tokens for burst in spec.bursts):
+            raise InputError(
+                "TGI takes prompts only as text, so a shared prefix cannot have an exact length. "
+                "Remove shared_prefix_tokens, or send such prompts with a `command` workload."
+            )
         input_tokens, args = _input_limit(spec, options)
         settings, notes = _with_defaults(spec.settings, input_tokens, version)
         flags, env = launcher_flags(settings, version)
-        concurrency = spec.workload.concurrency if spec.workload else 0
+        concurrency = max((burst.concurrency for burst in spec.bursts), default=0)
         if concurrency > _ADMITTED_REQUESTS and "--max-concurrent-requests" not in options:
             args += ["--max-concurrent-requests", str(concurrency)]
         if machine.backend == "cpu":
@@ -168,7 +173,7 @@ def _input_limit(spec: RunSpec, options: Mapping[str, str]) -> tuple[int | None,
         return (total - 1, ["--max-input-tokens", str(total - 1)]) if total else (None, [])
     if not given.isdecimal() or (total and int(given) >= total):
         raise InputError(f"--max-input-tokens must be a number below max_model_len, not '{given}'.")
-    if spec.workload and max(spec.workload.prompt_lengths) > int(given):
+    if any(max(burst.prompt_lengths) > int(given) for burst in spec.bursts):
         raise InputError(
             f"The workload's prompts are longer than --max-input-tokens {given}. "
             "Shorten them or raise the limit."

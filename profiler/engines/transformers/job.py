@@ -1,13 +1,11 @@
 """What vLLM's settings mean to Transformers. A run and its prediction both start from this."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from profiler.core.errors import InputError
 from profiler.core.settings import AUTO_FIT, Settings
-
-if TYPE_CHECKING:
-    from profiler.core.spec import Workload
+from profiler.core.workload import AnyWorkload, Workload
 
 PINNED_RELEASE = "5.27.1"
 """The one that kvscope installs, and that the prediction is checked against."""
@@ -43,10 +41,16 @@ class Job(NamedTuple):
     capture_sizes: tuple[int, ...]
 
 
-def with_workload(settings: Settings, workload: "Workload | None") -> Settings:
+def with_workload(settings: Settings, workloads: Sequence[AnyWorkload]) -> Settings:
     """The workload gives the batch and the length where the settings do not."""
-    if workload is None:
+    if not workloads:
         return settings
+    workload = workloads[0]
+    if len(workloads) > 1 or not isinstance(workload, Workload) or workload.shared_prefix_tokens:
+        raise InputError(
+            "Transformers serves no requests, so it takes one workload, with no command and no "
+            "shared prefix. Sweep max_num_seqs and max_model_len instead, or use vLLM."
+        )
     batch, prompt = settings.max_num_seqs or workload.concurrency, max(workload.prompt_lengths)
     settings = settings.replace(max_num_seqs=batch)
     if settings.max_model_len is not None:

@@ -22,8 +22,8 @@ class TransformersLauncher(Launcher):
     memory_variable_names = re.compile(r"(PYTORCH|CUBLAS|CUDA_MODULE)_.*")
 
     def without_inert_settings(self, spec: RunSpec, machine: Machine) -> tuple[RunSpec, str | None]:
-        settings, notes = with_workload(spec.settings, spec.workload), []
-        if spec.workload is not None:
+        settings, notes = with_workload(spec.settings, spec.workloads), []
+        if spec.workloads:
             notes.append(
                 "Transformers serves no requests: the workload only gives max_num_seqs and "
                 "max_model_len where they are not set."

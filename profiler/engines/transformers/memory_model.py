@@ -65,7 +65,7 @@ class TransformersModel(MemoryModel):
         self, request: Request, model: Architecture, gpu: Gpu | None, calibration: Calibration
     ) -> Estimate:
         """Nothing here is fitted, so `calibration` goes unused."""
-        settings = with_workload(request.settings, request.workload)
+        settings = with_workload(request.settings, request.all_workloads)
         job = job_of(settings, request.extra_args, gpu is not None)
         version = request.engine_version or PINNED_RELEASE
         dtype = model.dtype if settings.dtype in (None, "auto") else settings.dtype

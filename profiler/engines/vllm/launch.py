@@ -10,7 +10,7 @@ from profiler.core.machine import Machine
 from profiler.core.settings import Settings
 from profiler.core.spec import RunSpec
 from profiler.core.units import GIB, format_bytes
-from profiler.engines.base.launch import Launch, Launcher
+from profiler.engines.base.launch import Call, Launch, Launcher
 from profiler.engines.vllm.command_line import serve_flags, unmodelled
 from profiler.engines.vllm.releases import traits_of
 
@@ -41,6 +41,7 @@ _NOT_INHERITED = (
 
 
 class VllmLauncher(Launcher):
+    prefix_cache_reset = Call("/reset_prefix_cache", {})
     memory_variable_names = re.compile(r"(VLLM|PYTORCH|NCCL|CUBLAS|CUDA_MODULE)_.*")
 
     def launch(self, spec: RunSpec, version: str | None, machine: Machine) -> Launch:
@@ -88,6 +89,10 @@ class VllmLauncher(Launcher):
 
     def api_key(self, args: Sequence[str], env: Mapping[str, str]) -> str | None:
         return _api_key_flag(args) or env.get("VLLM_API_KEY")
+
+    def was_reset(self, answer: str) -> bool:
+        """Older releases answer with no body. They fail only while a request holds blocks."""
+        return not re.search(r'"success":\s*false', answer)
 
 
 def _api_key_flag(args: Sequence[str]) -> str | None:

@@ -152,6 +152,7 @@ def _prediction(sizing: Sizing, calibration: Calibration) -> Prediction:
             for stage in by_stage
             for shard in range(resolved.tensor_parallel_size)
         ),
+        workloads=sizing.loads(sizing.limiting),
         warnings=tuple(uncertainty.warnings),
         risks=tuple(uncertainty.risks),
     )

@@ -92,7 +92,7 @@ class VllmReader(RuleBasedReader):
         from_log.not_applicable = _not_applicable(evidence)
         from_log.versions = {"vllm": version} if version else {}
         by_source["log"] = from_log
-        _complete_counts(by_source, evidence, traits)
+        _complete_counts(by_source, traits)
         return by_source, missing
 
 
@@ -108,7 +108,7 @@ def _not_applicable(evidence: Evidence) -> dict[str, str]:
     return reasons
 
 
-def _complete_counts(by_source: dict[str, Readings], evidence: Evidence, traits: Traits) -> None:
+def _complete_counts(by_source: dict[str, Readings], traits: Traits) -> None:
     """Add the counts that follow from what the sources report."""
     shared: dict[str, float] = {}
     for each in reversed(by_source.values()):
@@ -122,11 +122,7 @@ def _complete_counts(by_source: dict[str, Readings], evidence: Evidence, traits:
     if is_v0 and isinstance(block_size, int):
         metrics.shared["kv_cache_tokens"] = blocks * block_size
 
-    readings = evidence.load.readings if evidence.load else ()
-    usage = max((reading.kv_usage or 0 for _, reading in readings), default=0)
-    if usage:  # a request always holds a block, so 0 means that every reading missed the load
-        usable = blocks - 1 if traits.usage_leaves_out_null_block else blocks
-        metrics.used_blocks, metrics.peak_kv_usage = round(usage * usable), usage
+    metrics.usable_blocks = round(blocks) - traits.usage_leaves_out_null_block
 
 
 def read_probe(text: str, traits: Traits) -> Readings:

@@ -7,11 +7,14 @@ from typing import NamedTuple
 
 from profiler.core.calibration import Calibration, Linear
 from profiler.core.figures import Outcome, RankFigures
+from profiler.core.prediction import PredictedLoad
 from profiler.core.settings import AUTO_FIT
 from profiler.core.units import GIB, MIB, format_bytes
+from profiler.core.workload import AnyWorkload, Workload
 from profiler.engines.base.model import Headroom, Need
 from profiler.engines.vllm.releases import BudgetRule
 from profiler.engines.vllm.sizing.formulas import StageFormulas, Start
+from profiler.engines.vllm.sizing.kv_in_use import blocks_needed
 from profiler.engines.vllm.weights import context_limits
 
 # vLLM's own numbers for an extensible pool, and the driver's mapping granule.
@@ -284,31 +287,39 @@ class Sizing(NamedTuple):
         if self.outcome is Outcome.NO_MEMORY_FOR_CACHE:
             figures["kv_cache_bytes"] = stage.available_bytes
         elif pool is not None:
-            used = self._used_blocks(pool)
             figures |= {
                 "kv_cache_bytes": pool_bytes(start, stage.formulas, pool.blocks),
                 "kv_cache_blocks": pool.blocks,
                 "kv_cache_tokens": pool.logged_tokens,
                 "max_concurrency": pool.concurrency,
-                "kv_cache_used_peak_bytes": None if used is None else used * block_bytes,
+                "kv_cache_used_peak_bytes": _highest_use(self.loads(index)),
                 "device_peak_bytes": self.device_bytes(stage),
             }
         return RankFigures.of(figures)
 
-    def _used_blocks(self, pool: Pool) -> int | None:
-        """With the longest requests that fit a batch all at their last token."""
-        workload = self.start.request.workload
-        if workload is None or self.outcome is not Outcome.OK:
-            return None
-        running = sorted(map(sum, workload.lengths), reverse=True)[
-            : self.start.resolved.max_num_seqs
-        ]
-        # The last token is returned without being cached.
-        lengths = [length - 1 for length in running]
-        blocks = {
-            length: self.start.layout.blocks_while_decoding(length) for length in set(lengths)
-        }
-        return min(sum(blocks[length] for length in lengths), pool.blocks - 1)
+    def loads(self, index: int) -> tuple[PredictedLoad | None, ...]:
+        """What each workload takes of a stage's pool."""
+        block_bytes = self.stages[index].formulas.block_bytes
+
+        def load(workload: AnyWorkload) -> PredictedLoad | None:
+            if not (self.pool and self.outcome is Outcome.OK and isinstance(workload, Workload)):
+                return None
+            needed, usable = blocks_needed(self.start, workload), self.pool.blocks - 1
+            if needed is None:
+                return None
+            return PredictedLoad(
+                kv_cache_used_peak_bytes=min(needed, usable) * block_bytes,
+                kv_cache_needed_bytes=needed * block_bytes,
+                exceeds_pool=needed > usable,
+            )
+
+        return tuple(map(load, self.start.request.all_workloads))
+
+
+def _highest_use(loads: tuple[PredictedLoad | None, ...]) -> int | None:
+    """The highest of some workloads could not be compared with the observed highest of all."""
+    sizes = [load.kv_cache_used_peak_bytes for load in loads if load]
+    return max(sizes, default=None) if len(sizes) == len(loads) else None
 
 
 def evaluate(start: Start, calibration: Calibration) -> Sizing:
