@@ -11,6 +11,7 @@ from profiler.core.figures import Phase, RankFigures
 from profiler.core.readings import Deployment, Failure, Readings
 from profiler.core.record import PhaseMemory, Record, WorkloadResult
 from profiler.core.samples import Series, read_samples
+from profiler.core.units import MIB
 from profiler.engines.registry import get_engine
 from profiler.records import warnings
 from profiler.records.build import build_record
@@ -27,6 +28,9 @@ from profiler.records.workloads import (
 )
 from profiler.store import RunFolder, read_evidence
 from profiler.store.workloads import start_folder
+
+_MOST_EARLY_CAPTURE_BYTES = 128 * MIB
+"""A larger rise between the two samples around the start of a capture is taken to be the pool."""
 
 
 def interpret(folder: RunFolder, calibration: Calibration | None = None) -> Record:
@@ -214,6 +218,9 @@ def _reading_at_border(
 ) -> int | None:
     """A log line falls between two samples; take the one that keeps a step in its own phase."""
     before, after = series.before(time_s), series.after(time_s)
+    rise = after - before if before is not None and after is not None else 0
+    if entered is Phase.GRAPH_CAPTURE and 0 < rise <= _MOST_EARLY_CAPTURE_BYTES:
+        return before  # a first step follows the line at once, and is part of the capture
     if left is Phase.KV_ALLOCATION:
         return after  # the pool is allocated, and torch's cache emptied, just before the line
     if left is Phase.GRAPH_CAPTURE and before is not None and after is not None:
