@@ -45,10 +45,10 @@ def _show_origin(origin: str) -> str:
 
 
 def _workload_attribute(workloads: Sequence[AnyWorkload]) -> dict[str, object]:
-    labels = list(workload_labels(workloads).values())
-    if len(labels) > 1:
-        return {"workloads": labels}
-    return {"workload": labels[0]} if labels else {}
+    """A list is only counted, since each of its workloads has a row of its own."""
+    if len(workloads) == 1:
+        return {"workload": workload_labels(workloads)[workloads[0]]}
+    return {"workloads": len(workloads)} if workloads else {}
 
 
 def workload_labels(workloads: Iterable[AnyWorkload]) -> Labels:

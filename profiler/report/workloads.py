@@ -137,13 +137,13 @@ def workload_sections(numbered: Sequence[tuple[int, Record]], labels: Labels) ->
             if result.outcome is not Outcome.OK:
                 reason = f": {result.reason}" if result.reason else "."
                 failures.append((number, f"{load.label} ended as {result.outcome}{reason}"))
-    has_bursts = any(isinstance(each, Workload) for each in labels)
+    bursts = [isinstance(each, Workload) for each in labels]
     return [
         Section(
             "KV cache under each workload (the peak, per device)",
             header=["#", "workload", "KV used", "predicted", "of pool", "preempted"],
             rows=memory,
-            lines=[*numbered_remarks(failures), *([NOTATION] if has_bursts else [])],
+            lines=[*numbered_remarks(failures), *([NOTATION] if any(bursts) else [])],
             text_columns=frozenset({1}),
         ),
         Section(
@@ -152,7 +152,8 @@ def workload_sections(numbered: Sequence[tuple[int, Record]], labels: Labels) ->
             rows=requests,
             lines=[
                 "running and waiting: the most at once. hit rate: prompt tokens found in the "
-                "prefix cache. latency: the median. A command keeps its own latency and speed."
+                "prefix cache. latency: the median.",
+                *([] if all(bursts) else ["A command's latency and speed are in its own output."]),
             ],
             text_columns=frozenset({1}),
         ),

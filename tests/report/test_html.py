@@ -9,7 +9,7 @@ from profiler.report.export import Format, render_sets
 from profiler.runner.sources import load_sources
 from profiler.store import Found
 from tests.support.cli import ROOT
-from tests.support.records import make_record, sized
+from tests.support.records import loaded, make_record, ramp, served, sized
 from tests.support.tools import tool
 
 pytestmark = pytest.mark.slow
@@ -73,6 +73,33 @@ def test_the_timeline_has_phases_and_kv_in_use_and_follows_the_choice_of_run(sho
         ends.append(page.eval_on_selector("#timeline .plot", "plot => plot.data[0].x.at(-1)"))
     durations = [stored("upgrade")[index].record.duration_s for index in (0, 3)]
     assert ends == pytest.approx(durations, abs=0.5)
+
+
+def traces(page, panel):
+    script = "plots => plots.flatMap(plot => plot.data.map(t => [t.name, [t.x, t.y]]))"
+    return dict(page.eval_on_selector_all(f"#{panel} .plot", script))
+
+
+def test_workloads_are_drawn_against_load_and_over_time(show):
+    moment = {"kv_usage": 1, "running": 22, "waiting": 10, "preemptions": 3, "prefix_hit_rate": 0.5}
+    series = [{"time_s": 0, "kv_usage": 0}, {"time_s": 2} | moment]
+    bursts = [*ramp(8, timeline=series[:1]), *ramp(32, 64, timeline=series)]
+    hostile = served({"command": ["bench", "<img src=x>"]}, 4, outcome="error", timeline=series)
+    page = show([loaded(*bursts), loaded(*ramp(2), hostile, served({"command": "bench"}))], PHONE)
+    assert "Preemption begins at 32×(256+16)" in page.inner_text("#findings p")
+    assert traces(page, "load") == {
+        "KV used": [[8, 32, 64], [8, 22.75, 22.75]],
+        "predicted": [[8, 32, 64], [8, 22.75, 22.75]],
+        "KV pool": [[8, 64], [22.75, 22.75]],
+        "preemption begins": [[32], [22.75]],
+    }
+    ends = {name: y[-1] for name, (_, y) in traces(page, "series").items()}
+    assert ends == {"KV in use": 1, "running": 22, "waiting": 10, "preemptions": 3, "hit rate": 0.5}
+    page.select_option("#load select", index=1)
+    bars = {name: x for name, (x, _) in traces(page, "load").items()}
+    assert (bars["KV used"], bars["predicted"], bars["failed"]) == ([2, 4, 1], [2, None, None], [4])
+    assert "bench <img src=x>" in page.text_content("#load .plot")
+    assert page.evaluate("document.documentElement.scrollWidth") == PHONE
 
 
 def test_a_bar_stands_against_the_devices_total(show):

@@ -79,7 +79,12 @@ def load_panel(runs: Sequence[Run]) -> Panel:
         return Panel("load", title, "No server became ready for its workloads.")
     shown = loaded[:: ceil(len(loaded) / MOST_VIEWS)]
     views = [
-        View(run.title, [_load_chart(run, loads)], [preemption_summary(run.record, loads)])
+        View(
+            run.title,
+            [_load_chart(run, loads)],
+            [preemption_summary(run.record, loads)],
+            opens_first=first_preempted(loads) is not None,
+        )
         for run, loads in shown
     ]
     lead = "The peak of each workload, per device. A prediction is never above the predicted pool."
@@ -154,11 +159,12 @@ def _ramp_chart(
         "xaxis": axis("requests in flight", **numeric_scale(steps)),
         "yaxis": axis(unit.name, rangemode="tozero"),
     }
-    placed = [(load, (x, y or 0, text)) for load, (x, y, text) in marks]
-    return Chart("", [*traces, *_marks(placed, first)], layout)
+    return Chart("", [*traces, *_marks(marks, first)], layout)
 
 
 def _marks(placed: Sequence[tuple[Load, tuple[Any, Any, str]]], first: Load | None) -> list[Trace]:
+    """A workload whose KV in use is unknown has its mark on the axis."""
+    placed = [(load, (x or 0, y or 0, text)) for load, (x, y, text) in placed]
     begins = [row for load, row in placed if load is first]
     failed = [row for load, row in placed if load.result.outcome is not Outcome.OK]
     cross = {"symbol": "x", "size": 12, "color": RED}
@@ -175,7 +181,7 @@ def _bar_chart(loads: Sequence[Load], first: Load | None, pool: int | None, unit
     for load in loads:
         result, label = load.result, chart_label(load.label, _LABEL_WIDTH)
         depth += _BAR_PIXELS + _LABEL_LINE_PIXELS * (1 + label.count("<br>"))
-        used.append((unit.of(result.kv_cache_used_peak_bytes or 0), depth, _hover_text(load)))
+        used.append((unit.of(result.kv_cache_used_peak_bytes), depth, _hover_text(load)))
         predicted.append((unit.of(result.predicted_kv_cache_used_peak_bytes), *used[-1][1:]))
         above = {"xref": "paper", "x": 0, "xanchor": "left", "y": depth - 7, "yanchor": "bottom"}
         annotations.append(above | {"text": label, "align": "left", "showarrow": False})

@@ -56,7 +56,7 @@ function wrapped(text, letters) {
 
 // Each label goes above its bar, so that it also fits on a phone.
 function barChart({ unit, totals, parts }, runs, labels, width) {
-  const letters = Math.floor((width - 20) / LABEL_PIXELS_PER_LETTER);
+  const letters = Math.max(Math.floor((width - 20) / LABEL_PIXELS_PER_LETTER), 1);
   const texts = labels.map((label) => wrapped(label, letters).slice(0, 5));
   let depth = 0;
   const y = texts.map((lines) => (depth += 15.6 * lines.length + 26));
