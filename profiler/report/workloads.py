@@ -143,7 +143,11 @@ def workload_sections(numbered: Sequence[tuple[int, Record]], labels: Labels) ->
             "KV cache under each workload (the peak, per device)",
             header=["#", "workload", "KV used", "predicted", "of pool", "preempted"],
             rows=memory,
-            lines=[*numbered_remarks(failures), *([NOTATION] if any(bursts) else [])],
+            lines=[
+                *numbered_remarks(failures),
+                *([NOTATION] if any(bursts) else []),
+                "of pool: the engine's own share, of the blocks that requests can use.",
+            ],
             text_columns=frozenset({1}),
         ),
         Section(

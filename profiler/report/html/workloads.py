@@ -81,7 +81,7 @@ def load_panel(runs: Sequence[Run]) -> Panel:
     views = [
         View(
             run.title,
-            [_load_chart(run, loads)],
+            _load_charts(run, loads),
             [preemption_summary(run.record, loads)],
             opens_first=first_preempted(loads) is not None,
         )
@@ -96,25 +96,28 @@ def load_panel(runs: Sequence[Run]) -> Panel:
     return Panel("load", title, lead, views=views, sections=sections)
 
 
-def _load_chart(run: Run, loads: Sequence[Load]) -> Chart:
-    pool = run.record.observed.kv_cache_bytes
+def _load_charts(run: Run, loads: Sequence[Load]) -> list[Chart]:
+    """Lines for the workloads that form ramps, and bars for the rest."""
+    pool, first = run.record.observed.kv_cache_bytes, first_preempted(loads)
     unit = Unit.fitting([pool, *(each.result.kv_cache_used_peak_bytes for each in loads)])
-    if ramps := _ramps(loads):
-        return _ramp_chart(ramps, first_preempted(loads), pool, unit)
-    return _bar_chart(loads, first_preempted(loads), pool, unit)
+    ramps = _ramps(loads)
+    in_a_ramp = {load.position for ramp in ramps.values() for load in ramp.values()}
+    others = [load for load in loads if load.position not in in_a_ramp]
+    return [
+        *([_ramp_chart(ramps, first, pool, unit)] if ramps else []),
+        *([_bar_chart(others, first, pool, unit)] if others else []),
+    ]
 
 
 def _ramps(loads: Sequence[Load]) -> dict[str, dict[int, Load]]:
-    """By the shape of a request and then by concurrency, if every workload is part of a ramp."""
-    ramps: dict[str, dict[int, Load]] = defaultdict(dict)
+    """Bursts that differ only in concurrency, by their requests' lengths and then by that."""
+    by_lengths: dict[str, dict[int, Load]] = defaultdict(dict)
     for load in lightest_first(loads):
-        if not isinstance(load.workload, Workload):
-            return {}
-        ramps[load.label.partition("×")[2]][load.workload.concurrency] = load
-    sizes = list(map(len, ramps.values()))
-    return (
-        ramps if min(sizes) > 1 and sum(sizes) == len(loads) and len(sizes) <= len(PALETTE) else {}
-    )
+        if isinstance(load.workload, Workload):
+            lengths = load.label.partition("×")[2]
+            by_lengths[lengths].setdefault(load.workload.concurrency, load)
+    ramps = [(lengths, ramp) for lengths, ramp in by_lengths.items() if len(ramp) > 1]
+    return dict(ramps[: len(PALETTE)])
 
 
 def _hover_text(load: Load) -> str:
@@ -156,10 +159,11 @@ def _ramp_chart(
     layout = {
         "height": 380,
         "showlegend": True,
-        "xaxis": axis("requests in flight", **numeric_scale(steps)),
+        "xaxis": axis("concurrent requests, N", **numeric_scale(steps)),
         "yaxis": axis(unit.name, rangemode="tozero"),
     }
-    return Chart("", [*traces, *_marks(marks, first)], layout)
+    title = f"N×{next(iter(ramps))}" if len(ramps) == 1 else "By concurrency"
+    return Chart(title, [*traces, *_marks(marks, first)], layout)
 
 
 def _marks(placed: Sequence[tuple[Load, tuple[Any, Any, str]]], first: Load | None) -> list[Trace]:
@@ -201,7 +205,8 @@ def _bar_chart(loads: Sequence[Load], first: Load | None, pool: int | None, unit
         "yaxis": {"visible": False, "range": [depth + 14, 8], "fixedrange": True},
         "annotations": annotations,
     }
-    return Chart("", [*traces, *_marks(list(zip(loads, used, strict=True)), first)], layout)
+    marks = _marks(list(zip(loads, used, strict=True)), first)
+    return Chart("By workload", [*traces, *marks], layout)
 
 
 def series_panel(runs: Sequence[Run]) -> Panel:
