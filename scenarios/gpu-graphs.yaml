@@ -22,4 +22,4 @@ compile_cache: cold  # otherwise earlier starts decide which points compile, and
 workload:
   concurrency: 16
   prompt_tokens: 256
-  output_tokens: 128
+  output_tokens: 2K  # long enough that the speeds can be compared

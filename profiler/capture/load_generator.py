@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,15 +52,17 @@ class LoadGenerator(Load):
             self._process = KeptProcess(self.command, self.env, self.grace_s)
         except MachineError as error:
             return LoadTrace(command_error=str(error))
-        with self._process:
+        with ExitStack() as stack:
+            stack.callback(self._redact_files)  # even an interrupted run leaves its folder behind
+            stack.enter_context(self._process)
             path = self.folder / COMMAND_LOG
             log = LogPump(self._process.output, path, last_line, self.redactor, lambda _: None)
+            stack.callback(log.finish)
+            stack.callback(self._process.stop)
             trace = super().run()
             status = self._process.poll()
-        log.finish()
         if log.write_error:
             raise log.write_error
-        self._redact_files()
         failure = self._failure(status, self.redactor.text(last_line.text))
         return trace.model_copy(update={"command_error": failure})
 

@@ -21,7 +21,7 @@ from profiler.store import RunFolder
 from profiler.store.workloads import command_folder
 
 _WARM_UP = Workload(concurrency=1, prompt_tokens=(8,), output_tokens=2)
-"""One prefill and one decode step. It fills no block, so it leaves nothing in a prefix cache."""
+"""Some kernels are compiled at the first prefill or decode. It fills no block to be cached."""
 _IDLE_WAIT_S = 30
 _IDLE_CHECK_S = 0.05
 
@@ -45,7 +45,7 @@ class WorkloadRunner:
         """Run the workloads from position `first` on, for as long as the server lasts."""
         workloads = self.run.spec.workloads
         # An error is no reason to stop: a command may test a model that has no completions.
-        if ending := self._ending_after(self._burst(self._warm_up(), len(workloads))):
+        if ending := self._ending_after(self._burst(_WARM_UP, len(workloads))):
             return ending
         for position, workload in enumerate(workloads[first:], first):
             before = self._wait_until_idle()
@@ -60,12 +60,6 @@ class WorkloadRunner:
             if ending := self._ending_after(trace):
                 return ending
         return Ending.STOPPED
-
-    def _warm_up(self) -> Workload:
-        """Some kernels are compiled at the first request, which would slow the first workload."""
-        bursts = (_WARM_UP, *self.run.spec.bursts)
-        shortest = min(min(each.prompt_tokens) for each in bursts)  # it must fit max_model_len
-        return _WARM_UP.model_copy(update={"prompt_tokens": (shortest,)})
 
     def _ending_after(self, trace: LoadTrace) -> Ending | None:
         if trace.timed_out:
