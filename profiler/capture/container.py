@@ -5,6 +5,7 @@ Each shared folder has the same path inside the container as outside.
 
 import os
 import secrets
+import stat
 import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +20,10 @@ from profiler.core.machine import Device
 
 _SHARED_MEMORY = "16g"
 """A limit, not a reservation. Docker's default of 64 MB is too little for NCCL."""
+_NETWORK = "kvscope"
+"""On Docker's default network, every other container could reach a server's unguarded routes."""
 _INSPECT_TIMEOUT_S = 10
+_COMMAND_TIMEOUT_S = 60
 
 _PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 _PASSED_ON = (
@@ -58,7 +62,7 @@ class Container(ABC):
     def root_pid(self, keeper_pid: int, last_args: Sequence[str]) -> int | None:
         return keeper_pid
 
-    def make_folders(self) -> None:
+    def prepare(self) -> None:
         """Neither runtime mounts a folder that does not exist."""
         for folder in self.writable:
             try:
@@ -68,6 +72,10 @@ class Container(ABC):
                     f"Cannot make {folder} for the container: {error.strerror}. "
                     "Set HF_HOME or KVSCOPE_CACHE_DIR to a folder that you can write to."
                 ) from error
+
+    def return_files(self) -> None:
+        """Once it has ended, make what it wrote the user's own."""
+        return
 
     def _mounts(self, *more_writable: Path) -> Iterator[str]:
         modes = dict.fromkeys(self.read_only, ",readonly")
@@ -85,11 +93,38 @@ class Docker(Container):
     name: str = field(default_factory=lambda: f"kvscope-{secrets.token_hex(6)}")
     _init_pid: int = 0
 
+    def prepare(self) -> None:
+        super().prepare()
+        inspect = ("network", "inspect", _NETWORK)
+        if self._error_of(*inspect) is None:
+            return
+        isolated = ("--opt", "com.docker.network.bridge.enable_icc=false")
+        error = self._error_of("network", "create", *isolated, _NETWORK)
+        if error is not None and self._error_of(*inspect) is not None:  # another run may make it
+            raise MachineError(
+                f"Cannot create the Docker network {_NETWORK}, which keeps other containers from "
+                f"the server: {error}. Create it yourself with `docker network create {_NETWORK}`."
+            )
+
+    def _error_of(self, *arguments: str) -> str | None:
+        try:
+            done = subprocess.run(
+                (self.image.program, *arguments),
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                errors="replace",
+                timeout=_COMMAND_TIMEOUT_S,
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            return str(error)
+        return " ".join(done.stderr.split()).rstrip(".") if done.returncode else None
+
     def command(
         self, inner: Sequence[str], env: Mapping[str, str], port: int | None = None
     ) -> tuple[str, ...]:
         # With an init, SIGTERM reaches the server, and all its processes have one ancestor.
         options = ["--name", self.name, "--init", "--shm-size", _SHARED_MEMORY]
+        options += ["--network", _NETWORK]
         if self.devices:
             options += ["--gpus", _csv("device=" + ",".join(each.uuid for each in self.devices))]
         if port:
@@ -110,6 +145,22 @@ class Docker(Container):
     @property
     def removal(self) -> tuple[str, ...]:
         return self.image.program, "rm", "--force", "--volumes", self.name
+
+    def return_files(self) -> None:
+        """It runs as root, which some images need. What fails here, the next start tries again."""
+        user = os.getuid()
+        paths = {str(path) for folder in self.writable for path in _roots_files(folder, user)}
+        if not paths:
+            return
+        options = ("--rm", "--network", "none", *self._mounts(), "--entrypoint", "chown")
+        chown = (
+            "--recursive",
+            "--no-dereference",
+            "--from=0",
+            f"{user}:{os.getgid()}",
+            *sorted(paths),
+        )
+        self._error_of("run", *options, self.image.name, *chown)
 
     def root_pid(self, keeper_pid: int, last_args: Sequence[str]) -> int | None:
         query = (self.image.program, "container", "inspect", "--format", "{{.State.Pid}}")
@@ -155,6 +206,20 @@ class Apptainer(Container):
 
 
 CONTAINERS: dict[str, type[Docker | Apptainer]] = {"docker": Docker, "apptainer": Apptainer}
+
+
+def _roots_files(folder: Path, user: int) -> Iterator[Path]:
+    """The topmost of root's files in the user's own folders. Rootless Docker leaves none."""
+    with suppress(OSError):
+        if user == 0 or folder.stat().st_uid != user:
+            return
+        for path in folder.iterdir():
+            with suppress(OSError):  # another run may have removed it
+                status = path.lstat()
+                if status.st_uid == 0:
+                    yield path
+                elif stat.S_ISDIR(status.st_mode):
+                    yield from _roots_files(path, user)
 
 
 def _affects_docker_client(name: str) -> bool:

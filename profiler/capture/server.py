@@ -138,12 +138,14 @@ class Server:
         self._address_args = engine.launcher.address_args(host, self._port)
         self.command = (*command, *self._address_args)
         if container:
-            container.make_folders()
+            container.prepare()
             self.command = container.command(self.command, env, self._port)
             env = container.client_environment(env)
         removal = container.removal if container else ()
         self._reader = engine.reader.new_log_reader()
         with ExitStack() as stack:
+            if container:
+                stack.callback(container.return_files)
             self.process = stack.enter_context(
                 KeptProcess(self.command, env, grace_s, removal, locks)
             )

@@ -1,8 +1,11 @@
 """Choosing an image and writing its command. Nothing is started here."""
 
+import os
+
 import pytest
 
-from profiler.capture.container import hub_folders, model_folders
+from profiler.capture.container import Docker, hub_folders, model_folders
+from profiler.capture.image import Image
 from profiler.core.errors import InputError, MachineError
 from profiler.core.machine import Device, Machine
 from profiler.runner.plan import plan_sweep
@@ -79,6 +82,29 @@ def test_a_daemon_on_another_machine_is_refused(plan, monkeypatch):
     monkeypatch.setenv("DOCKER_HOST", "ssh://elsewhere.invalid")
     with pytest.raises(MachineError, match="another machine"):
         plan("a")
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can play both users")
+def test_what_docker_wrote_as_root_becomes_the_users(tmp_path, monkeypatch):
+    names = ("hub/old/added", "hub/new/blob", "hub/colleagues", "site/model", "outside")
+    for name in names:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / "hub/link").symlink_to(tmp_path / "outside")
+    for name, owner in {"hub": 1234, "hub/old": 1234, "hub/colleagues": 77}.items():
+        os.chown(tmp_path / name, owner, owner)
+    skip_options = f'echo >>{tmp_path}/calls; while [ "$1" != an-image ]; do shift; done; shift'
+    write_program(tmp_path / "docker", "chown", before=skip_options)
+    image = Image("an-image", "docker", str(tmp_path / "docker"), tmp_path)
+    container = Docker(image, (), (), (tmp_path / "hub", tmp_path / "site"), None)
+    monkeypatch.setattr(os, "getuid", lambda: 1234)
+
+    container.return_files()
+    container.return_files()
+
+    owners = [(tmp_path / name).lstat().st_uid for name in (*names, "hub/link")]
+    assert owners == [1234, 1234, 77, 0, 0, 1234]
+    assert (tmp_path / "calls").read_text() == "\n"
 
 
 def test_a_snapshot_brings_the_folder_of_its_blobs(tmp_path):

@@ -128,6 +128,7 @@ def test_the_container_goes_however_kvscope_ends(host, docker, victim):
     ("verb", "message"),
     [
         ("pull", "Cannot pull example.org/tgi:3.3.7"),
+        ("network", "Cannot create the Docker network kvscope"),
         ("run", "1 of 1 runs ended in an error"),
         ("rm", "The container may still be running: Error response from daemon: cannot rm"),
     ],

@@ -44,7 +44,7 @@ def install_apptainer(folder, nvml):
 def _parse_run(argv):
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--init", action="store_true", required=True)
-    for option in ("--name", "--shm-size", "--gpus", "--publish"):
+    for option in ("--name", "--shm-size", "--gpus", "--publish", "--network"):
         parser.add_argument(option)
     parser.add_argument("--entrypoint", default="text-generation-launcher")
     for option in ("--mount", "--env"):
@@ -59,6 +59,7 @@ class DockerDaemon:
 
     def __init__(self, folder, nvml):
         self.calls, self.pulled_at, self.containers = [], {}, {}
+        self.networks = {}
         self.failing = set()
         """The verbs that fail."""
         self.has_other_pids = False
@@ -90,6 +91,9 @@ class DockerDaemon:
                 self.calls.append(argv := request["argv"])
                 if argv[0] == "run":
                     status, text = self._run(_parse_run(argv[1:]), request["env"], stdout, client)
+                elif argv[:2] == ["network", "create"] and "network" not in self.failing:
+                    self.networks[argv[-1]] = argv[2:-1]
+                    status, text = 0, ""
                 else:
                     status, text = self._answer(argv[0], argv[-1])
                 print(text, file=stderr if status else stdout)
@@ -100,6 +104,8 @@ class DockerDaemon:
             return 1, f"Error response from daemon: cannot {verb}"
         if verb == "version":
             return 0, "28.0.0"
+        if verb == "network":
+            return (0, "") if name in self.networks else (1, f"network {name} not found")
         if verb == "pull":
             self.pulled_at[name] = datetime.now(UTC)
         if verb in ("pull", "image"):
@@ -116,6 +122,8 @@ class DockerDaemon:
             env[name] = value if equals else clients_env[name]
         if "run" in self.failing or args.image not in self.pulled_at:
             return 125, "docker: Error response from daemon: could not select device driver"
+        if "com.docker.network.bridge.enable_icc=false" not in self.networks.get(args.network, ()):
+            return 125, "other containers could reach the server"
         if missing := programs.unmounted(args.mount, args.command, env):
             return 1, f"No such file or directory: {missing}"
         env["CUDA_VISIBLE_DEVICES"] = self._hosts_numbers(args.gpus, env["CUDA_VISIBLE_DEVICES"])
