@@ -10,8 +10,9 @@ from profiler.capture.image import Image, find_image
 from profiler.core.errors import InputError, MachineError
 from profiler.core.files import write_atomically
 from profiler.core.machine import Backend
+from profiler.core.requirement import Install
 from profiler.core.spec import EngineSpec
-from profiler.engines.base.install import Program, cache_root
+from profiler.engines.base.install import Program, Source, cache_root
 from profiler.engines.registry import get_engine
 
 if TYPE_CHECKING:
@@ -27,6 +28,9 @@ class EngineChoice(Program):
 def choose_engine(spec: EngineSpec, backend: Backend, is_here: bool = True) -> EngineChoice:
     """Unless the run `is_here`, its command and its container runtime need not be installed."""
     engine = get_engine(spec.name)
+    if spec.install is not None:
+        _refuse_other_sources(spec)
+        return _choose_source(spec.name, Source(Install.parse(spec.install)), backend)
     if not (is_here or spec.image) and spec.command and not shutil.which(spec.command[0]):
         note = f"engine.command: {spec.command[0]} is not here, so its version cannot be checked."
         return EngineChoice(spec.command, spec.version, (note,))
@@ -44,6 +48,34 @@ def choose_engine(spec: EngineSpec, backend: Backend, is_here: bool = True) -> E
         "For an older release, give engine.version."
     )
     return EngineChoice(command, version, () if version else (unknown,), image=image)
+
+
+def _refuse_other_sources(spec: EngineSpec) -> None:
+    for key in ("version", "command", "image"):
+        if getattr(spec, key) is not None:
+            raise InputError(
+                f"engine.install and engine.{key} both say which engine to run. Give one of them."
+            )
+
+
+def _choose_source(name: str, source: Source, backend: Backend) -> EngineChoice:
+    installer = get_engine(name).installer
+    if release := source.install.release_of(installer.package):
+        return choose_engine(EngineSpec(name=name, version=release), backend)
+    return EngineChoice(**vars(installer.locate_source(source, backend)))
+
+
+def pin_engine(choice: EngineChoice) -> EngineChoice:
+    """Settle which build a branch, an index or a file stands for now. It may use the network."""
+    environment = choice.environment
+    if environment is None or environment.source is None:
+        return choice
+    from profiler.capture.install_source import pin
+
+    source = environment.source
+    if source.digest is None:
+        source = pin(source.install, environment.python_version)
+    return _choose_source(environment.engine, source, environment.backend)
 
 
 def ensure_installable(choice: EngineChoice) -> None:
@@ -90,6 +122,6 @@ def _install(context: "UvInstallContext") -> None:
         shutil.rmtree(environment.venv)
     environment.scratch.mkdir(exist_ok=True)
     get_engine(environment.engine).installer.install(context)
-    write_atomically(environment.receipt, f"{environment.engine} {environment.version}\n")
+    write_atomically(environment.receipt, f"{environment.title}\n")
     shutil.rmtree(environment.scratch, ignore_errors=True)
     context.announce(f"Installed {environment.title} in {time.monotonic() - began:.0f} s")

@@ -7,17 +7,19 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import cached_property
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import IO
 
 from uv import find_uv_bin
 
 from profiler.capture.package_index import IndexSettings, download, find_release
 from profiler.core.errors import MachineError
-from profiler.engines.base.install import Command, Environment
+from profiler.core.requirement import without_credentials
+from profiler.engines.base.install import Command, Environment, Source
 
 Progress = Callable[[str], None]
 
@@ -77,7 +79,8 @@ class UvInstallContext:
         lines = self.environment.log.read_text(errors="replace").splitlines()
         starts = [n for n, line in enumerate(lines) if "] $ " in line[:25]][-commands:]
         output = [lines[n] for n in range(min(starts, default=0), len(lines)) if n not in starts]
-        quoted = "".join(f"\n  {line[:300]}" for line in output[-_QUOTED_LOG_LINES:])
+        last = map(without_credentials, output[-_QUOTED_LOG_LINES:])
+        quoted = "".join(f"\n  {line[:300]}" for line in last)
         return MachineError(f"{cause}. {next_step}{quoted}")
 
     def release_date(self, package: str) -> datetime | None:
@@ -133,9 +136,21 @@ class UvInstallContext:
             self.announce("The index lacks the packages of that day; taking the newest")
             self.install(*arguments)
 
+    def install_source(self, source: Source, package: str, *others: str) -> None:
+        install = source.install
+        if install.location and "://" not in install.location:
+            install = replace(install, location=Path(install.location).as_uri())
+        # In a private file, a password stays out of `ps` and the log.
+        with NamedTemporaryFile("w", suffix=".txt") as file:
+            print(install.requirement, file=file, flush=True)
+            # uv's cache may hold an earlier file of the same name.
+            self.install("--reinstall-package", package, "-r", file.name, *others)
+
     def _uv(self, *arguments: str | Path) -> bool:
         command = [find_uv_bin(), "--color", "never", *arguments]
-        return self.succeeds(command, self._settings.variables_for_uv)
+        source = self.environment.source
+        options = source.install.options if source else ()
+        return self.succeeds(command, self._settings.variables_with(options))
 
 
 @contextmanager

@@ -12,7 +12,7 @@ import shutil
 import ssl
 import sys
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
@@ -27,6 +27,16 @@ from pypi_simple import ACCEPT_JSON_PREFERRED, PYPI_SIMPLE_ENDPOINT, ProjectPage
 from profiler.core.errors import InputError, MachineError
 
 _TRUE_WORDS = ("1", "true", "yes", "on")
+
+_VARIABLE_OF_OPTION = {
+    "--extra-index-url": ("UV_INDEX", " "),
+    "--find-links": ("UV_FIND_LINKS", ","),
+    "--index-url": ("UV_DEFAULT_INDEX", None),
+    "--index-strategy": ("UV_INDEX_STRATEGY", None),
+    "--prerelease": ("UV_PRERELEASE", None),
+    "--torch-backend": ("UV_TORCH_BACKEND", None),
+}
+"""With what separates the items of a list."""
 
 _FILE_NAME = re.compile(r"[^-]+-([^-]+?)(?:\.tar\.gz|-.+\.whl)")
 _TIMEOUT_S = 120
@@ -84,6 +94,16 @@ class IndexSettings:
             variables["SSL_CERT_DIR" if Path(self.pip.cert).is_dir() else "SSL_CERT_FILE"] = (
                 self.pip.cert
             )
+        return variables
+
+    def variables_with(self, options: Iterable[tuple[str, str]]) -> dict[str, str]:
+        """With the options of engine.install, whose indexes go before the user's usual ones."""
+        variables = self.variables_for_uv
+        for flag, given in reversed(list(options)):
+            name, separator = _VARIABLE_OF_OPTION[flag]
+            value = Path(given).as_uri() if given.startswith("/") else given
+            usual = variables.get(name, os.environ.get(name))
+            variables[name] = f"{value}{separator}{usual}" if separator and usual else value
         return variables
 
 
@@ -219,8 +239,18 @@ class ReleaseFile:
             return None
 
 
-def find_release(package: str, version: str, sources: Sources) -> list[ReleaseFile]:
-    """Return the release's files. An index that is down matters only if no other has them."""
+def list_releases(package: str, sources: Sources) -> list[Version]:
+    """Oldest first, without release candidates and development builds."""
+    listed, failures = _list_everywhere(package, sources)
+    if failures:  # a release that is missing from the list could be the one that is looked for
+        raise failures[-1]
+    versions = {Version(file.version.public) for file in listed if file.version}
+    return sorted(version for version in versions if not version.is_prerelease)
+
+
+def _list_everywhere(
+    package: str, sources: Sources
+) -> tuple[list[ReleaseFile], list[MachineError]]:
     indexes = (
         () if sources.no_index else (*sources.extra_indexes, sources.index or PYPI_SIMPLE_ENDPOINT)
     )
@@ -233,6 +263,12 @@ def find_release(package: str, version: str, sources: Sources) -> list[ReleaseFi
             ]
         except MachineError as error:
             failures.append(error)
+    return listed, failures
+
+
+def find_release(package: str, version: str, sources: Sources) -> list[ReleaseFile]:
+    """Return the release's files. An index that is down matters only if no other has them."""
+    listed, failures = _list_everywhere(package, sources)
     if files := [file for file in listed if file.version == Version(version)]:
         return files
     if failures:
@@ -264,6 +300,18 @@ def download(file: ReleaseFile, target: Path, sources: Sources) -> None:
             f"{file.name} does not have the checksum that its index gives. {_CHECK_THE_INDEX}"
         )
     draft.replace(target)
+
+
+def remote_fingerprint(url: str, sources: Sources) -> str:
+    """It changes when the file does. The file is read only if its server offers no other sign."""
+    with _get(url, url, sources) as response:
+        headers = response.raise_for_status().headers
+        if "etag" in headers:
+            return headers["etag"]
+        digest = hashlib.sha256()
+        for chunk in response.iter_bytes():
+            digest.update(chunk)
+        return digest.hexdigest()
 
 
 def _list_files(package: str, location: str, sources: Sources) -> list[ReleaseFile]:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
+from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
@@ -32,6 +33,7 @@ _ALWAYS_IN_EFFECT = ("-U", "--upgrade")
 _ARCHIVES = (".whl", ".tar.gz", ".zip")
 _FIRST_OPTION = re.compile(r"(?:^|\s)--?[A-Za-z]")
 _NAMED_LOCATION = re.compile(r"([A-Za-z][\w.-]*(?:\[[^\]]*\])?)\s*@\s*(.+)")
+_WHEEL_VERSION = re.compile(r"(?:^|/)[\w.]+-([^-/]+)-[^/]+\.whl$")
 _COMMIT = re.compile(r"[0-9a-f]{7,40}")
 _LOGIN = re.compile(r"(?<=://)(?!git@)[^/\s]+(?=@)")
 _QUERY_VALUE = re.compile(r"(?<=[?&])(?!(?:ref|job|versionId|subdirectory)=)([\w.-]+=)[^&#\s`')]+")
@@ -51,6 +53,8 @@ class Install:
         wanted, options = _split(text.strip())
         if not wanted:
             raise ValueError("names nothing to install. Give a wheel, a git URL or a requirement")
+        if wanted.startswith(("git@", "ssh://")) or re.match(r"http.*\.git(@|$)", wanted):
+            raise ValueError("write a repository as git+https://HOST/PATH@COMMIT, or git+ssh://...")
         if named := _NAMED_LOCATION.fullmatch(wanted):
             return cls(named[1], named[2], options)
         if "/" in wanted or wanted.startswith((".", "~")) or wanted.endswith(_ARCHIVES):
@@ -78,14 +82,21 @@ class Install:
     def shown(self) -> str:
         return without_credentials(str(self))
 
+    @property
+    def version(self) -> str | None:
+        """The version that the wheel's name or an exact requirement states."""
+        if self.location is None:
+            return as_release(str(Requirement(self.name).specifier).removeprefix("=="))
+        stated = _WHEEL_VERSION.search(unquote(urlsplit(self.location).path))
+        return as_release(stated[1]) if stated else None
+
     def release_of(self, package: str | None) -> str | None:
         """The version, if this only names a release of `package` on the user's own index."""
         if self.location or self.options:
             return None
         asked = Requirement(self.name)
-        if canonicalize_name(asked.name) != package or asked.extras:
-            return None
-        return as_release(str(asked.specifier).removeprefix("=="))
+        is_plain = canonicalize_name(asked.name) == package and not asked.extras
+        return self.version if is_plain else None
 
 
 def as_release(text: str) -> str | None:
@@ -112,6 +123,7 @@ def without_credentials(text: str) -> str:
 
 def _located(location: str, folder: Path) -> str:
     if "://" in location:
+        urlsplit(location)  # refuses a malformed host
         return location
     path = folder / (Path.home() / location[2:] if location.startswith("~/") else location)
     if not path.exists():

@@ -18,11 +18,13 @@ from profiler.capture.container import (
 )
 from profiler.capture.devices import visibility_env
 from profiler.capture.install import EngineChoice
+from profiler.core.build import EngineBuild
 from profiler.core.calibration import Calibration
 from profiler.core.machine import Device, Machine
 from profiler.core.prediction import Prediction
 from profiler.core.redaction import Redactor
 from profiler.core.request import Request
+from profiler.core.requirement import Install
 from profiler.core.spec import RunSpec
 from profiler.engines.base import Engine
 from profiler.engines.base.install import cache_root
@@ -44,6 +46,8 @@ class PlannedRun:
     calibration: Calibration | None
     needs_own_cache: bool = False
     """Other runs may compile at the same time, so its GPUs get their own compile cache."""
+    build: EngineBuild | None = None
+    """None until the sweep has looked at what is installed."""
 
     @property
     def engine(self) -> Engine:
@@ -55,9 +59,10 @@ class PlannedRun:
         spec = self.spec
         redactor = Redactor(spec.env, (*(spec.engine.command or ()), *spec.extra_args))
         command = spec.engine.command and redactor.args(spec.engine.command)
+        install = spec.engine.install and redactor.text(Install.parse(spec.engine.install).shown)
         return spec.model_copy(
             update={
-                "engine": spec.engine.model_copy(update={"command": command}),
+                "engine": spec.engine.model_copy(update={"command": command, "install": install}),
                 "env": redactor.env(spec.env),
                 "extra_args": redactor.args(spec.extra_args),
             }
@@ -74,6 +79,10 @@ class PlannedRun:
         }
         if image := self.spec.engine.image:  # moving a .sif file must not change the id
             definition["image"] = Path(image).name if image.startswith("/") else image
+        install = self.spec.engine.install
+        if install and not Install.parse(install).release_of(self.engine.installer.package):
+            # Its version is known only later, and changes with a branch or an index.
+            definition["engine"] = [self.spec.engine.name, self.shown_spec.engine.install]
         return hashlib.sha256(json.dumps(definition, sort_keys=True).encode()).hexdigest()[:12]
 
     def with_setting(self, name: str, value: int | None) -> "PlannedRun":
@@ -82,6 +91,13 @@ class PlannedRun:
         )
         launch = self.engine.launcher.launch(spec, self.choice.version, self.machine)
         return replace(self, spec=spec, launch=launch)
+
+    def with_choice(self, choice: EngineChoice) -> "PlannedRun":
+        """The flags are written again for its version."""
+        if choice == self.choice:
+            return self
+        launch = self.engine.launcher.launch(self.spec, choice.version, self.machine)
+        return replace(self, choice=choice, launch=launch)
 
     def on(self, devices: Sequence[Device], needs_own_cache: bool) -> "PlannedRun":
         machine = self.machine.model_copy(update={"devices": tuple(devices)})

@@ -23,6 +23,7 @@ from platformdirs import user_cache_path
 
 from profiler.core.errors import InputError, MachineError
 from profiler.core.machine import Backend, Check, Machine
+from profiler.core.requirement import Install
 from profiler.core.spec import EngineSpec
 from profiler.core.units import GIB
 
@@ -65,8 +66,23 @@ def _own_python() -> str:
 
 
 @dataclass(frozen=True)
+class Source:
+    """A build that engine.install names."""
+
+    install: Install
+    digest: str | None = None
+    """Of the build itself. None until a branch, an index or a file has been looked at."""
+
+    @property
+    def description(self) -> str:
+        """A file or a folder can be replaced, so its name alone does not say which build it is."""
+        is_file = self.install.location and not self.install.location.startswith("git+")
+        return self.install.shown + (f" ({self.digest})" if is_file and self.digest else "")
+
+
+@dataclass(frozen=True)
 class Environment:
-    """The virtual environment of one release of an engine in kvscope's cache, installed or not."""
+    """The virtual environment of one build of an engine in kvscope's cache, installed or not."""
 
     engine: str
     engine_title: str
@@ -74,15 +90,22 @@ class Environment:
     backend: Backend
     python_version: str
     program_name: str = "python"
+    source: Source | None = None
+    """None for a release. If it does not state its version, `version` is the one assumed."""
 
     @property
     def title(self) -> str:
+        if self.source:
+            return f"{self.engine_title} from {self.source.install.shown}"
         return f"{self.engine_title} {self.version}"
 
     @property
     def folder(self) -> Path:
         build = f"{self.backend}-{platform.machine()}-py{self.python_version}"
-        name = f"{self.engine}-{self.version}-{build}-r{RECIPE_REVISION[self.backend]}"
+        which = self.version
+        if self.source:
+            which = f"{self.source.install.version or 'source'}-{self.source.digest or 'BUILD'}"
+        name = f"{self.engine}-{which}-{build}-r{RECIPE_REVISION[self.backend]}"
         return cache_root() / "engines" / name
 
     @property
@@ -141,6 +164,8 @@ class Program:
     """Goes first on the server's PATH, for an engine that runs tools such as ninja."""
     environment: Environment | None = None
     """Set if kvscope installs the program itself."""
+    package: tuple[str, str] | None = None
+    """The Python that the user's own program runs on and the engine's package, if known."""
 
     @property
     def ready(self) -> bool:
@@ -204,6 +229,9 @@ class InstallContext(Protocol):
     def install_as_of(self, released: datetime | None, *arguments: str | Path) -> None:
         """Install the versions of that day, since an old engine breaks on new dependencies."""
 
+    def install_source(self, source: Source, package: str, *others: str) -> None:
+        """Install a build of the package afresh, with today's versions of its dependencies."""
+
     def release_date(self, package: str) -> datetime | None:
         """Raises InputError if the index lacks the environment's version of the package."""
 
@@ -215,10 +243,19 @@ class Installer(ABC):
 
     image_layout: ImageLayout | None = None
     """None for an engine that cannot run from engine.image."""
+    package: str | None = None
+    """Its name on a package index, if kvscope installs it from one."""
 
     @abstractmethod
     def locate(self, spec: EngineSpec, backend: Backend) -> Program:
         """Decide what a run without an image starts. Install nothing, and use no network."""
+
+    def locate_source(self, source: Source, backend: Backend) -> Program:
+        """Like `locate`, for engine.install. The version may be unknown until it is installed."""
+        raise InputError(
+            f"engine.install: kvscope cannot install {source.install.shown} for this engine. "
+            "Give engine.version, or install it yourself and give engine.command."
+        )
 
     def prerequisites(self, environment: Environment) -> list[Check]:
         """What an install needs from this machine. An unmet one has the status `missing`."""

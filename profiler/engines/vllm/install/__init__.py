@@ -2,7 +2,8 @@
 
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from profiler.core.errors import MachineError
 from profiler.core.machine import Backend, Check, Machine
@@ -13,6 +14,7 @@ from profiler.engines.base.install import (
     InstallContext,
     Installer,
     Program,
+    Source,
 )
 from profiler.engines.vllm.install import locate, prerequisites
 from profiler.engines.vllm.releases import NEWEST_RELEASE
@@ -26,24 +28,35 @@ class VllmInstaller(Installer):
         default_name="vllm/vllm-openai:v{version}",
         default_version=NEWEST_RELEASE,
     )
+    package = "vllm"
 
     def locate(self, spec: EngineSpec, backend: Backend) -> Program:
         return locate.locate(spec, backend)
 
+    def locate_source(self, source: Source, backend: Backend) -> Program:
+        return locate.locate_source(source, backend)
+
     def prerequisites(self, environment: Environment) -> list[Check]:
-        return prerequisites.install_checks(environment, super().prerequisites(environment))
+        storage = super().prerequisites(environment)
+        if environment.source:  # uv knows best which hosts a build is for
+            return storage
+        return prerequisites.install_checks(environment, storage)
 
     def install(self, context: InstallContext) -> None:
         from profiler.engines.vllm.install.cpu_build import install_cpu_build
 
         environment = context.environment
-        if environment.backend == "cuda":
+        if source := environment.source:
+            context.create_environment()
+            context.announce("Downloading vLLM and its packages, and building what has no wheel")
+            _install_for_backend(context, partial(context.install_source, source, "vllm"))
+        elif environment.backend == "cuda":
             _install_official_wheel(context)
         else:
             install_cpu_build(context)
         if not environment.program.exists():
             raise MachineError(
-                f"vLLM {environment.version} has no `vllm` command. Ask for a newer release."
+                f"{environment.title} has no `vllm` command. Ask for a newer release."
             )
         _compile_bytecode(context)
 
@@ -72,8 +85,6 @@ class VllmInstaller(Installer):
 
 
 def _install_official_wheel(context: InstallContext) -> None:
-    from importlib.metadata import distributions
-
     environment = context.environment
     try:
         released = context.release_date("vllm")
@@ -83,14 +94,24 @@ def _install_official_wheel(context: InstallContext) -> None:
         released = None
     context.create_environment()
     context.announce(f"Downloading vLLM {environment.version} and its packages, several GB")
-    # Older Triton imports setuptools without requiring it.
-    wanted = ("--only-binary", "vllm", f"vllm=={environment.version}", "setuptools")
-    context.install_as_of(released, *wanted)
+    wanted = ("--only-binary", "vllm", f"vllm=={environment.version}")
+    _install_for_backend(context, partial(context.install_as_of, released, *wanted))
+
+
+def _install_for_backend(context: InstallContext, install: Callable[..., None]) -> None:
+    """`install` takes further requirements."""
+    from importlib.metadata import distributions
+
+    environment = context.environment
+    if environment.backend == "cpu":
+        install()
+        return
+    install("setuptools")  # Older Triton imports it without requiring it.
     # `torch==X` is also met by a CPU build, which wins if one of the user's sources has it.
     installed = distributions(path=[str(environment.site_packages)])
     if not_cpu := [f"{p.name}!={p.version}" for p in installed if p.version.endswith("+cpu")]:
         context.announce("Replacing a CPU build of PyTorch with the CUDA one")
-        context.install_as_of(released, *wanted, *not_cpu)
+        install("setuptools", *not_cpu)
 
 
 def _compile_bytecode(context: InstallContext) -> None:

@@ -5,7 +5,7 @@ import shlex
 import shutil
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from packaging.version import Version
@@ -15,6 +15,7 @@ from profiler.core.spec import EngineSpec
 from profiler.engines.base.install import (
     Environment,
     Program,
+    Source,
     choose_python,
     installed_version,
     is_python,
@@ -34,6 +35,7 @@ class Build:
     """Without its local part, such as `+cpu`."""
     hardware: str
     """`cuda`, `cpu`, `rocm` and so on."""
+    python: str = field(default="", compare=False)
 
 
 def managed_environment(version: str, backend: Backend) -> Environment:
@@ -57,8 +59,31 @@ def locate(spec: EngineSpec, backend: Backend) -> Program:
             build.version if build else spec.version,
             notes=(*skipped, *_unconfirmed(program, build, spec.version)),
             bin_dir=None if shutil.which("vllm") == program else Path(program).parent,
+            package=build and (build.python, "vllm"),
         )
     return _managed(spec.version or NEWEST_RELEASE, backend, tuple(skipped))
+
+
+def locate_source(source: Source, backend: Backend) -> Program:
+    stated = source.install.version
+    environment = replace(
+        managed_environment(_tagged(stated) or NEWEST_RELEASE, backend), source=source
+    )
+    if stated is None and environment.ready:
+        installed = installed_version(str(environment.python), "vllm")
+        stated = installed and str(installed)
+    notes = []
+    if backend == "cpu" and "cpu" not in source.install.shown:
+        notes.append(
+            f"{source.install.shown} is installed as it is. This run has no NVIDIA GPU, "
+            "so it must be a CPU build of vLLM."
+        )
+    return _installed_in(environment, _tagged(stated), tuple(notes))
+
+
+def _tagged(version: str | None) -> str | None:
+    """A build from a checkout without tags calls itself 0.1.devN, and is no old release."""
+    return Version(version).public if version and Version(version).release[:2] > (0, 1) else None
 
 
 def _from_command(command: tuple[str, ...], asked: str | None, backend: Backend) -> Program:
@@ -72,11 +97,14 @@ def _from_command(command: tuple[str, ...], asked: str | None, backend: Backend)
     # The user named this command, so a build for other hardware is flagged and not replaced.
     reason = _other_hardware(build, backend)
     notes = (f"engine.command may not measure what you expect: {reason}.",) if reason else ()
-    return Program(command, build.version, notes=notes)
+    return Program(command, build.version, notes=notes, package=(build.python, "vllm"))
 
 
 def _managed(version: str, backend: Backend, notes: tuple[str, ...]) -> Program:
-    environment = managed_environment(version, backend)
+    return _installed_in(managed_environment(version, backend), version, notes)
+
+
+def _installed_in(environment: Environment, version: str | None, notes: tuple[str, ...]) -> Program:
     return Program(
         (str(environment.program), "serve"),
         version,
@@ -153,5 +181,5 @@ def _installed_build(python: str) -> Build | None:
     if (version := installed_version(python, "vllm")) is None:
         return None
     if named := _OTHER_HARDWARE.search(version.local or ""):
-        return Build(version.public, named[0])
-    return Build(version.public, "cpu" if sys.platform == "darwin" else "cuda")
+        return Build(version.public, named[0], python)
+    return Build(version.public, "cpu" if sys.platform == "darwin" else "cuda", python)
