@@ -2,6 +2,8 @@
 
 import hashlib
 import re
+from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from packaging.version import Version
@@ -33,6 +35,12 @@ class EngineBuild(Data):
     """It changes when the files that are started do."""
     is_complete: bool = False
     """False if the engine can change while the fingerprint does not, as behind a wrapper."""
+
+
+def build_labels(builds: Sequence[BuildName]) -> list[str]:
+    """Each one's version, with its source only where the version does not tell it apart."""
+    counts = Counter(build.version for build in set(builds))
+    return [str(b if counts[b.version] > 1 else b._replace(source=None)) for b in builds]
 
 
 def whole_version(version: Version) -> str:

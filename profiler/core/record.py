@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 from packaging.version import InvalidVersion, Version
 from pydantic import Field, JsonValue, model_validator
 
+from profiler.core.build import BuildName, EngineBuild
 from profiler.core.diagnosis import Diagnosis, FailureDetails
 from profiler.core.evidence import SCHEMA_VERSION
 from profiler.core.figures import Figures, Outcome, Phase, RankFigures
@@ -154,6 +155,7 @@ class Record(Data):
     id: str
     engine: str
     engine_version: str | None
+    """With the commit, where the engine states one: 0.36.0rc1.dev12+g5013de39."""
     model: str
     gpu: str | None
     """None on a CPU, and where the evidence does not name it."""
@@ -216,6 +218,8 @@ class Record(Data):
     machine: Machine | None = None
     sampling: Sampling | None = None
     versions: dict[str, str] = Field(default_factory=dict)
+    engine_build: EngineBuild | None = None
+    """None unless kvscope started the engine."""
     started_at: datetime | None = None
     duration_s: float | None = None
     notes: tuple[str, ...] = ()
@@ -251,6 +255,11 @@ class Record(Data):
     def setting(self, name: str) -> JsonValue:
         """Return a setting as the engine resolved it, or else as it was asked for."""
         return self.effective_settings.get(name, self.settings.get(name))
+
+    @property
+    def build_name(self) -> BuildName:
+        build = self.engine_build
+        return BuildName(self.engine_version, build.source if build else None)
 
     @property
     def release(self) -> Version | None:

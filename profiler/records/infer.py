@@ -9,6 +9,7 @@ from typing import Any
 
 from profiler.architecture import Config, load_config, read_architecture
 from profiler.architecture.config import cached_snapshot, shipped_config, shipped_models
+from profiler.core.build import is_version
 from profiler.core.calibration import Calibration
 from profiler.core.errors import InputError, sentence
 from profiler.core.readings import Deployment, Readings
@@ -123,7 +124,8 @@ def infer_deployment(
 def _conflicts(
     reported: Deployment, shown: Mapping[str, object], overrides: Overrides
 ) -> Iterator[str]:
-    stated = {**shown, "engine_version": reported.version}
+    is_same = is_version(overrides.engine_version or "", reported.version)
+    stated = {**shown, "engine_version": None if is_same else reported.version}
     given = overrides.settings.given() | {"engine_version": overrides.engine_version}
     for name, value in given.items():
         if None not in (value, stated.get(name)) and stated[name] != value:

@@ -99,6 +99,9 @@ class PlannedRun:
         launch = self.engine.launcher.launch(self.spec, choice.version, self.machine)
         return replace(self, choice=choice, launch=launch)
 
+    def with_build(self, build: EngineBuild) -> "PlannedRun":
+        return replace(self, build=build)
+
     def on(self, devices: Sequence[Device], needs_own_cache: bool) -> "PlannedRun":
         machine = self.machine.model_copy(update={"devices": tuple(devices)})
         return replace(self, machine=machine, needs_own_cache=needs_own_cache)

@@ -6,7 +6,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from packaging.version import Version
+
 from profiler.analysis.compare.pairing import release_order
+from profiler.core.build import is_version, whole_version
 from profiler.core.errors import InputError
 from profiler.core.files import read_json_lines
 from profiler.core.record import Record
@@ -57,10 +60,13 @@ def _read_selection(source: Path, overrides: Overrides) -> Loaded:
         return _read(source, overrides)
     whole = _read(Path(selection[1]), overrides)
     try:
-        version = parse_as(Release, selection[2])
+        version = whole_version(Version(parse_as(Release, selection[2])))
     except ValueError as error:
         raise InputError(f"{source}: {error}.") from error
     found = [each for each in whole.found if each.record.engine_version == version]
+    found = found or [
+        each for each in whole.found if is_version(version, each.record.engine_version)
+    ]
     if not found:
         versions = sorted({each.engine_version or "unknown" for each in whole.records})
         raise InputError(f"{selection[1]} has no run of {version}. It has {', '.join(versions)}.")
@@ -143,8 +149,10 @@ def load_sides(
     if new is not None:
         now = load_sources([new], overrides)
         return old.records, now.records, list(dict.fromkeys([*old.damage, *now.damage]))
-    versions = sorted(set(filter(None, (r.engine_version for r in old.records))), key=release_order)
-    if len(versions) < 2:
+    # Builds of one version stay in the order in which they were measured.
+    measured = dict.fromkeys(r.build_name for r in old.records if r.engine_version)
+    builds = sorted(measured, key=lambda build: release_order(build.version))
+    if len(builds) < 2:
         raise InputError(f"{base} has fewer than two engine versions. Give NEW as well.")
-    before, after = ([r for r in old.records if r.engine_version == v] for v in versions[-2:])
+    before, after = ([r for r in old.records if r.build_name == b] for b in builds[-2:])
     return before, after, old.damage

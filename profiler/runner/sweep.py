@@ -1,27 +1,36 @@
 """Runs the points of a plan on the machine's GPUs, and reuses those that are already finished."""
 
+import shutil
 import threading
 from collections import defaultdict, deque
 from collections.abc import Generator, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
-from profiler.capture.image import ensure_pulled
-from profiler.capture.install import EngineChoice, ensure_installable, ensure_installed
+from profiler.capture.install import EngineChoice, ensure_installable
 from profiler.capture.leases import GpuPool, Lease
 from profiler.core.errors import InputError, KvscopeError
 from profiler.core.evidence import Evidence, LoadTrace
 from profiler.core.record import Record
 from profiler.core.spec import SearchStep
 from profiler.records.interpret import interpret
+from profiler.runner.builds import Builds, key_of
 from profiler.runner.limit import search_limit
 from profiler.runner.measure import Progress, Supervision, measure
 from profiler.runner.plan import Plan
 from profiler.runner.planned_run import PlannedRun
 from profiler.scenario import Scenario
-from profiler.store import ResultsFolder, RunFolder, read_record
+from profiler.store import (
+    ResultsFolder,
+    RunFolder,
+    hide,
+    hide_kept_result,
+    keep_earlier,
+    read_record,
+)
 
 _GPU_CHECK_S = 0.2
 
@@ -36,28 +45,26 @@ def run_sweep(
     progress: Progress,
     force: bool = False,
     jobs: int | None = None,
+    builds: Builds | None = None,
 ) -> Generator[Record, None, None]:
-    """Yield the records in the plan's order. With `force`, measure again what is already there."""
+    """Yield the records in the plan's order. With `force`, measure again what is already there.
+
+    Sweeps that share `builds` take a branch or a nightly to mean the same build.
+    """
     for note in plan.notes:
         progress.message(note)
-    is_done = [not force and finished_record(results, run) is not None for run in plan.runs]
-    starts = [
-        index
-        for index, run in enumerate(plan.runs)
-        if not run.skip_reason and (plan.search or not is_done[index])
-    ]
-    for choice in {plan.runs[index].choice for index in starts}:
+    builds = builds or Builds(progress.message)
+    plan = replace(plan, runs=tuple(map(builds.pinned, plan.runs)))
+    stored = {} if force else dict(enumerate(finished_record(results, run) for run in plan.runs))
+    finished = {index: record for index, record in stored.items() if record and not plan.search}
+    width = min(jobs or len(plan.runs), len(plan.machine.devices) or 1)
+    sweep = _Sweep(plan, results, progress, force, width, builds, finished)
+    for choice in sweep.choices_to_start():
         ensure_installable(choice)
-    if any(is_done) and any(run.choice.version is None for run in plan.runs):
-        progress.message(
-            "The engine's version is unknown until it starts. If it has changed since the "
-            "finished runs, give engine.version or --force."
-        )
     results.create()
     for model in (Evidence, LoadTrace, Record):  # not safe to leave to several threads
         model.model_rebuild()
-    width = min(jobs or len(plan.runs), len(plan.machine.devices) or 1)
-    yield from _Sweep(plan, results, progress, force, width).records(starts)
+    yield from sweep.records()
 
 
 def finished_record(results: ResultsFolder, run: PlannedRun) -> Record | None:
@@ -77,6 +84,7 @@ class _PointRunner:
     results: ResultsFolder
     force: bool
     supervision: Supervision
+    builds: Builds
 
     def run_point(self, run: PlannedRun) -> list[Record]:
         """Empty if another kvscope is measuring it."""
@@ -84,18 +92,20 @@ class _PointRunner:
             return list(filter(None, [self._reuse_or_measure(run)]))
         steps = search_limit(run, self.plan.search, self._reuse_or_measure)
         for record, step in steps:
-            self._save_step(record.id, step)
+            self._save_step(record.id, step, record)
             if step.conclusion:
                 self.supervision.progress.message(step.conclusion)
                 point = run.with_setting(step.setting, None).id
                 if superseded := self.results.swap_answer(point, record.id):
-                    self._save_step(superseded, SearchStep(setting=step.setting))
+                    self._save_step(superseded, SearchStep(setting=step.setting), record)
         return [record.model_copy(update={"search": step}) for record, step in steps]
 
-    def _save_step(self, run_id: str, step: SearchStep) -> None:
+    def _save_step(self, run_id: str, step: SearchStep, like: Record) -> None:
+        """Another build's search keeps its own conclusion."""
         folder = self.results.finished(run_id)
         with self.results.claim(run_id) as draft, suppress(InputError):
-            if draft and (stored := read_record(folder.record)).search != step:
+            stored = read_record(folder.record)
+            if draft and stored.search != step and stored.build_name == like.build_name:
                 folder.write_record(stored.model_copy(update={"search": step}))
 
     def _reuse_or_measure(self, run: PlannedRun) -> Record | None:
@@ -106,20 +116,47 @@ class _PointRunner:
                 progress.message(f"Skipping run {run.id}: another kvscope is measuring it.")
                 return None
             earlier = finished_record(self.results, run)
-            if earlier is not None and not self.force:
-                record = self._refreshed(earlier, run)
-            else:
-                progress.run_started(run, self.position, len(self.plan.runs))
-                record = self._with_scenario_options(self._measure(run, draft))
-                if earlier is None or record.is_final:
-                    draft.write_record(record)
-                    self.results.publish(draft)
-                else:
-                    progress.message(
-                        f"Keeping the earlier result. The failed attempt is in {draft.path}"
-                    )
-        progress.run_finished(record, was_measured_now=earlier is None or self.force)
+            is_current = self.builds.is_current(run, earlier) if earlier else False
+            if earlier and is_current and not self.force:
+                return self._reused(earlier, run)
+            is_check = is_current is None and not (self.force or run.skip_reason)
+            if is_check:
+                progress.message(
+                    f"Starting {run.id} again, since only a start can show whether the engine "
+                    "is still the build that was measured."
+                )
+            progress.run_started(run, self.position, len(self.plan.runs))
+            record = self._with_scenario_options(self._measure(run, draft))
+            self.builds.note_start(run, record, earlier if is_check else None)
+            if earlier and is_check and record.is_final and self.builds.is_current(run, earlier):
+                shutil.rmtree(draft.path, ignore_errors=True)
+                return self._reused(earlier, run)
+            self._store(run, record, draft, earlier)
+        progress.run_finished(record, was_measured_now=True)
         return record
+
+    def _reused(self, stored: Record, run: PlannedRun) -> Record:
+        record = self._refreshed(stored, run)
+        self.supervision.progress.run_finished(record, was_measured_now=False)
+        return record
+
+    def _store(
+        self, run: PlannedRun, record: Record, draft: RunFolder, earlier: Record | None
+    ) -> None:
+        say = self.supervision.progress.message
+        if earlier and self.builds.is_current(run, earlier) is False:
+            # Even an error takes its place, or the gate would pass on the earlier build's figures.
+            kept = keep_earlier(self.results, earlier, record)
+            say(
+                f"The engine has changed since {run.id} was measured on {earlier.build_name}. "
+                f"That result is now in {kept}"
+            )
+        elif earlier and not record.is_final:
+            say(f"Keeping the earlier result. The failed attempt is in {draft.path}")
+            return
+        hide_kept_result(self.results, record)
+        draft.write_record(record)
+        self.results.publish(draft)
 
     def _measure(self, run: PlannedRun, draft: RunFolder) -> Record:
         measure(run, draft, self.supervision)
@@ -128,7 +165,7 @@ class _PointRunner:
             self.supervision.progress.message(f"{run.id} filled the compile cache; starting warm.")
             measure(run, draft, self.supervision)
             record = interpret(draft, run.calibration)
-        return record
+        return record.model_copy(update={"engine_build": run.build})
 
     def _with_scenario_options(self, record: Record, step: SearchStep | None = None) -> Record:
         search = self.plan.search
@@ -139,6 +176,7 @@ class _PointRunner:
         """A new calibration or threshold needs no new start."""
         folder = self.results.finished(run.id)
         record = interpret(folder, run.calibration) if run.calibration else stored
+        record = record.model_copy(update={"engine_build": stored.engine_build})
         record = self._with_scenario_options(record, stored.search)
         if record != stored:
             folder.write_record(record)
@@ -157,30 +195,38 @@ class _Sweep:
     force: bool
     width: int
     """The most runs at once."""
+    builds: Builds
+    unchecked: dict[int, Record]
+    """The finished runs, by position, that may or may not be of today's build."""
+    _without_a_start: set[int] = field(default_factory=set)
     _stop: threading.Event = field(default_factory=threading.Event)
     _waiting: dict[int, deque[int]] = field(default_factory=lambda: defaultdict(deque))
     """Positions in the plan, by the GPUs that they need."""
     _running: dict[int, tuple[threading.Thread, Lease]] = field(default_factory=dict)
     _ended: SimpleQueue[tuple[int, list[Record] | Exception]] = field(default_factory=SimpleQueue)
     _records: dict[int, list[Record]] = field(default_factory=dict)
-    _ready: set[EngineChoice] = field(default_factory=set)
     _error: Exception | None = None
     _has_reported_waiting: bool = False
 
     def __post_init__(self) -> None:
         self._gpus = GpuPool(self.plan.machine.devices)
+        for index in range(len(self.plan.runs)):
+            if index not in self.unchecked:
+                self._schedule(index)
+        self._check_finished_runs()
 
-    def records(self, starts: list[int]) -> Iterator[Record]:
-        for index in starts:
-            need = len(self.plan.runs[index].machine.devices) if self.width > 1 else 0
-            self._waiting[need].append(index)
-        needs_a_start = set(starts)
+    def choices_to_start(self) -> set[EngineChoice]:
+        return {self.plan.runs[index].choice for index in chain(*self._waiting.values())}
+
+    def records(self) -> Iterator[Record]:
         try:
             for index, run in enumerate(self.plan.runs):
-                if index not in needs_a_start:
-                    self._records[index] = self._point_runner(index, Lease()).run_point(run)
-                while index not in self._records:
+                while index not in self._records and index not in self._without_a_start:
                     self._advance()
+                if index not in self._records:
+                    is_finished = finished_record(self.results, run) is not None
+                    run = self.builds.identified(run) if is_finished else run
+                    self._records[index] = self._point_runner(index, Lease()).run_point(run)
                 yield from self._records.pop(index)
         finally:
             self._stop.set()
@@ -188,6 +234,34 @@ class _Sweep:
                 if thread.is_alive():
                     thread.join()
                 self._gpus.release(lease)
+
+    def _schedule(self, index: int) -> None:
+        run = self.plan.runs[index]
+        if run.skip_reason:
+            self._without_a_start.add(index)
+        else:
+            self._waiting[len(run.machine.devices) if self.width > 1 else 0].append(index)
+
+    def _check_finished_runs(self) -> None:
+        """Where only a start can tell, one that is due anyway does, or else one finished run's."""
+        if not self.unchecked:
+            return
+        due = {key_of(self.plan.runs[i]) for i in chain(self._running, *self._waiting.values())}
+        for index, stored in list(self.unchecked.items()):
+            run = self.builds.identified(self.plan.runs[index])
+            is_current = self.builds.is_current(run, stored)
+            if is_current is None and key_of(run) in due:
+                continue
+            del self.unchecked[index]
+            if is_current:
+                self._without_a_start.add(index)
+                continue
+            if self.builds.has_changed_unnoticed(run):  # after Ctrl-C, nothing would show it
+                with self.results.claim(run.id) as draft:
+                    if draft:
+                        hide(self.results, run.id)
+            self._schedule(index)
+            due |= set() if run.skip_reason else {key_of(run)}
 
     def _advance(self) -> None:
         """After an error nothing more is started, but what is running may finish."""
@@ -207,32 +281,25 @@ class _Sweep:
             self._error = self._error or result
         else:
             self._records[index] = result
+            self._check_finished_runs()
 
     def _start_what_fits(self) -> None:
         # Runs with more GPUs go first. Small runs would never leave enough GPUs free at once.
         for _, queue in sorted(self._waiting.items(), reverse=True):
             while queue and len(self._running) < self.width:
-                run = self.plan.runs[queue[0]]
-                self._make_ready(run.choice)
+                run = self.builds.ready(self.plan.runs[queue[0]])
                 lease = self._gpus.acquire(run.machine.devices) if run.machine.devices else Lease()
                 if lease is None:
                     break
-                self._start(queue.popleft(), lease)
+                self._start(queue.popleft(), run, lease)
         if not (self._running or self._has_reported_waiting):
             self._has_reported_waiting = True
             self.progress.message("Waiting for GPUs that another kvscope is using.")
 
-    def _make_ready(self, choice: EngineChoice) -> None:
-        if choice not in self._ready:
-            ensure_installed(choice, self.progress.message)
-            if choice.image:
-                ensure_pulled(choice.image, self.progress.message)
-            self._ready.add(choice)
-
-    def _start(self, index: int, lease: Lease) -> None:
+    def _start(self, index: int, planned: PlannedRun, lease: Lease) -> None:
         # The first card keeps the engine's own compile cache, unless other shards may use that.
         needs_own_cache = self.plan.is_shard or lease.devices[:1] != self.plan.machine.devices[:1]
-        run = self.plan.runs[index].on(lease.devices, needs_own_cache)
+        run = planned.on(lease.devices, needs_own_cache)
 
         def work() -> None:
             try:
@@ -246,4 +313,6 @@ class _Sweep:
 
     def _point_runner(self, index: int, lease: Lease) -> _PointRunner:
         supervision = Supervision(self.progress, self._stop, lease.locks)
-        return _PointRunner(self.plan, index + 1, self.results, self.force, supervision)
+        return _PointRunner(
+            self.plan, index + 1, self.results, self.force, supervision, self.builds
+        )

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from profiler.core.errors import InputError
 from profiler.core.record import Record
+from profiler.store.earlier_builds import are_other_builds, keep_earlier
 from profiler.store.reading import read_record
 from profiler.store.results import RECORD_FILE, ResultsFolder
 
@@ -14,7 +15,11 @@ def merge_runs(source: Path, results: ResultsFolder) -> int:
     moved = 0
     for path in sorted(source.glob(f"*/{RECORD_FILE}")):
         with results.claim(path.parent.name) as draft:
-            if draft and _replaces(_read(path), _read(results.finished(draft.path.name).record)):
+            new, old = _read(path), _read(results.finished(path.parent.name).record)
+            if draft and new and old and old.is_final and are_other_builds(new, old):
+                keep_earlier(results, old, new)
+                old = None
+            if draft and _replaces(new, old):
                 draft.empty()
                 path.parent.replace(draft.path)
                 results.publish(draft)

@@ -191,6 +191,7 @@ def test_a_forced_try_that_breaks_leaves_the_result_alone(workspace):
     (good,) = workspace.run()
     workspace.env["STAND_IN_FAULT"] = "crash"
     assert workspace.run("--force", status=3)[0]["outcome"] == "error"
+    del workspace.env["STAND_IN_FAULT"]
     assert workspace.run() == [good]
 
 

@@ -91,8 +91,8 @@ def test_two_sweeps_on_one_host_and_folder_share_neither_a_card_nor_a_run(host):
     ]
     assert [(child.communicate(), child.returncode)[1] for child in children] == [0, 0]
     workspace.assert_left_clean()
-    assert_no_card_was_shared(workspace.run())
     assert len(pids.read_text().splitlines()) == 6
+    assert_no_card_was_shared(workspace.run())
 
 
 def test_shards_merge_by_copying(host):

@@ -112,6 +112,11 @@ def draft(scenario: Scenario, results: Path, calibration: Path | None) -> Draft:
 
 def _inside_its_image(spec: RunSpec, asked: Kubernetes) -> tuple[OrderedRun, str]:
     engine, layout = spec.engine, image_layout(spec)
+    if engine.install:
+        raise InputError(
+            "engine.install does not work on Kubernetes, where a Pod runs its image's engine. "
+            "Give engine.version, or an engine.image that has the build."
+        )
     image = asked.image or engine.image or layout.default_name
     if image is None or image.startswith("/") or "://" in image:
         raise InputError("Give kubernetes.image, as NAME:TAG: the image that has the engine.")

@@ -30,6 +30,8 @@ _OTHER_PACKAGES = (TORCH, "accelerate==1.16.0", "bitsandbytes==0.50.2")
 
 
 class TransformersInstaller(Installer):
+    package = "transformers"
+
     def locate(self, spec: EngineSpec, backend: Backend) -> Program:
         """Prefer the scenario's Python, then our own, then one that kvscope installs."""
         if spec.version and Version(spec.version) < Version(_OLDEST_RELEASE):
@@ -47,7 +49,7 @@ class TransformersInstaller(Installer):
             if backend == "cuda" and torch.local == "cpu":
                 reason = "its PyTorch is a CPU build, and this run has an NVIDIA GPU"
             if reason is None:
-                return Program((own, str(CHILD)), found.public)
+                return Program((own, str(CHILD)), found.public, package=(own, "transformers"))
             notes.append(f"Not using {own}: {reason}.")
         version, python = spec.version or PINNED_RELEASE, choose_python(_NEWEST_PYTHON)
         environment = Environment("transformers", "Transformers", version, backend, python)
@@ -101,7 +103,7 @@ def _from_command(command: tuple[str, ...], asked: str | None) -> Program:
             raise InputError(
                 f"engine.command: cannot use {command[0]}: {cause}. Correct that, or {otherwise}."
             )
-        asked = found.public
+        return Program((*command, str(CHILD)), found.public, package=(command[0], "transformers"))
     return Program((*command, str(CHILD)), asked)
 
 

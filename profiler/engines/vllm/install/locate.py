@@ -59,7 +59,7 @@ def locate(spec: EngineSpec, backend: Backend) -> Program:
             build.version if build else spec.version,
             notes=(*skipped, *_unconfirmed(program, build, spec.version)),
             bin_dir=None if shutil.which("vllm") == program else Path(program).parent,
-            package=build and (build.python, "vllm"),
+            package=(build.python, "vllm") if build else None,
         )
     return _managed(spec.version or NEWEST_RELEASE, backend, tuple(skipped))
 
@@ -71,7 +71,7 @@ def locate_source(source: Source, backend: Backend) -> Program:
     )
     if stated is None and environment.ready:
         installed = installed_version(str(environment.python), "vllm")
-        stated = installed and str(installed)
+        stated = str(installed) if installed else None
     notes = []
     if backend == "cpu" and "cpu" not in source.install.shown:
         notes.append(
