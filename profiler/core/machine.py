@@ -77,3 +77,8 @@ class Check:
     """`warning`: runs work, with a limit. `missing`: the default run cannot work."""
     detail: str
     next_step: str | None = None
+
+    @property
+    def advice(self) -> str:
+        """The finding and the next step as sentences, for use outside `doctor`'s table."""
+        return f"{self.name[0].upper()}{self.name[1:]}: {self.detail}. {self.next_step}"

@@ -13,6 +13,7 @@ from profiler.report.labels import spec_attributes, workload_labels
 from profiler.report.layout import Section, runs_section, with_content
 from profiler.report.text import UNKNOWN, numbered_remarks, show_figure, show_ranges, show_size
 from profiler.report.workloads import NOTATION
+from profiler.runner.host_checks import obstacles
 from profiler.runner.plan import Plan
 from profiler.runner.planned_run import PlannedRun
 
@@ -47,6 +48,8 @@ def dry_run_notes(plan: Plan) -> list[str]:
     managed = filter(None, (each.choice.environment for each in plan.runs))
     missing = sorted({each.title for each in managed if not each.ready})
     notes = [*plan.notes, *(f"{each} would be installed first." for each in missing)]
+    if plan.is_here:
+        notes += (f"Warning: the real run would stop. {each}" for each in obstacles(plan.runs))
     if plan.is_here and not plan.machine.devices:
         notes.append(
             "This machine has no GPU to use, so these are CPU runs. To list and predict the runs "

@@ -14,6 +14,7 @@ from profiler.core.units import counted
 from profiler.engines.registry import get_engine
 from profiler.estimate.prediction import certain_failure
 from profiler.hardware.machines import described_machine
+from profiler.runner.host_checks import fitted_to_host
 from profiler.runner.limit import first_try
 from profiler.runner.planned_run import PlannedRun
 from profiler.scenario import Scenario
@@ -94,6 +95,8 @@ def plan_sweep(
             skip_reason=_too_few_devices(spec, machine),
             calibration=calibration,
         )
+        if is_here:
+            run = fitted_to_host(run, machine)
         if scenario.search:
             run = first_try(run, scenario.search)
         elif scenario.skip_hopeless and not run.skip_reason:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -27,6 +27,7 @@ from profiler.core.request import Request
 from profiler.core.requirement import Install
 from profiler.core.spec import RunSpec
 from profiler.engines.base import Engine
+from profiler.engines.base.host import HostFit
 from profiler.engines.base.install import cache_root
 from profiler.engines.base.launch import Launch
 from profiler.engines.registry import get_engine
@@ -46,6 +47,7 @@ class PlannedRun:
     calibration: Calibration | None
     needs_own_cache: bool = False
     """Other runs may compile at the same time, so its GPUs get their own compile cache."""
+    host_fit: HostFit = field(default_factory=HostFit)
     build: EngineBuild | None = None
     """None until the sweep has looked at what is installed."""
 
@@ -90,14 +92,14 @@ class PlannedRun:
             update={"settings": self.spec.settings.replace(**{name: value})}
         )
         launch = self.engine.launcher.launch(spec, self.choice.version, self.machine)
-        return replace(self, spec=spec, launch=launch)
+        return replace(self, spec=spec, launch=self.host_fit.applied_to(launch))
 
     def with_choice(self, choice: EngineChoice) -> "PlannedRun":
         """The flags are written again for its version."""
         if choice == self.choice:
             return self
         launch = self.engine.launcher.launch(self.spec, choice.version, self.machine)
-        return replace(self, choice=choice, launch=launch)
+        return replace(self, choice=choice, launch=self.host_fit.applied_to(launch))
 
     def with_build(self, build: EngineBuild) -> "PlannedRun":
         return replace(self, build=build)

@@ -10,7 +10,6 @@ from itertools import chain
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
-from profiler.capture.install import EngineChoice, ensure_installable
 from profiler.capture.leases import GpuPool, Lease
 from profiler.core.errors import InputError, KvscopeError
 from profiler.core.evidence import Evidence, LoadTrace
@@ -18,6 +17,7 @@ from profiler.core.record import Record
 from profiler.core.spec import SearchStep
 from profiler.records.interpret import interpret
 from profiler.runner.builds import Builds, key_of
+from profiler.runner.host_checks import ensure_startable
 from profiler.runner.limit import search_limit
 from profiler.runner.measure import Progress, Supervision, measure
 from profiler.runner.plan import Plan
@@ -59,8 +59,7 @@ def run_sweep(
     finished = {index: record for index, record in stored.items() if record and not plan.search}
     width = min(jobs or len(plan.runs), len(plan.machine.devices) or 1)
     sweep = _Sweep(plan, results, progress, force, width, builds, finished)
-    for choice in sweep.choices_to_start():
-        ensure_installable(choice)
+    ensure_startable(sweep.runs_to_start())
     results.create()
     for model in (Evidence, LoadTrace, Record):  # not safe to leave to several threads
         model.model_rebuild()
@@ -215,8 +214,8 @@ class _Sweep:
                 self._schedule(index)
         self._check_finished_runs()
 
-    def choices_to_start(self) -> set[EngineChoice]:
-        return {self.plan.runs[index].choice for index in chain(*self._waiting.values())}
+    def runs_to_start(self) -> list[PlannedRun]:
+        return [self.plan.runs[index] for index in chain(*self._waiting.values())]
 
     def records(self) -> Iterator[Record]:
         try:

@@ -91,7 +91,10 @@ def test_what_an_old_driver_reserves_is_not_taken_for_a_tenant(with_gpus):
 def test_a_driver_that_is_too_old_for_the_wheel(with_gpus):
     with_gpus(0, cuda="12.4")
 
-    assert "the driver has 12.4" in run()["driver"].detail
+    found = run()
+
+    assert "the driver has 12.4" in found["driver"].detail
+    assert (found["driver"].status, found["Transformers"].status) == ("missing", "warning")
 
 
 def test_a_broken_driver_is_a_finding_and_the_other_checks_go_on(monkeypatch):

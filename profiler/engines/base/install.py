@@ -26,6 +26,7 @@ from profiler.core.machine import Backend, Check, Machine
 from profiler.core.requirement import Install
 from profiler.core.spec import EngineSpec
 from profiler.core.units import GIB
+from profiler.engines.base.host import HostFit
 
 Command = Sequence[str | Path]
 
@@ -185,8 +186,9 @@ class ImageLayout:
     """Starts the server, unless the scenario gives engine.command."""
     entry_point_folder: str | None = None
     """Set if `command` is the image's own entry point: the folder that it has to run in."""
-    python: str = "python3"
-    """Runs kvscope itself in a Kubernetes Pod."""
+    python: str | None = "python3"
+    """Runs kvscope itself in a Kubernetes Pod; None if the image's is too old for that."""
+    needs_root: bool = False
     default_name: str | None = None
     """The image of a Pod whose scenario names none. It may contain `{version}`."""
     default_version: str | None = None
@@ -274,6 +276,14 @@ class Installer(ABC):
             if free >= needed
             else Check("disk space", "missing", space, f"Free some, or {elsewhere}."),
         ]
+
+    def fit_to_host(self, program: Program, machine: Machine, env: Mapping[str, str]) -> HostFit:
+        """What a start outside an image needs from this machine. `env` is the server's."""
+        return HostFit()
+
+    def image_layout_of(self, version: str | None) -> ImageLayout | None:
+        """For an engine whose images differ between releases."""
+        return self.image_layout
 
     def install(self, context: InstallContext) -> None:
         """Create and fill the environment that `locate` returned."""

@@ -4,7 +4,10 @@ import re
 import shutil
 import subprocess
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+
+from packaging.version import Version
 
 from profiler.core.errors import InputError, MachineError
 from profiler.core.machine import Backend, Check, Machine
@@ -19,14 +22,25 @@ from profiler.engines.base.install import (
 from profiler.engines.tgi.releases import release_behind
 
 _LAUNCHER = "text-generation-launcher"
+_FIRST_IMAGE_WITH_3_11 = Version("2.3.0")
+_FIRST_IMAGE_WITHOUT_CONDA = Version("3.1.1")
 _USE_AN_IMAGE = "set engine.image to ghcr.io/huggingface/text-generation-inference:3.3.5"
 
 
 class TgiInstaller(Installer):
     # The entry point prepares the loader and the Python environment, and then starts the launcher.
-    image_layout = ImageLayout(
-        ("/tgi-entrypoint.sh",), entry_point_folder="/usr/src", python="/usr/src/.venv/bin/python"
+    image_layout: ImageLayout = ImageLayout(
+        ("/tgi-entrypoint.sh",),
+        entry_point_folder="/usr/src",
+        python="/usr/src/.venv/bin/python",
+        needs_root=True,  # that Python is a link into root's home folder
     )
+
+    def image_layout_of(self, version: str | None) -> ImageLayout:
+        if version is None or Version(version) >= _FIRST_IMAGE_WITHOUT_CONDA:
+            return self.image_layout
+        python = "/opt/conda/bin/python" if Version(version) >= _FIRST_IMAGE_WITH_3_11 else None
+        return replace(self.image_layout, python=python, needs_root=False)
 
     def locate(self, spec: EngineSpec, backend: Backend) -> Program:
         if spec.command is not None:

@@ -1,14 +1,17 @@
 """Finds a Python that has Transformers, or installs one."""
 
+import os
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from packaging.version import Version
 
 from profiler.core.errors import InputError
 from profiler.core.machine import Backend, Check, Machine
 from profiler.core.spec import EngineSpec
+from profiler.engines.base.host import HostFit, cuda_13_checks
 from profiler.engines.base.install import (
     TORCH,
     Environment,
@@ -56,6 +59,12 @@ class TransformersInstaller(Installer):
         command = (str(environment.python), str(CHILD))
         return Program(command, version, tuple(notes), environment=environment)
 
+    def fit_to_host(self, program: Program, machine: Machine, env: Mapping[str, str]) -> HostFit:
+        if program.environment is None:
+            return HostFit()
+        alternative = "set engine.command to a Python with a PyTorch for this driver"
+        return HostFit(tuple(cuda_13_checks("kvscope's PyTorch", machine, env, alternative)))
+
     def install(self, context: InstallContext) -> None:
         environment = context.environment
         context.create_environment()
@@ -75,13 +84,8 @@ class TransformersInstaller(Installer):
             self.locate(EngineSpec(name="transformers"), machine.backend),
         )
         environment, notes = program.environment, program.trailing_notes
-        if environment and machine.devices and Version(machine.cuda_version or "13").major < 13:
-            yield Check(
-                name,
-                "warning",
-                f"kvscope's PyTorch is built for CUDA 13; the driver has {machine.cuda_version}",
-                "Upgrade the driver, or set engine.command to a Python with a PyTorch for it.",
-            )
+        if limits := self.fit_to_host(program, machine, os.environ).checks:
+            yield replace(limits[0], name=name, status="warning")
         elif environment is None or environment.ready:
             yield Check(
                 name, "ok", f"{program.version} at {shlex.quote(program.command[0])}{notes}"

@@ -2,12 +2,13 @@
 
 import os
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 from profiler.core.errors import MachineError
 from profiler.core.machine import Backend, Check, Machine
 from profiler.core.spec import EngineSpec
+from profiler.engines.base.host import HostFit
 from profiler.engines.base.install import (
     Environment,
     ImageLayout,
@@ -41,6 +42,9 @@ class VllmInstaller(Installer):
         if environment.source:  # uv knows best which hosts a build is for
             return storage
         return prerequisites.install_checks(environment, storage)
+
+    def fit_to_host(self, program: Program, machine: Machine, env: Mapping[str, str]) -> HostFit:
+        return prerequisites.fit_to_host(program, machine, env)
 
     def install(self, context: InstallContext) -> None:
         from profiler.engines.vllm.install.cpu_build import install_cpu_build
@@ -79,9 +83,7 @@ class VllmInstaller(Installer):
                 )
                 yield Check("vLLM", "ok", f"the first run installs {program.version} {how}{notes}")
             yield from needs
-        if environment:  # The user's own vLLM may be any build, on any Python or in a container.
-            yield from prerequisites.driver_checks(environment.version, machine)
-            yield prerequisites.run_time_compiler_check(machine)
+        yield from self.fit_to_host(program, machine, os.environ).checks
 
 
 def _install_official_wheel(context: InstallContext) -> None:
