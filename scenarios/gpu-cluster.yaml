@@ -12,7 +12,8 @@ find: max_model_len
 
 slurm:
   time: 1h
-  options: [--cpus-per-gpu=4]
+  cpus_per_gpu: 4
+  memory_per_gpu: 24GiB
 
 kubernetes:
   cpus_per_gpu: 4

@@ -5,7 +5,9 @@ import re
 import shlex
 import sys
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
+from math import ceil
 from pathlib import Path
 
 from profiler.cluster.nodes import Node, gpu_among
@@ -15,11 +17,21 @@ from profiler.core.errors import InputError, MachineError
 from profiler.core.files import write_atomically
 from profiler.core.redaction import Redactor
 from profiler.core.request import CPU
+from profiler.core.units import MIB
 from profiler.runner.plan import gpus_needed
 from profiler.scenario import Scenario
+from profiler.scenario.cluster_options import Slurm
 
 _ORDER_FILE = "order.json"
 _WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT")
+_RESOURCES = {
+    "cpus_per_gpu": (("--cpus-per-task", "--cpus-per-gpu"), "4", "cores, which is often one"),
+    "memory_per_gpu": (
+        ("--mem", "--mem-per-cpu", "--mem-per-gpu"),
+        "24GiB",
+        "host memory, which may be too little to load and compile a model",
+    ),
+}
 _CHECK_SLURM = "Check that `squeue` works here."
 
 
@@ -77,12 +89,16 @@ class Draft:
     def _command(self, batch: int) -> list[str]:
         job, asked = self.submission.jobs[batch], self.scenario.slurm
         throttle = f"%{asked.max_parallel}" if asked.max_parallel else ""
+        share = max(job.gpus, 1)
         options = {
             "job-name": job.name,
             "array": f"0-{job.tasks - 1}{throttle}",
             "nodes": 1,
             "ntasks": 1,
             "gres": f"{asked.gres}:{job.gpus}" if job.gpus else None,
+            # By the task and not by the GPU, which only some of Slurm's plugins can count.
+            "cpus-per-task": asked.cpus_per_gpu and asked.cpus_per_gpu * share,
+            "mem": asked.memory_per_gpu and f"{ceil(asked.memory_per_gpu * share / MIB)}M",
             "partition": asked.partition,
             "account": asked.account,
             "time": asked.time,
@@ -127,7 +143,21 @@ def draft(scenario: Scenario, results: Path, calibration: Path | None) -> Draft:
         has_gpus=asked.gres.lower() != "none",
         prepare=lambda spec: (OrderedRun(spec=spec, model_path=spec.model_path), None),
     )
-    return Draft(scenario, results, order, new_submission("slurm", order, results, asked))
+    submission = new_submission("slurm", order, results, asked)
+    return Draft(scenario, results, order, submission, tuple(_resource_notes(asked)))
+
+
+def _resource_notes(asked: Slurm) -> Iterator[str]:
+    """There is no default, since some sites forbid asking and others give much more unasked."""
+    given = [option.partition("=")[0] for option in asked.options]
+    for key, (options, example, usual) in _RESOURCES.items():
+        option = next((name for name in given if name in options), None)
+        if option and getattr(asked, key):
+            raise InputError(f"slurm.{key} and {option} ask for the same thing. Remove one.")
+        if not (option or getattr(asked, key)):
+            yield (
+                f"The jobs get the site's default of {usual}. Set slurm.{key}, such as {example}."
+            )
 
 
 def node(scenario: Scenario) -> Node:

@@ -47,6 +47,7 @@ def _sbatch_option(text: str) -> str:
 _Word = Annotated[str, _like(r"\w[\w.,:+@-]*", "gpu-large")]
 _Name = Annotated[str, _like(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", "team-a")]
 _Label = Annotated[str, _like(r"[\w./-]*", "NVIDIA-H100-80GB-HBM3")]
+_Id = Annotated[int, Field(ge=0, lt=2**31)]
 _MANY = BeforeValidator(as_list)
 
 
@@ -56,6 +57,8 @@ class _Backend(StrictData):
     gpus_per_node: Count | None = Field(
         None, description="A start that needs more is refused. By default 8, or the cluster's most."
     )
+    cpus_per_gpu: Count | None = Field(None, description="The cores to request.")
+    memory_per_gpu: Size | None = Field(None, description="The host memory to request.")
     python: str | None = Field(None, description="The Python that runs kvscope there.")
 
 
@@ -93,8 +96,7 @@ class Kubernetes(_Backend):
         False, description="The image has kvscope installed, so none is sent or downloaded."
     )
     gpu_resource: _Label = Field("nvidia.com/gpu", description="The resource to ask for, or none.")
-    cpus_per_gpu: Count | None = Field(None, description="The cores to request.")
-    memory_per_gpu: Size | None = Field(None, description="The host memory to request.")
+    runtime_class: _Name | None = Field(None, description="Such as nvidia, where GPUs need one.")
     shared_memory: Size = Field(8 * GIB, description="The size of /dev/shm.")
     node_selector: dict[_Label, _Label] = Field({}, description="Labels that a node must have.")
     tolerations: Annotated[tuple[Toleration, ...], _MANY] = Field(
@@ -109,7 +111,10 @@ class Kubernetes(_Backend):
         None, description="The Secret that holds HF_TOKEN. By default hf-token, if it exists."
     )
     pull_secret: _Name | None = Field(None, description="For a private registry.")
-    user: int = Field(1000, ge=0, lt=2**31, description="The user and group id to run as.")
+    user: _Id | None = Field(
+        None, description="The user id to run as. By default 1000, or 0 if the image needs root."
+    )
+    group: _Id = Field(0, description="The group id. vLLM's image supports other users only in 0.")
     env: dict[Annotated[str, _like(r"[A-Za-z_]\w*", "PIP_INDEX_URL")], str] = Field(
         {}, description="Variables of the whole Pod, such as PIP_INDEX_URL."
     )

@@ -118,6 +118,7 @@ def test_every_option_reaches_the_pod_and_cancel_keeps_the_claim(gpu_workspace, 
         "secret": "hub",
         "cache_claim": "models",
         "storage_class": "nfs",
+        "group": 2000,
         "max_parallel": 1,
     }
     gpu_workspace.scenario(
@@ -139,6 +140,7 @@ def test_every_option_reaches_the_pod_and_cancel_keeps_the_claim(gpu_workspace, 
     ]
     spec = made[0]["spec"]
     (container,) = spec["containers"]
+    assert spec["securityContext"]["runAsGroup"] == 2000
     assert spec["nodeSelector"] == options["node_selector"]
     assert options["tolerations"][0] in spec["tolerations"]
     assert container["resources"]["limits"] == {"nvidia.com/gpu": "2"}

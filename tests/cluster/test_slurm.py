@@ -49,6 +49,8 @@ def test_a_sweep_runs_as_an_array_for_each_gpu_count_and_only_once(cluster):
             "partition": "other",
             "account": "lab",
             "time": "10m",
+            "cpus_per_gpu": 2,
+            "memory_per_gpu": "1GiB",
             "setup": ["export VLLM_FROM_SETUP=$((6 * 7))"],
             "options": ["--comment=a b; touch pwned"],
         },
@@ -64,6 +66,7 @@ def test_a_sweep_runs_as_an_array_for_each_gpu_count_and_only_once(cluster):
     ):
         shown = daemons.output("scontrol", "show", "job", job["id"], env=cluster.env)
         facts = ("Partition=other", "Account=lab", "TimeLimit=00:10:00", f"gpu:{job['gpus']}")
+        facts += (f"CPUs/Task={2 * job['gpus']}", f"MinMemoryNode={job['gpus']}G")
         assert [fact for fact in (*facts, f"JobName={drafted['name']}") if fact not in shown] == []
     records = json_lines(cluster.kvscope("report", "out", "--json"))
     assert sorted(len(each["machine"]["devices"]) for each in records) == [1, 1, 1, 2, 2, 2]

@@ -42,6 +42,7 @@ from profiler.scenario.cluster_options import Kubernetes
 from profiler.store import ResultsFolder, merge_runs
 
 _CHECK_ACCESS = "Check kubectl's context, and your rights in the namespace."
+_USUAL_USER = 1000
 _READER_WAIT = "--timeout=240s"
 _GPU_COUNT_LABEL = "nvidia.com/gpu.count"
 _INSTANCE_LABEL = "node.kubernetes.io/instance-type"
@@ -86,11 +87,13 @@ def draft(scenario: Scenario, results: Path, calibration: Path | None) -> Draft:
         has_gpus=asked.gpu_resource.lower() != "none",
         prepare=lambda spec: _inside_its_image(spec, asked),
     )
+    needs_root = any(image_layout(batch.runs[0].spec).needs_root for batch in order.batches)
+    asked, user_notes = _with_user(asked, needs_root)
     address = {
         "claim": asked.results_claim or "kvscope-results",
         "folder": f"{slug(results.absolute().name)}-{token_of(str(results.absolute()))}",
         "pod": asked.model_dump_json(
-            by_alias=True, include={"node_selector", "tolerations", "user", "pull_secret"}
+            by_alias=True, include={"node_selector", "tolerations", "user", "group", "pull_secret"}
         ),
         **({"namespace": asked.namespace} if asked.namespace else {}),
     }
@@ -107,7 +110,20 @@ def draft(scenario: Scenario, results: Path, calibration: Path | None) -> Draft:
             "the Secret, all of whose keys become variables."
         )
     submission = submission.model_copy(update={"address": address})
-    return Draft(asked, results, order, submission, tuple(notes))
+    return Draft(asked, results, order, submission, (*user_notes, *notes))
+
+
+def _with_user(asked: Kubernetes, needs_root: bool) -> tuple[Kubernetes, list[str]]:
+    notes = []
+    if needs_root and asked.user is None:
+        notes.append(
+            "The Pods run as root, which the engine's image needs. A namespace at the `restricted` "
+            "security level refuses them; `baseline` admits them."
+        )
+    elif needs_root and asked.user:
+        notes.append(f"The engine's own image needs root, so it will fail as user {asked.user}.")
+    default = 0 if needs_root else _USUAL_USER
+    return asked.model_copy(update={"user": default if asked.user is None else asked.user}), notes
 
 
 def _inside_its_image(spec: RunSpec, asked: Kubernetes) -> tuple[OrderedRun, str]:

@@ -39,7 +39,8 @@ _UNSENT_FOLDERS = frozenset({"__pycache__", "html", "examples"})
 
 def image_layout(spec: RunSpec) -> ImageLayout:
     """An engine without images of its own runs in any image that the user names."""
-    return get_engine(spec.engine.name).installer.image_layout or ImageLayout(command=())
+    installer = get_engine(spec.engine.name).installer
+    return installer.image_layout_of(spec.engine.version) or ImageLayout(command=())
 
 
 def all_manifests(order: Order, submission: Submission, asked: Kubernetes) -> list[Manifest]:
@@ -96,6 +97,7 @@ def job_manifest(order: Order, submission: Submission, asked: Kubernetes, batch:
         "/dev/shm": {"emptyDir": {"medium": "Memory", "sizeLimit": _quantity(asked.shared_memory)}},
     }
     pod = _pod(_task(order, submission, asked, batch), mounts, asked)
+    pod |= _without_empty(runtimeClassName=asked.runtime_class)
     is_bad_input = {"operator": "In", "values": [InputError.exit_code]}
     spec = {
         "completionMode": "Indexed",
@@ -120,6 +122,11 @@ def _task(order: Order, submission: Submission, asked: Kubernetes, batch: int) -
     gpus = order.batches[batch].gpus
     layout = image_layout(order.batches[batch].runs[0].spec)
     python = asked.python or layout.python
+    if python is None:
+        raise InputError(
+            f"The Python in {order.batches[batch].image} is too old for kvscope, which needs 3.11. "
+            "Use a later release, or an image with another Python, named in kubernetes.python."
+        )
     start = ["-m", "profiler"] if asked.has_kvscope else [f"{_CODE}/bootstrap.py"]
     out = f"{RESULTS}/{submission.address['folder']}"
     env = {
@@ -173,7 +180,9 @@ def _pod(container: Manifest, mounts: dict[str, Any], asked: Kubernetes) -> Mani
         enableServiceLinks=False,  # a Service named vllm would set VLLM_PORT to an address
         securityContext={
             "runAsNonRoot": asked.user != 0,
-            **dict.fromkeys(("runAsUser", "runAsGroup", "fsGroup"), asked.user),
+            "runAsUser": asked.user,
+            "runAsGroup": asked.group,
+            "fsGroup": asked.user,
             "seccompProfile": {"type": "RuntimeDefault"},
         },
         nodeSelector=dict(asked.node_selector),
