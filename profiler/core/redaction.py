@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 REDACTED = "<redacted>"
 
@@ -31,8 +32,12 @@ _QUOTED_FIELD = re.compile(
 """A field in JSON, or in what Python prints of a mapping or an object."""
 
 
+def is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name))
+
+
 def _is_secret(name: str, value: str) -> bool:
-    return bool(_SECRET_NAME.search(name)) and value.lower() not in _SWITCH_VALUES
+    return is_secret_name(name) and value.lower() not in _SWITCH_VALUES
 
 
 def _secret_arguments(args: Sequence[str]) -> Iterator[tuple[int, str]]:
@@ -85,6 +90,19 @@ class Redactor:
             name: REDACTED if _is_secret(name, value) else self.text(value)
             for name, value in env.items()
         }
+
+    def values(self, named: Mapping[str, Any]) -> dict[str, Any]:
+        """For JSON values, at any depth."""
+        return {name: self._value(name, value) for name, value in named.items()}
+
+    def _value(self, name: str, value: object) -> object:
+        if isinstance(value, Mapping):
+            return self.values(value)
+        if isinstance(value, list):
+            return [self._value(name, each) for each in value]
+        if isinstance(value, str):
+            return REDACTED if _is_secret(name, value) else self.text(value)
+        return value
 
     def args(self, args: Sequence[str]) -> tuple[str, ...]:
         shown = list(args)

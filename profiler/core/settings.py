@@ -1,13 +1,19 @@
-"""The engine settings that shape memory, under vLLM's argument names."""
+"""An engine's settings, under vLLM's argument names.
+
+Those that shape memory are typed fields. Any other argument is kept as its JSON value, unchecked,
+so that a record opens whatever it was measured with. `Engine.arguments` checks what people type.
+"""
 
 import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from math import prod
 from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
+    ConfigDict,
     Field,
     ValidationError,
     model_serializer,
@@ -15,13 +21,13 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
-from profiler.core.errors import did_you_mean
+from profiler.core.redaction import Redactor
 from profiler.core.units import parse_count
 from profiler.core.value_types import (
     Count,
+    Data,
     LowercaseText,
     Size,
-    StrictData,
     Switch,
     Text,
     Utilization,
@@ -93,14 +99,19 @@ def _capture_sizes(sizes: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(sorted(set(sizes)))
 
 
-def _json_object(value: object) -> dict[str, Any]:
+def json_value(value: object) -> Any:
+    """A copy of the value, as JSON holds it."""
     try:
-        copy = json.loads(json.dumps(value, allow_nan=False))
+        return json.loads(json.dumps(value, allow_nan=False))
     except (TypeError, ValueError, RecursionError):
-        copy = None
-    if not isinstance(copy, dict):
-        raise ValueError("expected a mapping of JSON values")
-    return copy
+        raise ValueError("expected JSON values only") from None
+
+
+def _json_object(value: object) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(copy := json_value(value), dict):
+            return copy
+    raise ValueError("expected a mapping of JSON values")
 
 
 _CONTEXT_LENGTH_SCHEMA = typed_or_text("integer", "^(auto|[0-9][0-9,_.]*[kKmM]?)$")
@@ -116,8 +127,10 @@ _CaptureSizes = Annotated[
 _JsonObject = Annotated[dict[str, Any], BeforeValidator(_json_object)]
 
 
-class Settings(StrictData):
+class Settings(Data):
     """None means the engine's own default, and is left out of the JSON."""
+
+    model_config = ConfigDict(extra="allow")
 
     max_model_len: _ContextLength | None = Field(None, description="Longest request, in tokens.")
     max_num_seqs: Count | None = Field(None, description="Batch size: most requests in one step.")
@@ -175,16 +188,23 @@ class Settings(StrictData):
     def _accept_other_spellings(cls, given: object) -> object:
         if not isinstance(given, Mapping):
             raise ValueError("settings must be a mapping of names to values.")
-        return dict(zip(_field_names(given), given.values(), strict=True))
+        named: dict[str, object] = {}
+        for name, value in zip(_names(given), given.values(), strict=True):
+            if name in named:
+                raise ValueError(f"{name} is given twice, under two spellings.")
+            named[name] = value
+        return {
+            name: each for name, each in named.items() if each is not None or name in SETTING_NAMES
+        }
 
     @classmethod
     def parse(cls, given: Any) -> Self:
-        """Read names and values as people type them. Raises ValueError, naming each fault."""
+        """Read the fields as people type them. Raises ValueError, naming each fault."""
         try:
             return cls.model_validate(given)
         except ValidationError as error:
-            names = _field_names(given) if isinstance(given, Mapping) else ()
-            raise ValueError(describe_errors(error, names, _describe_unknown)) from None
+            names = _names(given) if isinstance(given, Mapping) else ()
+            raise ValueError(describe_errors(error, names, str)) from None
 
     @model_serializer
     def given(self) -> dict[str, Any]:
@@ -193,7 +213,16 @@ class Settings(StrictData):
             name: list(value) if isinstance(value, tuple) else value
             for name, value in vars(self).items()
             if value is not None
-        }
+        } | self.others
+
+    @property
+    def others(self) -> dict[str, Any]:
+        """The arguments that are set and are not fields."""
+        return dict(self.model_extra or {})
+
+    def redacted(self) -> Self:
+        """A copy that may be stored or shown: an argument may be a key or a token."""
+        return self.model_copy(update=Redactor({}).values(self.others)) if self.others else self
 
     def replace(self, **changes: object) -> Self:
         """A validated copy with `changes` applied; None unsets."""
@@ -228,28 +257,13 @@ SWITCHES = frozenset(
 """The settings whose flags take no value."""
 
 
-def _field_names(keys: Iterable[object]) -> list[str]:
-    """An unknown key stays as typed, and a repeated one becomes unknown, so both are reported."""
-    names: list[str] = []
-    for key in map(str, keys):
-        name = key if key in SETTING_NAMES else canonical_name(key)
-        name = name if name in SETTING_NAMES else key
-        while name in names:
-            name = f"-{name}"
-        names.append(name)
-    return names
-
-
-def _describe_unknown(key: str) -> str:
-    name = canonical_name(key)
-    if name in SETTING_NAMES:
-        return f"{name} is given twice, under two spellings."
-    return f"Unknown setting '{key}'. {did_you_mean(name, SETTING_NAMES)}"
+def _names(keys: Iterable[object]) -> list[str]:
+    return [key if key in SETTING_NAMES else canonical_name(key) for key in map(str, keys)]
 
 
 def _parse_nested(given: object) -> Settings:
     try:
-        return Settings.parse(given)
+        return given if isinstance(given, Settings) else Settings.parse(given)
     except ValueError as error:
         raise PydanticCustomError("described", "{message}", {"message": str(error)}) from None
 

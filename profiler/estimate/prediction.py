@@ -1,6 +1,5 @@
 """Reads a request, and hands it to its engine's memory model."""
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,7 +14,7 @@ from profiler.core.figures import Outcome
 from profiler.core.machine import Machine
 from profiler.core.prediction import Prediction
 from profiler.core.request import CPU, Request, parse_request
-from profiler.core.settings import SETTING_NAMES, Settings, canonical_name
+from profiler.core.settings import Settings
 from profiler.core.spec import RunSpec
 from profiler.core.value_types import DEFAULT_ENGINE
 from profiler.engines.base.model import Estimate
@@ -93,21 +92,22 @@ def _modified_ns(model: str) -> int | None:
 
 
 def read_request(data: object) -> Request:
-    """An argument of the default engine that is not one of our settings is taken as its flag."""
+    """Its settings may be any arguments of the default engine. Raises InputError."""
     if not isinstance(data, dict) or not isinstance(data.get("settings"), dict):
         return parse_request(data, ENGINES)
-    settings, flags = {}, []
-    for key, value in data["settings"].items():
-        name = canonical_name(str(key))
-        if name in SETTING_NAMES or not get_engine(DEFAULT_ENGINE).has_argument(name):
-            settings[key] = value
-        elif value is not None and value is not False:
-            flags.append(f"--{name.replace('_', '-')}")
-            flags += (
-                [] if value is True else [value if isinstance(value, str) else json.dumps(value)]
-            )
-    request = parse_request(data | {"settings": settings}, ENGINES)
-    return request.replace(extra_args=(*request.extra_args, *flags))
+    faults = []
+    try:
+        request = parse_request(data | {"settings": None}, ENGINES)
+        version = request.engine_version
+    except InputError as error:
+        faults, version = [str(error)], None
+    try:
+        settings = get_engine(DEFAULT_ENGINE).arguments.read_settings(data["settings"], version)
+    except ValueError as error:
+        faults.append(str(error))
+    if faults:
+        raise InputError(" ".join(faults))
+    return request.replace(settings=settings)
 
 
 def request_of_run(
@@ -157,7 +157,8 @@ def certain_failure(
     prediction, _ = predict_run(request, config, calibration)
     if prediction is None or prediction.outcome not in _CERTAIN:
         return None
-    if request.extra_args or not architecture_of(request, config).is_exact:
+    has_flags = request.extra_args or request.settings.others
+    if has_flags or not architecture_of(request, config).is_exact:
         return None  # a flag can make room that the model knows nothing of
     best_case, _ = predict_run(_with_more_room(request, prediction), config, calibration)
     if best_case is None or best_case.outcome not in _CERTAIN:

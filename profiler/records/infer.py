@@ -16,9 +16,9 @@ from profiler.core.readings import Deployment, Readings
 from profiler.core.request import CPU, Request
 from profiler.core.settings import Settings
 from profiler.core.units import GIB
-from profiler.core.value_types import Release, choose, parse_as
+from profiler.core.value_types import DEFAULT_ENGINE, Release, choose, parse_as
 from profiler.engines.base.log_parser import RuleBasedReader
-from profiler.engines.registry import all_engines
+from profiler.engines.registry import all_engines, get_engine
 from profiler.estimate import load_calibration
 from profiler.hardware import catalogue, find_gpu
 from profiler.records.reconcile import combine
@@ -59,7 +59,11 @@ class Overrides:
             raise InputError(f"--engine: {error}") from error
         try:
             version = engine_version and parse_as(Release, engine_version)
-            given = Settings.parse(settings or {})
+            given = (
+                get_engine(DEFAULT_ENGINE)
+                .arguments.read_settings(settings or {}, version)
+                .redacted()
+            )
         except ValueError as error:
             raise InputError(sentence(str(error))) from error
         if gpu and gpu.lower() != CPU:

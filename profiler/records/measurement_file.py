@@ -47,7 +47,9 @@ def _measurement(row: object, where: str, folder: Path) -> Measurement:
     return Measurement(
         id=str(row.get("id", where)),
         model=request.model,
-        request=request.replace(model=_locate(request.model, folder)),
+        request=request.replace(
+            model=_locate(request.model, folder), settings=request.settings.redacted()
+        ),
         outcome=Outcome(row.get("outcome", "ok")),
         figures=_in_bytes(row["observed"]),
         assumed=tuple(map(str, as_list(row.get("assumed") or []))),

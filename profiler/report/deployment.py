@@ -29,7 +29,10 @@ def emit(target: str, plan_request: PlanRequest, option: Candidate) -> str:
 def _refuse_secrets(request: Request) -> None:
     words = (*(f"{name}={value}" for name, value in request.env.items()), *request.extra_args)
     shown = Redactor(request.env, words, hides_home=False).args(words)
-    if hidden := [safe for word, safe in zip(words, shown, strict=True) if safe != word]:
+    hidden = [safe for word, safe in zip(words, shown, strict=True) if safe != word]
+    others = request.settings.others
+    safe_others = Redactor({}, hides_home=False).values(others)
+    if hidden := [*hidden, *(name for name in others if safe_others[name] != others[name])]:
         raise InputError(
             f"--emit would write a secret out ({hidden[0]}). Leave it out, and set it in the "
             "environment that you deploy from."

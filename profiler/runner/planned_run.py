@@ -65,6 +65,7 @@ class PlannedRun:
         return spec.model_copy(
             update={
                 "engine": spec.engine.model_copy(update={"command": command, "install": install}),
+                "settings": spec.settings.redacted(),
                 "env": redactor.env(spec.env),
                 "extra_args": redactor.args(spec.extra_args),
             }

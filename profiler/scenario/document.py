@@ -1,24 +1,31 @@
 """Hands a scenario's tree to pydantic, and reports each fault and note with its line."""
 
 import re
-from collections.abc import Collection
-from difflib import get_close_matches
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from profiler.core.errors import InputError, did_you_mean, sentence
-from profiler.core.settings import ALIASES, SETTING_NAMES, canonical_name
+from profiler.core.errors import InputError, sentence
+from profiler.core.redaction import is_secret_name
+from profiler.core.settings import canonical_name
 from profiler.core.units import parse_count
-from profiler.core.value_types import cause_of
+from profiler.core.value_types import DEFAULT_ENGINE, Release, as_list, cause_of, choose, parse_as
+from profiler.engines.base.arguments import WrongArgumentError
+from profiler.engines.registry import ENGINES, get_engine
+from profiler.scenario.keys import advice_on_unknown, why_not_a_key
 from profiler.scenario.model import (
+    AXES,
+    ENV_PREFIX,
     IGNORED_KEYS,
     OF_KEY,
     OF_VALUE,
     SECTION_KEYS,
     TOP_LEVEL,
+    Context,
     ScenarioFile,
 )
 from profiler.scenario.yaml_file import Entries, Entry, Items, Node, Scalar, is_null, place, shorten
@@ -29,7 +36,12 @@ Location: TypeAlias = tuple[str | int, ...]
 """Keys and indices, as in the `loc` of pydantic's errors."""
 
 _SIZES = "cudagraph_capture_sizes"
+_LENGTHS = {"prompt_tokens", "output_tokens"}
+_SEVERAL = {_SIZES, "extra_args", *_LENGTHS}
+"""Axes whose one value may be a list."""
 _POINT_LISTS = ("include", "exclude")
+_LISTS = (*_POINT_LISTS, "workloads")
+"""Sections that are lists of mappings."""
 _POINTS = ("settings", "sweep", *_POINT_LISTS)
 _NESTED = ("find", "slurm", "kubernetes")
 """Sections whose values may be lists and mappings."""
@@ -39,22 +51,13 @@ _READ_AS_TEXT = {
     "model",
     "command",
     "image",
+    "install",
     "env",
     "extra_args",
     "thresholds",
 }
 """Here a number from a dict is taken as text too."""
 _NO_COUNTS = {*_READ_AS_TEXT, "timeouts", "revision", "quantization", "load_format"}
-_HOMES = {
-    **{
-        key: f"under `{name}`"
-        for name in ("timeouts", "workload", "engine")
-        for key in SECTION_KEYS[name]
-    },
-    **dict.fromkeys(SETTING_NAMES, "under `settings` or `sweep`"),
-    **dict.fromkeys(TOP_LEVEL, "at the top level"),
-    "engine_version": "under `sweep`, or under `engine` as `version`",
-}
 
 
 class Document:
@@ -67,12 +70,15 @@ class Document:
         self._faults: dict[str, int] = {}
         self._notes: dict[str, str] = {}
         self._reported: set[Location] = set()
+        self._table = get_engine(DEFAULT_ENGINE).arguments
         self.data = self._plain(tree, ())
 
     def validate(self, folder: Path) -> ScenarioFile:
         """Raises InputError with all the faults so far. Relative paths start from `folder`."""
+        context = Context(folder, self._engine_name(), any(self._values_of_axis("image")))
+        self._read_other_keys(context.engine)
         try:
-            file = ScenarioFile.model_validate(self.data, context=folder)
+            file = ScenarioFile.model_validate(self.data, context=context)
         except ValidationError as error:
             for fault in sorted(error.errors(), key=lambda each: each["type"] != "extra_forbidden"):
                 self._report(fault)
@@ -104,10 +110,87 @@ class Document:
             notes[MAX_NOTES:] = [f"{self._source}: {len(notes) - MAX_NOTES:,} more not shown."]
         return notes
 
+    def _section(self, key: str) -> Any:
+        return self.data.get(key) if isinstance(self.data, dict) else None
+
+    def _engine_name(self) -> str:
+        """A wrong name is reported with the other faults."""
+        engine = self._section("engine")
+        with suppress(ValueError):
+            return choose(engine.get("name") if isinstance(engine, dict) else engine, ENGINES)
+        return DEFAULT_ENGINE
+
+    def _points(self) -> Iterator[tuple[Location, dict[str, Any]]]:
+        """Each mapping whose keys are settings or axes."""
+        found: list[tuple[Location, Any]] = [((key,), self._section(key)) for key in _POINTS[:2]]
+        for key in _POINT_LISTS:
+            found += [((key, n), each) for n, each in enumerate(self._section(key) or ())]
+        return ((at, each) for at, each in found if isinstance(each, dict))
+
+    def _values_of_axis(self, name: str) -> list[Any]:
+        return [each for _, point in self._points() for each in as_list(point.get(name)) if each]
+
+    def _may_run_another_build(self) -> bool:
+        """The table has the choices of one release only."""
+        engine = self._section("engine")
+        shared = engine if isinstance(engine, dict) else {}
+        if any(shared.get(name) or self._values_of_axis(name) for name in ("install", "image")):
+            return True
+        versions = filter(None, (shared.get("version"), *self._values_of_axis("engine_version")))
+        with suppress(ValueError):
+            return any(parse_as(Release, each) != self._table.release for each in versions)
+        return True
+
+    def _read_other_keys(self, engine: str) -> None:
+        """Check the variables and arguments of each point, which `ScenarioFile` lets pass."""
+        checks_choices = not self._may_run_another_build()
+        for section, point in self._points():
+            for name in [name for name in point if name not in _valid_keys(section)]:
+                at = (*section, name)
+                if not self._is_other_key(section, name):
+                    self._report_unknown(at)
+                    del point[name]
+                elif reason := why_not_a_key(name, engine):
+                    self._refuse(at, self._entries[at].line, reason)
+                elif section == ("sweep",):
+                    point[name] = [
+                        self._other_value(name, each, (*at, n), checks_choices)
+                        for n, each in enumerate(as_list(point[name]))
+                    ]
+                else:
+                    point[name] = self._other_value(name, point[name], at, checks_choices)
+
+    def _is_other_key(self, section: Location, name: str) -> bool:
+        if not _is_in_point(section):
+            return False
+        if name.startswith(ENV_PREFIX):
+            return section != ("settings",)
+        return self._table.type_of(name) is not None
+
+    def _other_value(self, name: str, value: object, at: Location, checks_choices: bool) -> Any:
+        at = self._nearest(at)
+        try:
+            if not name.startswith(ENV_PREFIX):
+                return self._table.read(name, value, checks_choices)
+            if isinstance(value, list | dict):
+                raise WrongArgumentError("expected one value, as text.")
+        except WrongArgumentError as error:
+            inner = self._nearest((*at, *error.path))
+            line = self._entries[inner].line if inner != at else self.line(*at)
+            if at not in self._reported:
+                self.fault(line, f"{at[0]}.{error.below(_shown_key(name))}: {error}")
+        return value
+
+    def _report_unknown(self, at: Location) -> None:
+        entry, valid = self._entries[at], _valid_keys(at[:-1])
+        key = _shown_key(entry.key)
+        advice = advice_on_unknown(key, valid, self._table)
+        self.fault(entry.line, f"unknown key {key!r} in {_label(at[:-1])}. {advice}")
+
     def _plain(self, node: Node, at: Location) -> Any:
         """The node as dicts, lists and the text that was typed, with keys in their proper form."""
         self._nodes[at] = node
-        if len(at) == 1 and at[0] in _POINT_LISTS and not isinstance(node, Items):
+        if len(at) == 1 and at[0] in _LISTS and not isinstance(node, Items):
             return [self._plain(node, (*at, 0))]
         if _takes_list(at):
             self._check_list_notation(node, at)
@@ -117,14 +200,14 @@ class Document:
 
     def _mapping(self, node: Entries, at: Location) -> dict[str, Any]:
         valid = _valid_keys(at)
-        takes_any_key = at in (("env",), ("thresholds",)) or _is_in_overrides(at)
+        takes_any_key = at in (("env",), ("thresholds",)) or _is_in_json(at)
         if not (valid or takes_any_key or at[0] in _NESTED):
             return {}  # pydantic refuses it, and no message may show what it holds
         found: dict[str, Entry] = {}
         for entry in node.entries:
             if not at and re.match(IGNORED_KEYS, entry.key):
                 continue
-            name = canonical_name(entry.key) if valid else entry.key
+            name = self._name_of(entry.key, at) if valid else entry.key
             first = found.get(name)
             if first is None or (first.inherited and not entry.inherited):
                 found[name] = entry
@@ -139,30 +222,47 @@ class Document:
         data: dict[str, Any] = {}
         for name, entry in found.items():
             self._entries[*at, name] = entry
-            if valid and name not in valid:
+            if valid and name not in valid and not self._is_other_key(at, name):
                 data[name] = None
             elif not (valid and is_null(entry.value)) or _is_in_point(at):
                 data[name] = self._plain(entry.value, (*at, name))
         return data
 
+    def _name_of(self, key: str, section: Location) -> str:
+        if not _is_in_point(section):
+            return canonical_name(key)
+        if key.lower().startswith(ENV_PREFIX):
+            return ENV_PREFIX + key[len(ENV_PREFIX) :]
+        return self._table.name_of(key)
+
     def _scalar(self, node: Scalar, at: Location) -> object:
         names = _names(at)
-        if _is_in_overrides(at) and not _is_axis_value(at):
-            return node.typed
+        is_variable = _is_in_point(at) and names[-1].startswith(ENV_PREFIX)
+        if _is_in_json(at) and not (names[1] == "hf_overrides" and _is_axis_value(at)):
+            name = ".".join(key for key in at[1:] if isinstance(key, str))
+            wanted = self._table.type_of(self._table.name_of(name))
+            is_text = wanted and wanted.kind == "text" and wanted.form != "optional"
+            if "\0" in node.text:
+                self._refuse(at, node.line, "holds a NUL character.")
+            return node.text if is_text and not is_null(node) else node.typed
         if is_null(node) and not node.text and len(names) > 1 and at[0] in _NESTED:
             self.fault(node.line, f"{_label(at)}: expected text, got nothing.")
         elif is_null(node) and (not node.text or _is_axis_value(at) or _valid_keys(at)):
             return None
         if "\0" in node.text:
             self._refuse(at, node.line, "holds a NUL character.")
-        if re.fullmatch(r"\d{1,30} ?[km]", node.text) and _NO_COUNTS.isdisjoint(names):
+        if (
+            re.fullmatch(r"\d{1,30} ?[km]", node.text)
+            and not is_variable
+            and _NO_COUNTS.isdisjoint(names)
+        ):
             capital = node.text.upper()
             self.note(
                 node.line,
                 f"{node.text} is {parse_count(node.text):,}, as in `vllm serve`. "
                 f"For {parse_count(capital):,}, write {capital}.",
             )
-        return node.written if _READ_AS_TEXT.isdisjoint(names) else node.text
+        return node.text if is_variable or _READ_AS_TEXT.intersection(names) else node.written
 
     def _check_list_notation(self, node: Node, at: Location) -> None:
         """Valid YAML that does not mean what its writer thinks."""
@@ -170,10 +270,13 @@ class Document:
         text = node.text if isinstance(node, Scalar) else ""
         items = node.items if isinstance(node, Items) else ()
         values = [item for item in items if isinstance(item, Scalar) and not is_null(item)]
+        wanted = self._table.types.get(str(at[-1]))
         if is_axis and is_null(node) and not text:
             self._refuse(at, self._entries[at].line, "has no values. List some or remove it.")
         elif isinstance(node, Items) and not items:
             self._refuse(at, node.line, "the list is empty. Give it a value or remove it.")
+        elif is_axis and _may_be_secret(str(at[1])):
+            return
         elif re.fullmatch(r"[\w.%]+(, [\w.%]+)+", text):
             self._refuse(at, node.line, f"a list needs brackets: [{shorten(text)}].")
         elif re.fullmatch(r"[1-9]\d{0,2}(,[1-9]\d\d)+", text):
@@ -186,6 +289,11 @@ class Document:
                 f"{label}: each number is a point that captures that one size. For one point "
                 "with all of them, write [[1, 2, 4]]; for an upper bound, sweep "
                 "max_cudagraph_capture_size.",
+            )
+        elif is_axis and len(values) > 1 and wanted and wanted.is_list:
+            self.note(
+                self._entries[at].line,
+                f"{label}: each item is a point. For one point with all of them, write [[a, b]].",
             )
         for item in (each for each in values if re.fullmatch(r"0\d\d", each.text)):
             self.fault(
@@ -226,11 +334,8 @@ class Document:
         node, kind = self._nodes[at], _kind_of(self._nodes[at])
         if {at, at[:2]} & self._reported or fault["type"] == "too_short":
             return
-        if fault["type"] == "extra_forbidden" and (valid := _valid_keys(location[:-1])):
-            entry = self._entries[location]
-            key = shorten(entry.key.partition("=")[0])  # `NAME=secret` in braces is one key to YAML
-            advice = _advice_on_unknown(key, valid)
-            self.fault(entry.line, f"unknown key {key!r} in {_label(location[:-1])}. {advice}")
+        if fault["type"] == "extra_forbidden" and _valid_keys(location[:-1]):
+            self._report_unknown(location)
         elif fault["type"] == OF_KEY:
             self._reported.add(at)
             self.fault(self._entries[at].line, f"{at[0]}: {cause}")
@@ -241,7 +346,9 @@ class Document:
         elif fault["type"] in ("model_type", "dict_type"):
             form = "a mapping (`key: value`, with a space after the colon)"
             self.fault(node.line, f"{_label(at)} must be {form}, not {kind}.")
-        elif isinstance(node, Items) and _is_axis_value(at) and _SIZES not in at:
+        elif at[:1] in (("workload",), ("workloads",)) and isinstance(node, Entries):
+            self._refuse(at, node.line, cause if _valid_keys(at) else _why_no_mapping(at))
+        elif isinstance(node, Items) and _is_axis_value(at) and _SEVERAL.isdisjoint(at):
             self._refuse(
                 at, node.line, "expected one value, got a list. `sweep` takes a flat list."
             )
@@ -258,16 +365,20 @@ def _names(at: Location) -> list[str]:
     return [name for name in at if isinstance(name, str)][:2]
 
 
+def _shown_key(key: str) -> str:
+    return shorten(key.partition("=")[0])  # `NAME=secret` in braces is one key to YAML
+
+
 def _label(at: Location) -> str:
     names = ["engine"] if at == ("engine", "name") else _names(at)
-    return ".".join(map(shorten, names)) or "the scenario"
+    return ".".join(map(_shown_key, names)) or "the scenario"
 
 
 def _valid_keys(at: Location) -> Collection[str]:
     """Empty where no section belongs."""
     if not at:
         return TOP_LEVEL
-    is_section = len(at) == (2 if at[0] in _POINT_LISTS else 1)
+    is_section = len(at) == (2 if at[0] in _LISTS else 1)
     return SECTION_KEYS.get(str(at[0]), ()) if is_section else ()
 
 
@@ -275,8 +386,12 @@ def _is_in_point(at: Location) -> bool:
     return bool(at) and at[0] in _POINTS
 
 
-def _is_in_overrides(at: Location) -> bool:
-    return _is_in_point(at) and "hf_overrides" in _names(at)
+def _is_in_json(at: Location) -> bool:
+    """Within a setting that may hold any JSON, as far as the file's reader can tell."""
+    names = _names(at)
+    if not _is_in_point(at) or len(names) < 2 or names[1].startswith(ENV_PREFIX):
+        return False
+    return names[1] == "hf_overrides" or names[1] not in AXES
 
 
 def _is_axis_value(at: Location) -> bool:
@@ -290,7 +405,19 @@ def _is_axis_value(at: Location) -> bool:
 
 def _takes_list(at: Location) -> bool:
     is_axis = len(at) == 2 and at[0] == "sweep" and isinstance(at[1], str)
-    return is_axis or at == ("workload", "prompt_tokens") or (_is_axis_value(at) and _SIZES in at)
+    is_lengths = len(at) > 1 and at[0] in ("workload", "workloads") and at[-1] in _LENGTHS
+    is_sizes = _is_axis_value(at) and not {_SIZES, *_LENGTHS}.isdisjoint(at)
+    return is_axis or is_lengths or is_sizes
+
+
+def _may_be_secret(name: str) -> bool:
+    return name.startswith(ENV_PREFIX) or name == "extra_args" or is_secret_name(name)
+
+
+def _why_no_mapping(at: Location) -> str:
+    if "command" in at:
+        return 'a placeholder needs quotes, as in "{url}".'
+    return "expected a number, got a mapping."
 
 
 def _kind_of(node: Node) -> str:
@@ -298,22 +425,3 @@ def _kind_of(node: Node) -> str:
     if isinstance(node, Scalar):
         return "nothing" if is_null(node) else "a single value"
     return "a list" if isinstance(node, Items) else "a mapping"
-
-
-def _advice_on_unknown(key: str, valid: Collection[str]) -> str:
-    name = canonical_name(key)
-    takes_settings = SETTING_NAMES[0] in valid
-    if takes_settings and name == "version":
-        return "The engine's version is `engine_version` in a sweep, or `version` under `engine`."
-    if takes_settings and name == "settings":
-        return "Write the settings directly here, without that key."
-    if name in _HOMES:
-        return f"It belongs {_HOMES[name]}."
-    spellings = [*valid, *(alias for alias, setting in ALIASES.items() if setting in valid)]
-    nearest = get_close_matches(name, [*spellings, *_HOMES], n=1, cutoff=0.75)
-    if nearest and nearest[0] not in spellings:
-        return f"Did you mean '{nearest[0]}'? It belongs {_HOMES[nearest[0]]}."
-    if key.isupper() and not nearest:
-        return "Environment variables belong under `env`, at the top level."
-    advice = did_you_mean(name, spellings)
-    return f"{advice} Other vLLM flags go in `extra_args`." if takes_settings else advice

@@ -1,20 +1,43 @@
 """Loads a scenario, and expands its axes and listed points into runs."""
 
-import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import product
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
-from profiler.core.settings import AUTO_FIT, GRAPH_SETTINGS, Settings
+from pydantic import ValidationError
+
+from profiler.core.errors import sentence
+from profiler.core.settings import AUTO_FIT, GRAPH_SETTINGS
 from profiler.core.spec import EngineSpec, RunSpec, Search
+from profiler.core.value_types import cause_of
+from profiler.core.workload import AnyWorkload, CommandWorkload, Workload
+from profiler.engines.base import Engine
+from profiler.engines.base.arguments import ArgumentTable
+from profiler.engines.registry import get_engine
 from profiler.scenario.cluster_options import Kubernetes, Slurm
 from profiler.scenario.document import Document
-from profiler.scenario.model import RUN_AXES, Model, ScenarioFile
-from profiler.scenario.yaml_file import Allowance, read_tree, shorten, tree_from_python
+from profiler.scenario.model import ENV_PREFIX, LOAD_AXES, ScenarioFile
+from profiler.scenario.points import (
+    WORKLOAD,
+    Choice,
+    Point,
+    choice_of,
+    describe,
+    is_setting,
+    keys_without_an_object,
+    on_top_of,
+    run_of,
+    start_of,
+    value_in,
+    with_whole_objects,
+    workload_of,
+)
+from profiler.scenario.yaml_file import Allowance, read_tree, tree_from_python
 
 MAX_RUNS = 10_000
 _UNNAMED = "scenario"
@@ -37,33 +60,14 @@ class Scenario:
 
 
 @dataclass(frozen=True)
-class _Choice:
-    """One value of an axis. None is the default."""
-
-    value: Any
-    line: int | None = None
-
-    @property
-    def identity(self) -> Hashable:
-        """Equal for two spellings of one value."""
-        if isinstance(self.value, Model):
-            return self.value.path or self.value.written
-        return (
-            json.dumps(self.value, sort_keys=True) if isinstance(self.value, dict) else self.value
-        )
-
-
-_Point: TypeAlias = dict[str, _Choice]
-
-
-@dataclass(frozen=True)
 class _Sweep:
     common: RunSpec
-    """What no axis can change: the command, env, extra arguments, workload and timeouts."""
-    base: _Point
-    axes: dict[str, list[_Choice]]
-    include: list[tuple[int | None, _Point]]
-    exclude: list[tuple[int | None, _Point]]
+    """What no axis can change: the engine, its command and the timeouts."""
+    base: Point
+    axes: dict[str, list[Choice]]
+    include: list[tuple[int | None, Point]]
+    exclude: list[tuple[int | None, Point]]
+    workloads: list[Choice]
     repeats: int
 
     @property
@@ -75,7 +79,12 @@ class _Sweep:
     def most_runs(self) -> int:
         """The count before exclusions, which would take the whole product to apply."""
         swept = math.prod(map(len, self.axes.values())) if self.has_product else 0
-        return (swept + len(self.include)) * self.repeats
+        return (swept + len(self.include)) * max(len(self.workloads), 1) * self.repeats
+
+    def under_each_workload(self, points: list[Point]) -> list[Point]:
+        if not self.workloads:
+            return points
+        return [point | {WORKLOAD: each} for each in self.workloads for point in points]
 
 
 def examples() -> dict[str, str]:
@@ -122,30 +131,34 @@ def _read(name: str, document: Document, folder: Path) -> Scenario:
 
 
 def _sweep_of(file: ScenarioFile, document: Document) -> _Sweep:
-    def point(values: Mapping[str, Any], *at: str | int) -> _Point:
-        return {name: _Choice(value, document.line(*at, name)) for name, value in values.items()}
+    def point(values: Mapping[str, Any], *at: str | int) -> Point:
+        return {name: Choice(value, document.line(*at, name)) for name, value in values.items()}
 
-    def points(key: str) -> list[tuple[int | None, _Point]]:
+    def points(key: str) -> list[tuple[int | None, Point]]:
         listed = ((n, values) for n, values in enumerate(getattr(file, key)) if values is not None)
         return [(document.line(key, n), point(values, key, n)) for n, values in listed]
 
+    if file.workload and file.workloads:
+        document.fault(document.line("workload"), "workload: move it into the list `workloads`.")
     run_axes = {
         "engine_version": file.engine.version,
+        "install": file.engine.install,
+        "image": file.engine.image,
+        "extra_args": file.extra_args or None,
         "compile_cache": file.compile_cache,
         "model": file.model,
+        **{ENV_PREFIX + name: value for name, value in file.env.items()},
     }
+    shared = point(run_axes) | point(file.settings, "settings")
     return _Sweep(
-        common=RunSpec(
-            model="",
-            engine=EngineSpec(**dict(file.engine)),
-            env=file.env,
-            extra_args=file.extra_args,
-            workload=file.workload,
-            timeouts=file.timeouts,
-        ),
-        base=point(run_axes) | point(file.settings, "settings"),
+        common=RunSpec(model="", engine=EngineSpec(**dict(file.engine)), timeouts=file.timeouts),
+        base={name: replace(choice, is_shared=True) for name, choice in shared.items()},
+        workloads=[
+            Choice(each, document.line("workloads", n), is_shared=True)
+            for n, each in enumerate([file.workload] if file.workload else file.workloads)
+        ],
         axes={
-            name: [_Choice(each, document.line("sweep", name, n)) for n, each in enumerate(values)]
+            name: [Choice(each, document.line("sweep", name, n)) for n, each in enumerate(values)]
             for name, values in file.sweep.items()
         },
         include=points("include"),
@@ -157,6 +170,7 @@ def _sweep_of(file: ScenarioFile, document: Document) -> _Sweep:
 def _check_size(sweep: _Sweep, document: Document) -> None:
     if sweep.most_runs > MAX_RUNS:
         factors = [f"{len(choices):,} {name}" for name, choices in sweep.axes.items()]
+        factors += [f"{len(sweep.workloads):,} workloads"] if len(sweep.workloads) > 1 else []
         factors += [f"{sweep.repeats:,} repeats"] if sweep.repeats > 1 else []
         document.fault(
             document.line("sweep" if "sweep" in document.data else "repeats"),
@@ -174,22 +188,24 @@ def _check_search(search: Search, runs: tuple[RunSpec, ...], document: Document)
             f"find: {search.largest} is searched for, and cannot be set too. For a ceiling, "
             f"write find: {{largest: {search.largest}, up_to: N}}.",
         )
-    needed = runs[0].workload.longest_request if runs[0].workload else 0
+    needed = max((each.longest_request for run in runs for each in run.bursts), default=0)
     if search.largest == "max_model_len" and (search.up_to or needed) < needed:
         document.fault(line, f"find.up_to is below the workload's {needed:,} tokens.")
 
 
 def _expand(sweep: _Sweep, document: Document) -> tuple[RunSpec, ...]:
-    asked = _not_excluded(list(_product(sweep)), sweep, document)
-    asked += [sweep.base | point for _, point in sweep.include]
+    asked = _not_excluded(sweep.under_each_workload(list(_product(sweep))), sweep, document)
+    asked += sweep.under_each_workload([on_top_of(sweep.base, each) for _, each in sweep.include])
     if not asked:
         document.fault(
             sweep.exclude[0][0], "exclude removes every point, so nothing is left to run."
         )
-    points = _distinct(_without_idle_settings(asked, document), document)
-    _check_workload_fits(points, sweep, document)
+    engine = get_engine(sweep.common.engine.name)
+    starts = _starts(_without_idle_settings(asked, engine.arguments, document), engine, document)
+    points = [start.point for start in starts]
+    _check_extra_args(points, engine, document)
     _note_small_token_budgets(points, document)
-    firsts = (_first_run(point, sweep.common) for point in points)
+    firsts = (run_of(start.point, filter(None, start.workloads), sweep.common) for start in starts)
     return tuple(
         run.model_copy(update={"repeat": repeat}) if repeat else run
         for run in firsts
@@ -197,18 +213,18 @@ def _expand(sweep: _Sweep, document: Document) -> tuple[RunSpec, ...]:
     )
 
 
-def _product(sweep: _Sweep) -> Iterator[_Point]:
+def _product(sweep: _Sweep) -> Iterator[Point]:
     if sweep.has_product:
         for choices in product(*sweep.axes.values()):
-            yield sweep.base | dict(zip(sweep.axes, choices, strict=True))
+            yield on_top_of(sweep.base, dict(zip(sweep.axes, choices, strict=True)))
 
 
-def _not_excluded(points: list[_Point], sweep: _Sweep, document: Document) -> list[_Point]:
+def _not_excluded(points: list[Point], sweep: _Sweep, document: Document) -> list[Point]:
     # An index, since thousands of rules may meet thousands of points.
     holders: dict[tuple[str, Hashable], set[int]] = defaultdict(set)
     for name in {name for _, rule in sweep.exclude for name in rule}:
         for index, point in enumerate(points):
-            holders[name, point[name].identity if name in point else None].add(index)
+            holders[name, choice_of(point, name).identity].add(index)
     excluded: set[int] = set()
     for line, rule in sweep.exclude:
         if not rule:
@@ -216,17 +232,25 @@ def _not_excluded(points: list[_Point], sweep: _Sweep, document: Document) -> li
             continue
         matched = set.intersection(*(holders[name, rule[name].identity] for name in rule))
         if not matched:
-            document.note(line, f"exclude: {_describe(rule)} matches no point of the sweep.")
+            document.note(line, f"exclude: {describe(rule)} matches no point of the sweep.")
         excluded |= matched
     return [point for index, point in enumerate(points) if index not in excluded]
 
 
-def _without_idle_settings(points: list[_Point], document: Document) -> list[_Point]:
+def _without_idle_settings(
+    points: list[Point], table: ArgumentTable, document: Document
+) -> list[Point]:
     """Drop what the engine would ignore or refuse, so that no run is labelled with it."""
     dropped: Counter[tuple[str, str]] = Counter()
     kept = []
     for asked in points:
-        point = {name: choice for name, choice in asked.items() if choice.value is not None}
+        off = keys_without_an_object(asked, table)
+        dropped.update((name, f"with {name.partition('.')[0]} null") for name in off)
+        try:
+            point = with_whole_objects({k: v for k, v in asked.items() if k not in off}, table)
+        except ValueError as error:
+            document.fault(document.line("settings"), str(error))
+            continue
         idle, cause = _idle_settings(point)
         dropped.update((name, cause) for name in idle if point.pop(name, None))
         kept.append(point)
@@ -235,7 +259,7 @@ def _without_idle_settings(points: list[_Point], document: Document) -> list[_Po
     return kept
 
 
-def _idle_settings(point: _Point) -> tuple[tuple[str, ...], str]:
+def _idle_settings(point: Point) -> tuple[tuple[str, ...], str]:
     if "enforce_eager" in point and point["enforce_eager"].value:
         return GRAPH_SETTINGS, "with enforce_eager, which turns graphs off"
     if "cudagraph_mode" in point and point["cudagraph_mode"].value == "NONE":
@@ -245,42 +269,77 @@ def _idle_settings(point: _Point) -> tuple[tuple[str, ...], str]:
     return (), ""
 
 
-def _distinct(points: list[_Point], document: Document) -> list[_Point]:
-    distinct: dict[Hashable, _Point] = {}
+class _Start(NamedTuple):
+    point: Point
+    workloads: list[AnyWorkload | None]
+
+
+def _starts(points: list[Point], engine: Engine, document: Document) -> list[_Start]:
+    """Points that differ only in their load share a start of a server."""
+    starts: dict[Hashable, _Start] = {}
+    seen: set[Hashable] = set()
+    duplicates = 0
+    too_short: dict[tuple[Choice, Workload], list[Point]] = defaultdict(list)
     for point in points:
-        distinct.setdefault(frozenset((name, point[name].identity) for name in point), point)
-    if duplicates := len(points) - len(distinct):
+        try:
+            workload = workload_of(point)
+        except ValidationError as error:
+            varied = {name: point[name] for name in LOAD_AXES if name in point}
+            cause = sentence(cause_of(error.errors()[0]))
+            document.fault(next(iter(varied.values())).line, f"at {describe(varied)}: {cause}")
+            continue
+        key = start_of(point) if engine.is_server else (start_of(point), workload)
+        if (key, workload) in seen:
+            # A command takes no part in the axes of the load, so it is no mistake to meet it again.
+            duplicates += not isinstance(workload, CommandWorkload)
+            continue
+        seen.add((key, workload))
+        starts.setdefault(key, _Start(point, [])).workloads.append(workload)
+        if isinstance(workload, Workload) and not _fits(workload, point):
+            too_short[point["max_model_len"], workload].append(point)
+    if duplicates:
         document.note(
             None,
             f"dropped {_points(duplicates)} that would duplicate another. "
             "To measure a point more than once, use `repeats`.",
         )
-    return list(distinct.values())
+    for (limit, workload), unfit in too_short.items():
+        document.fault(limit.line, _why_too_long(workload, unfit))
+    return list(starts.values())
 
 
-def _check_workload_fits(points: list[_Point], sweep: _Sweep, document: Document) -> None:
-    workload = sweep.common.workload
-    if workload is None:
-        return
-    prompt, needed = max(workload.prompt_lengths), workload.longest_request
-    too_short: dict[_Choice, list[_Point]] = defaultdict(list)
+def _fits(workload: Workload, point: Point) -> bool:
+    limit = value_in(point, "max_model_len")
+    return limit in (None, AUTO_FIT) or workload.longest_request <= limit
+
+
+def _why_too_long(workload: Workload, points: list[Point]) -> str:
+    first, *others = points
+    prompt, output = max(workload.lengths, key=sum)
+    varied = {name: choice for name, choice in first.items() if not choice.is_shared}
+    point = describe({"max_model_len": first["max_model_len"]} | varied)
+    more = f" and {len(others):,} more" if others else ""
+    way_out = ", or leave the point out with `exclude`" if varied else ""
+    return (
+        f"the workload needs {prompt + output:,} tokens ({prompt:,} prompt + {output:,} output), "
+        f"which does not fit the point {point}{more}. "
+        f"Shorten the workload or raise max_model_len{way_out}."
+    )
+
+
+def _check_extra_args(points: list[Point], engine: Engine, document: Document) -> None:
+    """Of an argument that is given twice, the engine would silently keep one."""
+    settings_among = cache(engine.settings_among)
     for point in points:
-        limit = point.get("max_model_len")
-        if limit and limit.value != AUTO_FIT and limit.value < needed:
-            too_short[limit].append(point)
-    for limit, (first, *others) in too_short.items():
-        varied = {name: c for name, c in first.items() if c is not sweep.base.get(name)}
-        more = f" and {len(others):,} more" if others else ""
-        document.fault(
-            limit.line,
-            f"the workload needs {needed:,} tokens ({prompt:,} prompt + "
-            f"{workload.output_tokens:,} output), which does not fit the point "
-            f"{_describe({'max_model_len': limit} | varied)}{more}. "
-            "Shorten the workload or raise max_model_len.",
-        )
+        if flags := value_in(point, "extra_args"):
+            for name in sorted(filter(is_setting, settings_among(flags) & point.keys())):
+                document.fault(
+                    point[name].line,
+                    f"{name} is given as a setting and in extra_args too. Keep one.",
+                )
 
 
-def _note_small_token_budgets(points: list[_Point], document: Document) -> None:
+def _note_small_token_budgets(points: list[Point], document: Document) -> None:
     budget, batch = "max_num_batched_tokens", "max_num_seqs"
     count = sum(p[budget].value < p[batch].value for p in points if budget in p and batch in p)
     if count:
@@ -289,33 +348,6 @@ def _note_small_token_budgets(points: list[_Point], document: Document) -> None:
             f"{budget} is below {batch} in {_points(count)}. vLLM refuses that; "
             "use `exclude` to save the starts.",
         )
-
-
-def _first_run(point: _Point, common: RunSpec) -> RunSpec:
-    # Each value was validated once when it was read; copying does not do so again.
-    model, model_path = point["model"].value
-    version = point["engine_version"].value if "engine_version" in point else None
-    settings = {name: choice.value for name, choice in point.items() if name not in RUN_AXES}
-    return common.model_copy(
-        update={
-            "model": model,
-            "model_path": model_path,
-            "engine": common.engine.model_copy(update={"version": version}),
-            "settings": Settings.model_construct(**settings),
-            "compile_cache": point["compile_cache"].value,
-        }
-    )
-
-
-def _describe(point: _Point) -> str:
-    pairs = (f"{name}: {_show(name, choice.value)}" for name, choice in point.items())
-    return "{" + ", ".join(pairs) + "}"
-
-
-def _show(name: str, value: object) -> str:
-    if isinstance(value, tuple):
-        value = value[0] if name == "model" else list(value)
-    return "null" if value is None else shorten(str(value))
 
 
 def _points(count: int) -> str:

@@ -14,6 +14,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import (
     AfterValidator,
     BeforeValidator,
+    ConfigDict,
     Field,
     GetPydanticSchema,
     ValidationError,
@@ -27,6 +28,8 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import InitErrorDetails, PydanticCustomError
 from typing_extensions import TypeAliasType
 
+from profiler.core.errors import sentence
+from profiler.core.requirement import read_install
 from profiler.core.settings import ALIASES, SETTING_NAMES, Settings
 from profiler.core.spec import (
     CompileCacheChoice,
@@ -34,7 +37,6 @@ from profiler.core.spec import (
     Search,
     Searchable,
     Timeouts,
-    Workload,
 )
 from profiler.core.thresholds import FIGURE_SPELLINGS, parse_thresholds
 from profiler.core.value_types import (
@@ -46,19 +48,32 @@ from profiler.core.value_types import (
     as_list,
     one_of,
 )
+from profiler.core.workload import AnyWorkload, CommandWorkload, Workload
 from profiler.engines.registry import ENGINES, all_engines, get_engine
 from profiler.scenario.cluster_options import Kubernetes, Slurm
 from profiler.scenario.yaml_file import shorten
 
-RUN_AXES = ("model", "engine_version", "compile_cache")
-AXES = RUN_AXES + SETTING_NAMES
+RUN_AXES = ("model", "engine_version", "install", "image", "extra_args", "compile_cache")
+LOAD_AXES = tuple(Workload.model_fields)
+AXES = RUN_AXES + LOAD_AXES + SETTING_NAMES
+"""Those that are validated here. `Document` reads the variables and the other arguments."""
+ENV_PREFIX = "env."
 IGNORED_KEYS = r"^(x-|\$schema$)"
 """Top-level keys that hold YAML anchors or are meant for an editor."""
 OF_KEY, OF_VALUE = "scenario_key", "scenario_value"
 """The types of the errors raised here. They say which line to report."""
 
 _IMAGE_NAME = re.compile(r"[A-Za-z0-9](?:[\w.:/@-]|\{version\})*")
-_VARIABLE_NAME = re.compile(r"[A-Za-z_][\w.-]*")
+VARIABLE_NAME = re.compile(r"[A-Za-z_][\w.-]*")
+
+
+class Context(NamedTuple):
+    """What a validator needs to know of the rest of the file."""
+
+    folder: Path
+    """Relative paths start there."""
+    engine: str
+    has_image_axis: bool
 
 
 def _error(message: str, kind: str = OF_VALUE) -> PydanticCustomError:
@@ -72,9 +87,14 @@ def _raise_all(errors: list[tuple[str | int, PydanticCustomError]]) -> None:
         raise ValidationError.from_exception_data("scenario", details)
 
 
+def _context(info: ValidationInfo) -> Context:
+    assert isinstance(info.context, Context)
+    return info.context
+
+
 def _beside(info: ValidationInfo, written: str) -> Path:
     """Where a path in a scenario points. Links stay: a virtual environment's programs are links."""
-    folder: Path = info.context or Path()
+    folder = _context(info).folder
     try:
         return folder / Path(written).expanduser()
     except RuntimeError:  # ~ of an unknown user
@@ -111,7 +131,7 @@ def _locate_model(given: str | None, info: ValidationInfo) -> Model:
         validate_repo_id(written)
     except ValueError:
         raise _error(
-            f"{shown} is neither a path that exists (from {info.context}) "
+            f"{shown} is neither a path that exists (from {_context(info).folder}) "
             "nor a Hub id such as Qwen/Qwen3-8B."
         ) from None
     return Model(written, None)
@@ -125,53 +145,22 @@ def _overrides(given: object, handler: Callable[[object], object]) -> object:
         raise _error("expected a mapping of JSON values, as in {vocab_size: 512}.") from None
 
 
-def _axis_type(name: str) -> Any:
-    """One value of an axis. Null is the default, and so is Python's word for it."""
-    if name == "model":
-        about = Field(description="A Hub id, a model folder or a config file.")
-        return Annotated[str | None, AfterValidator(_locate_model), about]
-    if name == "compile_cache":
-        text = "cold: an empty cache. warm: filled first. shared: the engine's own, as it is."
-        shared = AfterValidator(lambda choice: choice or "shared")
-        return Annotated[CompileCacheChoice | None, shared, Field(description=text)]
-    field = Settings.model_fields.get(name) or EngineSpec.model_fields["version"]
-    rules: list[object] = [Field(description=field.description)]
-    if name == "hf_overrides":
-        rules.append(WrapValidator(_overrides, json_schema_input_type=dict[str, Any] | str | None))
-    if name != "cudagraph_mode":  # where NONE means off
-        rules.append(BeforeValidator(lambda value: None if str(value).lower() == "none" else value))
-    return Annotated[(field.annotation, *rules)]
+def _read_image(image: str, info: ValidationInfo) -> str:
+    if get_engine(_context(info).engine).installer.image_layout is None:
+        able = " and ".join(each.name for each in all_engines() if each.installer.image_layout)
+        raise _error(f"only {able} run in a container. Remove it.")
+    if image.endswith(".sif") and "://" not in image:
+        return str(_beside(info, image))
+    if not _IMAGE_NAME.fullmatch(image):
+        raise _error("expected NAME:TAG, or the path of a .sif file.")
+    return image
 
 
-_AXIS_TYPES: dict[str, Any] = {name: TypeAliasType(name, _axis_type(name)) for name in AXES}
-
-
-def _with_keys(title: str, types: dict[str, Any]) -> GetPydanticSchema:
-    """An annotation for a dict that may have these keys, and keeps the order of the file."""
-    fields: dict[str, Any] = {name: (each, None) for name, each in types.items()}
-    model = create_model(title, __base__=StrictData, **fields)
-
-    def in_order(given: Any, handler: Callable[[object], object]) -> dict[str, Any]:
-        valid = handler(given)
-        return {name: getattr(valid, name) for name in given}
-
-    annotated = Annotated[(model, WrapValidator(in_order))]
-    return GetPydanticSchema(lambda _, handler: handler.generate_schema(annotated))
-
-
-def _one_or_more(item: Any) -> Any:
-    return Annotated[list[item], Field(min_length=1), BeforeValidator(as_list)]
-
-
-_Point = Annotated[dict[str, Any], _with_keys("Point", _AXIS_TYPES)]
-_Points = Annotated[list[_Point | None], BeforeValidator(as_list)]
-_Settings = Annotated[
-    dict[str, Any], _with_keys("Settings", {name: _AXIS_TYPES[name] for name in SETTING_NAMES})
-]
-_Sweep = Annotated[
-    dict[str, list[Any]],
-    _with_keys("Sweep", {name: _one_or_more(each) for name, each in _AXIS_TYPES.items()}),
-]
+def _read_install(text: str, info: ValidationInfo) -> str:
+    try:
+        return read_install(text, _context(info).folder)
+    except ValueError as error:
+        raise _error(sentence(str(error))) from None
 
 
 def _split(text: str) -> list[str]:
@@ -182,67 +171,10 @@ def _split(text: str) -> list[str]:
         raise _error(f"cannot split it into words: {str(error).lower()}.") from None
 
 
-_EngineName = Annotated[str, one_of(*ENGINES)]
-
-
-class Engine(EngineSpec):
-    name: _EngineName = DEFAULT_ENGINE
-
-    @field_validator("command", mode="wrap", json_schema_input_type=str | list[str])
-    @classmethod
-    def _read_command(
-        cls, given: object, handler: Callable[[object], tuple[str, ...]], info: ValidationInfo
-    ) -> tuple[str, ...]:
-        words = handler(_split(given) if isinstance(given, str) else as_list(given))
-        if not words or not words[0].strip():
-            raise _error("is empty. Write it as in `[vllm, serve]`.")
-        program, *arguments = words
-        if re.match(r"\w+=", program):
-            raise _error("no shell runs it, so set variables under `env`.")
-        # A bare name is looked up on PATH, as in a shell.
-        return (str(_beside(info, program)) if "/" in program else program, *arguments)
-
-    @field_validator("image")
-    @classmethod
-    def _read_image(cls, image: str, info: ValidationInfo) -> str:
-        if get_engine(info.data.get("name", DEFAULT_ENGINE)).installer.image_layout is None:
-            able = " and ".join(each.name for each in all_engines() if each.installer.image_layout)
-            raise _error(f"only {able} run in a container. Remove it.")
-        if image.endswith(".sif") and "://" not in image:
-            return str(_beside(info, image))
-        if not _IMAGE_NAME.fullmatch(image):
-            raise _error("expected NAME:TAG, or the path of a .sif file.")
-        return image
-
-    @field_validator("runtime")
-    @classmethod
-    def _require_image(cls, runtime: str, info: ValidationInfo) -> str:
-        if "image" in info.data and info.data["image"] is None:
-            raise _error("give the `image` for it to run.")
-        return runtime
-
-
-def _variable_name(name: str) -> str:
-    if not _VARIABLE_NAME.fullmatch(name):
-        raise _error("not a variable's name. Write each as `NAME: value`.", OF_KEY)
-    return name
-
-
-def _variable_value(value: object) -> object:
-    if value is None:
-        # Not named: after a comma in braces, the "name" is the rest of a value.
-        raise _error(
-            'a variable has no value. Write "" for an empty one, '
-            "and put a value that holds # & or a comma in quotes.",
-            OF_KEY,
-        )
-    return value
-
-
 def _extra_args(
     given: object, handler: Callable[[object], tuple[str, ...]], info: ValidationInfo
 ) -> tuple[str, ...]:
-    engine = get_engine(info.data["engine"].name if "engine" in info.data else DEFAULT_ENGINE)
+    engine = get_engine(_context(info).engine)
     arguments: list[str] = []
     errors: list[tuple[str | int, PydanticCustomError]] = []
     for index, text in enumerate(handler(as_list(given))):
@@ -269,6 +201,120 @@ def _words_of_item(text: str) -> list[str]:
     if flag_and_value[2].startswith(("{", "[")):  # splitting JSON would strip its quotes
         return list(flag_and_value.groups())
     return _split(text)
+
+
+_ExtraArgs = Annotated[
+    tuple[str, ...], WrapValidator(_extra_args, json_schema_input_type=str | list[str])
+]
+
+
+def _axis_type(name: str) -> Any:
+    """One value of an axis. Null is the default, and so is Python's word for it."""
+    if name == "model":
+        about = Field(description="A Hub id, a model folder or a config file.")
+        return Annotated[str | None, AfterValidator(_locate_model), about]
+    if name == "compile_cache":
+        text = "cold: an empty cache. warm: filled first. shared: the engine's own, as it is."
+        shared = AfterValidator(lambda choice: choice or "shared")
+        return Annotated[CompileCacheChoice | None, shared, Field(description=text)]
+    if name == "extra_args":
+        return Annotated[_ExtraArgs | None, AfterValidator(lambda words: words or None)]
+    if name in LOAD_AXES:
+        field = Workload.model_fields[name]
+        checked = Annotated[(field.annotation, *field.metadata)]  # type: ignore[name-defined]
+        return Annotated[checked | None, Field(description=field.description)]
+    if name in ("image", "install"):
+        about = Field(description=EngineSpec.model_fields[name].description)
+        read = AfterValidator(_read_image if name == "image" else _read_install)
+        return Annotated[Annotated[str, read] | None, about]
+    field = Settings.model_fields.get(name) or EngineSpec.model_fields["version"]
+    rules: list[object] = [Field(description=field.description)]
+    if name == "hf_overrides":
+        rules.append(WrapValidator(_overrides, json_schema_input_type=dict[str, Any] | str | None))
+    if name != "cudagraph_mode":  # where NONE means off
+        rules.append(BeforeValidator(lambda value: None if str(value).lower() == "none" else value))
+    return Annotated[(field.annotation, *rules)]
+
+
+_AXIS_TYPES: dict[str, Any] = {name: TypeAliasType(name, _axis_type(name)) for name in AXES}
+
+
+def _with_keys(title: str, types: dict[str, Any]) -> GetPydanticSchema:
+    """An annotation for a dict that keeps the order of the file, and checks these keys."""
+    fields: dict[str, Any] = {name: (each, None) for name, each in types.items()}
+    model = create_model(title, __config__=ConfigDict(extra="allow", defer_build=True), **fields)
+
+    def in_order(given: Any, handler: Callable[[object], object]) -> dict[str, Any]:
+        valid = handler(given)
+        return {name: getattr(valid, name) if name in types else given[name] for name in given}
+
+    annotated = Annotated[(model, WrapValidator(in_order))]
+    return GetPydanticSchema(lambda _, handler: handler.generate_schema(annotated))
+
+
+def _one_or_more(item: Any) -> Any:
+    return Annotated[list[item], Field(min_length=1), BeforeValidator(as_list)]
+
+
+_Point = Annotated[dict[str, Any], _with_keys("Point", _AXIS_TYPES)]
+_Points = Annotated[list[_Point | None], BeforeValidator(as_list)]
+_Settings = Annotated[
+    dict[str, Any], _with_keys("Settings", {name: _AXIS_TYPES[name] for name in SETTING_NAMES})
+]
+_Sweep = Annotated[
+    dict[str, list[Any]],
+    _with_keys("Sweep", {name: _one_or_more(each) for name, each in _AXIS_TYPES.items()}),
+]
+
+
+_EngineName = Annotated[str, one_of(*ENGINES)]
+
+
+class Engine(EngineSpec):
+    name: _EngineName = DEFAULT_ENGINE
+
+    @field_validator("command", mode="wrap", json_schema_input_type=str | list[str])
+    @classmethod
+    def _read_command(
+        cls, given: object, handler: Callable[[object], tuple[str, ...]], info: ValidationInfo
+    ) -> tuple[str, ...]:
+        words = handler(_split(given) if isinstance(given, str) else as_list(given))
+        if not words or not words[0].strip():
+            raise _error("is empty. Write it as in `[vllm, serve]`.")
+        program, *arguments = words
+        if re.match(r"\w+=", program):
+            raise _error("no shell runs it, so set variables under `env`.")
+        # A bare name is looked up on PATH, as in a shell.
+        return (str(_beside(info, program)) if "/" in program else program, *arguments)
+
+    @field_validator("image", "install")
+    @classmethod
+    def _read_source(cls, given: str, info: ValidationInfo) -> str:
+        return (_read_image if info.field_name == "image" else _read_install)(given, info)
+
+    @field_validator("runtime")
+    @classmethod
+    def _require_image(cls, runtime: str, info: ValidationInfo) -> str:
+        if not (info.data.get("image", True) or _context(info).has_image_axis):
+            raise _error("give the `image` for it to run.")
+        return runtime
+
+
+def _variable_name(name: str) -> str:
+    if not VARIABLE_NAME.fullmatch(name):
+        raise _error("not a variable's name. Write each as `NAME: value`.", OF_KEY)
+    return name
+
+
+def _variable_value(value: object) -> object:
+    if value is None:
+        # Not named: after a comma in braces, the "name" is the rest of a value.
+        raise _error(
+            'a variable has no value. Write "" for an empty one, '
+            "and put a value that holds # & or a comma in quotes.",
+            OF_KEY,
+        )
+    return value
 
 
 def _thresholds(given: dict[str, str]) -> dict[str, str]:
@@ -315,9 +361,6 @@ _Search = Annotated[
 _Env = dict[
     Annotated[str, AfterValidator(_variable_name)], Annotated[str, BeforeValidator(_variable_value)]
 ]
-_ExtraArgs = Annotated[
-    tuple[str, ...], WrapValidator(_extra_args, json_schema_input_type=str | list[str])
-]
 _Thresholds = Annotated[
     dict[str, str],
     AfterValidator(_thresholds),
@@ -328,7 +371,7 @@ _Thresholds = Annotated[
 class ScenarioFile(StrictData, title="kvscope scenario"):
     """A model, the settings to measure it with, and a workload."""
 
-    # Validate it with the scenario's folder as the context: relative paths start there.
+    # Validate it with a `Context`.
     description: str | None = Field(None, description="What this scenario is for.")
     model: Annotated[Model | None, GetPydanticSchema(lambda _, of: of(_AXIS_TYPES["model"]))] = None
     engine: _Engine = Field(default_factory=Engine, description="The engine to start.")
@@ -338,7 +381,10 @@ class ScenarioFile(StrictData, title="kvscope scenario"):
     exclude: _Points = Field(
         [], description="Drops the swept points that match all keys of an entry."
     )
-    workload: Workload | None = Field(None, description="Requests that are all in flight at once.")
+    workload: AnyWorkload | None = Field(None, description="The load to put the server under.")
+    workloads: Annotated[list[AnyWorkload], BeforeValidator(as_list)] = Field(
+        [], description="Several loads, which run one after another in the same start."
+    )
     repeats: Count = Field(1, description="Runs of each point.")
     env: _Env = Field({}, description="The server's extra environment variables.")
     extra_args: _ExtraArgs = Field((), description="Flags passed through to the engine.")
@@ -365,7 +411,7 @@ SECTION_KEYS: dict[str, Collection[str]] = {
     "settings": SETTING_NAMES,
     **dict.fromkeys(("sweep", "include", "exclude"), AXES),
     "engine": Engine.model_fields,
-    "workload": Workload.model_fields,
+    **dict.fromkeys(("workload", "workloads"), (*LOAD_AXES, *CommandWorkload.model_fields)),
     "timeouts": Timeouts.model_fields,
     "find": Search.model_fields,
     "slurm": Slurm.model_fields,
@@ -400,6 +446,20 @@ class _EditorSchema(GenerateJsonSchema):
         return _closed(super().model_fields_schema(schema)["properties"])
 
 
+def _admit_other_arguments(definitions: dict[str, Any]) -> None:
+    """By name only, which keeps the schema small. The loader checks their values."""
+    names = get_engine(DEFAULT_ENGINE).arguments.names
+    spellings = "|".join([*names, *ALIASES]).replace("_", "[-_]")
+    forms = [{"enum": names}, {"pattern": rf"^({spellings})(\..+)?$"}]
+    definitions["ArgumentName"] = {"anyOf": forms}
+    argument = {"$ref": "#/definitions/ArgumentName"}
+    axes = "|".join([*RUN_AXES, *LOAD_AXES, r"env\..+"]).replace("_", "[-_]")
+    axis = {"anyOf": [argument, {"pattern": f"^({axes})$"}]}
+    for title, keys in (("Settings", argument), ("Sweep", axis), ("Point", axis)):
+        del definitions[title]["additionalProperties"]
+        definitions[title]["propertyNames"] = keys
+
+
 def scenario_schema() -> dict[str, Any]:
     schema = ScenarioFile.model_json_schema(
         ref_template="#/definitions/{model}", schema_generator=_EditorSchema
@@ -407,4 +467,5 @@ def scenario_schema() -> dict[str, Any]:
     schema["patternProperties"][IGNORED_KEYS] = {}
     schema["anyOf"] = [{"required": [key]} for key in ("model", "sweep", "include")]
     schema["definitions"] = schema.pop("$defs")
+    _admit_other_arguments(schema["definitions"])
     return {"$schema": "http://json-schema.org/draft-07/schema#", **schema}

@@ -41,7 +41,6 @@ def test_values_take_one_form(name, written, meant):
         ({"cudagraph_mode": "peacewise"}, "Did you mean 'PIECEWISE'"),
         ({"cudagraph_capture_sizes": []}, "at least 1 item"),
         ({"batch_size": 1, "max_num_seqs": 2}, "two spellings"),
-        ({"swap_space": 4}, "Unknown setting"),
     ],
 )
 def test_bad_settings_are_refused(given, cause):

@@ -15,12 +15,12 @@ from profiler.analysis.compare.capacity import capacity_of
 from profiler.core.errors import InputError, did_you_mean
 from profiler.core.figures import Outcome
 from profiler.core.record import Record
-from profiler.core.settings import SETTING_NAMES, canonical_name
 from profiler.core.spec import LIMIT
 from profiler.core.thresholds import CAPACITY
 from profiler.core.units import GIB
+from profiler.core.value_types import DEFAULT_ENGINE
 from profiler.core.workload import Workload
-from profiler.engines.registry import all_engines
+from profiler.engines.registry import get_engine
 from profiler.hardware import find_gpu
 
 Asked = Mapping[str, object]
@@ -97,23 +97,25 @@ def start_key(record: Record, ignored: frozenset[str]) -> str:
     return run_key(without(asked_of(record), ignored | {"workload"}))
 
 
-def without(asked: Asked, ignored: frozenset[str]) -> dict[str, object]:
-    return {
-        name: value
+def without(asked: Asked, ignored: frozenset[str], within: str = "") -> dict[str, object]:
+    """A dotted key names a variable, or one value of a nested argument."""
+    kept = {
+        name: without(value, ignored, f"{within}{name}.") if isinstance(value, dict) else value
         for name, value in asked.items()
-        if name not in ignored and name.partition(".")[0] not in ignored
+        if within + name not in ignored and (within + name).partition(".")[0] not in ignored
     }
+    return {name: value for name, value in kept.items() if value != {}}
 
 
 def parse_ignored(keys: Iterable[str]) -> frozenset[str]:
     """Each item may hold several keys, with commas between them."""
-    known = {*_OTHER_KEYS, *SETTING_NAMES, *_BUILD_KEYS}
+    table = get_engine(DEFAULT_ENGINE).arguments
+    known = {*_OTHER_KEYS, *_BUILD_KEYS, *table.names, *table.types}
     ignored = set()
     for key in filter(None, (part.strip() for each in keys for part in each.split(","))):
-        name = key if key.startswith("env.") else canonical_name(key)
+        name = key if key.startswith("env.") else table.name_of(key)
         name = _KEY_ALIASES.get(name, name)
-        is_ours = name in known or key.startswith("env.")
-        if not (is_ours or any(engine.has_argument(name) for engine in all_engines())):
+        if not (name in known or key.startswith("env.") or table.type_of(name)):
             raise InputError(f"--ignore: runs have no key '{key}'. {did_you_mean(name, known)}")
         ignored.add(name)
     return frozenset(ignored)

@@ -12,6 +12,7 @@ from profiler.core.value_types import DEFAULT_ENGINE
 from profiler.engines.registry import get_engine
 
 if TYPE_CHECKING:
+    from profiler.engines.base.arguments import ArgumentTable
     from profiler.engines.base.calibration import Calibrator
     from profiler.engines.base.fixes import Fixes
     from profiler.engines.base.install import Installer
@@ -38,6 +39,8 @@ class Engine(ABC):
     """As in a scenario's `engine.name`, and in `--engine`."""
     title: str
     """As its makers spell it."""
+    is_server = True
+    """Otherwise a start runs one workload and ends."""
 
     @property
     @abstractmethod
@@ -83,6 +86,11 @@ class Engine(ABC):
         """A sentence, if the word is a flag that is a setting or that kvscope gives itself."""
         return get_engine(DEFAULT_ENGINE).why_not_an_extra_arg(word)
 
-    def has_argument(self, name: str) -> bool:
-        """Whether it is known to take this argument, which need not be one of our settings."""
-        return False
+    def settings_among(self, args: Sequence[str]) -> set[str]:
+        """The names of the settings that these flags give."""
+        return get_engine(DEFAULT_ENGINE).settings_among(args)
+
+    @property
+    def arguments(self) -> "ArgumentTable":
+        """Settings have the default engine's names. Each engine refuses those that it lacks."""
+        return get_engine(DEFAULT_ENGINE).arguments

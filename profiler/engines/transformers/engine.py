@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 class Transformers(Engine):
     name = "transformers"
     title = "Transformers"
+    is_server = False
 
     @cached_property
     def installer(self) -> "Installer":

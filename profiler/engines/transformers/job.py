@@ -79,7 +79,7 @@ def job_of(settings: Settings, extra_args: Sequence[str], has_gpu: bool) -> Job:
 
 def _refuse_what_is_lacking(settings: Settings, extra_args: Sequence[str]) -> None:
     lacking = [
-        f"{name}={value}"
+        name if name in settings.others else f"{name}={value}"  # such a value may be a secret
         for name, value in settings.given().items()
         if name not in _SUPPORTED and value not in _SUPPORTED_VALUES.get(name, ())
     ]

@@ -1,24 +1,31 @@
-"""The table of vLLM's arguments and variables: what the memory model does with each."""
+"""vLLM's arguments and variables: what the memory model does with each, and their types."""
 
 import re
 from enum import Enum, auto
 from functools import cache
-from typing import NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
-from profiler.core.settings import SETTING_NAMES
+from profiler.core.settings import GRAPH_SETTINGS, SETTING_NAMES
+from profiler.engines.vllm.releases import NEWEST_RELEASE
+
+if TYPE_CHECKING:
+    from profiler.engines.base.arguments import ArgumentTable
 
 
 class Support(Enum):
     MODELLED = auto()
     IGNORED = auto()
     """It does not change memory."""
+    UNCERTAIN = auto()
+    """It may move memory either way, as another kernel does. A prediction warns of it."""
     LEFT_OUT = auto()
     """It takes memory that the model leaves out. A prediction says so, and widens its interval."""
     REFUSED = auto()
     """It changes how memory is laid out, so the model must not answer."""
 
 
-MODELLED, IGNORED, LEFT_OUT, REFUSED = Support
+MODELLED, IGNORED, UNCERTAIN, LEFT_OUT, REFUSED = Support
 
 
 class Argument(NamedTuple):
@@ -65,14 +72,33 @@ ARGUMENTS = (
     # Scheduling
     Argument("async_scheduling", MODELLED),
     Argument("performance_mode", MODELLED),
-    Argument("scheduling_policy", IGNORED),
+    Argument("optimization_level", MODELLED),
+    Argument(
+        "scheduling_policy|scheduler_(delay_factor|reserve_full_isl)|preemption_mode", IGNORED
+    ),
+    Argument(r"max_num_queued_\w+|cache_aware_admission_\w+|prefill_schedule_interval", IGNORED),
+    Argument(r"long_prefill_token_threshold\w*|max_(num|long)_partial_prefills", IGNORED),
+    Argument("max_num_inflight_kv_loads|max_async_kv_loads_per_step|watermark", IGNORED),
+    Argument("prefix_caching_hash_algo|stream_interval|multi_step_stream_outputs", IGNORED),
+    Argument("max_num_(scheduled_tokens|active_seqs)|async_scheduling_depth", UNCERTAIN),
+    Argument("scheduler_cls|num_scheduler_steps|num_lookahead_slots", UNCERTAIN),
+    Argument("pp_microbatch_min_tokens|use_v2_block_manager|disable_async_output_proc", UNCERTAIN),
     # Other kinds of parallelism
     Argument("data_parallel_size", REFUSED, "dp", 1, adds_ranks=True, enables_feature=True),
     Argument("prefill_context_parallel_size", REFUSED, "pcp", 1, adds_ranks=True),
     Argument("nnodes", REFUSED, neutral=1, adds_ranks=True),
     Argument("decode_context_parallel_size", REFUSED, "dcp", 1, enables_feature=True),
     Argument("enable_expert_parallel", REFUSED, "ep", False, enables_feature=True),
-    Argument("distributed_executor_backend", IGNORED),
+    Argument(
+        "distributed_executor_backend|(engine|worker)_use_ray|ray_workers_use_nsight", IGNORED
+    ),
+    Argument(r"data_parallel_(address|backend|\w+_(lb|port|seconds))|dp_\w+|master_\w+", IGNORED),
+    Argument(r"(cpu_)?distributed_timeout_seconds|numa_bind\w*|device_ids", IGNORED),
+    Argument(r"max_parallel_loading_workers|headless\w*|\w*fault_tolerance\w*", IGNORED),
+    Argument(r"data_parallel_\w+|node_rank|d?cp_\w+|all2all_backend|enable_hc_sp", UNCERTAIN),
+    Argument(r"(enable_)?(dbo|eplb|elastic_ep)(_\w+)?|ubatch_size|expert_placement_\w+", UNCERTAIN),
+    Argument("num_redundant_experts|enable_(ep_weight_filter|batch_sharded_sampling)", UNCERTAIN),
+    Argument(r"disable_(custom_all_reduce|nccl_for_dp_\w+)|enable_shm_tensor_arena", UNCERTAIN),
     # Offloading, and other layouts of the cache
     Argument("cpu_offload_gb", REFUSED, neutral=0, enables_feature=True),
     Argument(r"offload_\w+", REFUSED),
@@ -81,6 +107,30 @@ ARGUMENTS = (
     Argument("kv_cache_dtype_skip_layers", REFUSED),
     Argument(r"mamba_\w+", REFUSED),
     Argument("swap_space", IGNORED),
+    Argument(r"kv_offloading_\w+|cpu_offload_params|(kv|ec)_transfer_config", UNCERTAIN),
+    Argument(r"kv_sharing_fast_prefill|swa_bounded_replay|calculate_kv_scales", UNCERTAIN),
+    Argument(
+        r"enable_mamba_\w+|\w*replayssm\w*|prefix_(match_unit|cache_retention_\w+)", UNCERTAIN
+    ),
+    # Kernels, compilation and the allocator
+    Argument(r"(attention|moe|linear|sparse_indexer_topk|gdn_\w+|kda_\w+)_backend", UNCERTAIN),
+    Argument("(compilation|attention|kernel|additional)_config|ir_op_priority", UNCERTAIN),
+    Argument("monokernel|enable_(flashinfer_autotune|bf16x3_router_gemm)", UNCERTAIN),
+    Argument("disable_cascade_attn|override_attention_dtype|device|worker_cls", UNCERTAIN),
+    Argument("cuda_graph_sizes|max_(seq|context)_len_to_capture", UNCERTAIN),
+    Argument(r"(enable_)?sleep_\w+|enable_(cumem_allocator|nccl_comm_suspend)", UNCERTAIN),
+    Argument("checkpoint_prepare_on_startup|(weight_transfer|profiler)_config", UNCERTAIN),
+    # Sampling, and what a request can ask for
+    Argument(r"max_logprobs|logprobs_mode|logits_processor\w+|use_fp64_gumbel", UNCERTAIN),
+    Argument("return_sampling_mask|masked_token_ids|(watermark|aux_output)_config", UNCERTAIN),
+    Argument("enable_(return_routed_experts|trace_replay|prompt_embeds)", UNCERTAIN),
+    Argument("(structured_outputs|reasoning)_config|guided_decoding_backend", IGNORED),
+    # Images, audio and video
+    Argument(r"mm_(processor_cache|shm_cache|hasher)_\w+|disable_mm_preprocessor_cache", IGNORED),
+    Argument("interleave_mm_strings|mm_tensor_refs_config|ec_events_config", IGNORED),
+    Argument(r"limit_mm_per_prompt|language_model_only|skip_mm_profiling|mm_\w+", UNCERTAIN),
+    Argument(r"media_io_kwargs|video_pruning_\w+|encoder_cache_size|ec_manager_config", UNCERTAIN),
+    Argument(r"enable_(mm_embeds|multimodal_encoder_\w+)|disable_chunked_mm_input", UNCERTAIN),
     # What the model is, and where it comes from
     Argument("runner", REFUSED, neutral="generate"),
     Argument("task", REFUSED, neutral="generate", enables_feature=True),
@@ -89,16 +139,39 @@ ARGUMENTS = (
     Argument("config", REFUSED),
     Argument("config_format|code_revision|download_dir|hf_token", IGNORED),
     Argument("generation_config|override_generation_config|seed", IGNORED),
+    Argument(
+        r"safetensors_\w+|shuffle_safetensors_files|ignore_patterns|use_tqdm_on_load", IGNORED
+    ),
+    Argument("hf_config_path|model_(impl|class_overrides|loader_extra_config)", UNCERTAIN),
+    Argument("quantization_(config|param_path)|pt_load_map_location|rope_theta", UNCERTAIN),
+    Argument("(pooler|diffusion|engram|override_pooler|override_neuron)_config", UNCERTAIN),
     # Speculative decoding and LoRA
     Argument("speculative_config|speculative_model", LEFT_OUT, enables_feature=True),
     Argument(r"speculative_\w+|num_speculative_tokens", LEFT_OUT),
-    Argument("enable_lora", LEFT_OUT, enables_feature=True),
+    Argument(r"spec_\w+|ngram_prompt_lookup_\w+|typical_acceptance_sampler_\w+", LEFT_OUT),
+    Argument(r"\w*prompt_adapter\w*", LEFT_OUT),
+    Argument("disable_logprobs_during_spec_decoding|qlora_adapter_name_or_path", UNCERTAIN),
+    Argument("enable_lora", LEFT_OUT, neutral=False, enables_feature=True),
     Argument(r"\w*loras?(_\w+)?", LEFT_OUT),
     # The API server
     Argument(r"host|port|uds|root_path|api_key|ssl_\w+|allow\w+|api_server_count", IGNORED),
     Argument(r"served_model_name|tokenizer\w*|chat_template\w*|response_role", IGNORED),
     Argument(r"\w*_parser\w*|enable_auto_tool_choice|enable_prompt_tokens_details", IGNORED),
     Argument(r"\w*_log(_\w+)?|log_\w+|otlp_traces_endpoint|worker_extension_cls", IGNORED),
+    Argument(r"grpc(_port)?|h11_\w+|sse_keep_alive_interval|middleware|shutdown_timeout", IGNORED),
+    Argument(r"tool_\w+|exclude_tools_\w+|trust_request_\w+|default_chat_template_kwargs", IGNORED),
+    Argument(r"reasoning_effort_map|cohere_\w+|anthropic_\w+|fingerprint_\w+", IGNORED),
+    Argument("return_tokens_as_token_ids|tokens_only|max_tokenize_tokens", IGNORED),
+    Argument("io_processor_plugin|renderer_num_workers|fail_on_environ_validation", IGNORED),
+    Argument("enable_(force_include_usage|tokenizer_info_endpoint|request_id_headers)", IGNORED),
+    Argument("enable_(ssl_refresh|offline_docs|scale_out|flash_late_interaction)", IGNORED),
+    Argument("enable_reasoning|disable_(fastapi_docs|frontend_multiprocessing)", IGNORED),
+    # Logs and metrics
+    Argument(r"\w*_metrics(_\w+)?|\w*logging\w*|custom_histogram_buckets|jit_monitor_\w+", IGNORED),
+    Argument(
+        "collect_detailed_traces|enable_(layerwise_nvtx_tracing|server_load_tracking)", IGNORED
+    ),
+    Argument("(kv_events|watchdog)_config", IGNORED),
 )
 """The first row that matches counts. A prediction warns of an argument that has no row."""
 
@@ -123,6 +196,15 @@ def setting_row(name: str) -> Argument:
 
 
 SETTING_ROWS = {name: setting_row(name) for name in SETTING_NAMES}
+
+
+@cache
+def serve_arguments() -> "ArgumentTable":
+    """scripts/list_vllm_arguments.py writes the file."""
+    from profiler.engines.base.arguments import ArgumentTable
+
+    own_names = {f"compilation_config.{name}": name for name in GRAPH_SETTINGS}
+    return ArgumentTable(Path(__file__).with_name("serve_arguments.csv"), NEWEST_RELEASE, own_names)
 
 
 def long_name(name: str) -> str:

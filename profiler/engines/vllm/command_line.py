@@ -22,9 +22,11 @@ from profiler.engines.vllm.arguments import (
     MODELLED,
     REFUSED,
     SETTING_ROWS,
+    UNCERTAIN,
     Argument,
     argument_named,
     long_name,
+    serve_arguments,
     variable_named,
 )
 from profiler.engines.vllm.releases import Traits, first_release_with, traits_of
@@ -43,6 +45,7 @@ _OWNED_FLAGS = {
     "host": _LOOPBACK,
     "port": _LOOPBACK,
     "uds": _LOOPBACK,
+    "grpc": _LOOPBACK,
     "model": "the scenario's `model` names the model",
     "served_model_name": "kvscope names the model for its own requests",
     "worker_extension_cls": "kvscope loads its memory probe that way",
@@ -54,6 +57,7 @@ _ALSO_EXTRA_ARGS = (
     "prefill_context_parallel_size",
     "enable_expert_parallel",
 )
+"""Scenarios passed these as flags before they were fields of `Settings`."""
 _FORMER_NAMES = {"cuda_graph_sizes": "cudagraph_capture_sizes"}
 
 
@@ -61,13 +65,15 @@ def serve_flags(
     settings: Settings, extra_args: Sequence[str], version: str | None
 ) -> tuple[str, ...]:
     traits = traits_of(version)
-    given = settings.given()
-    if lack := missing_from_release(settings.given(), version):
+    others = settings.others
+    given = {name: value for name, value in settings.given().items() if name not in others}
+    if lack := missing_from_release(given, version):
         raise InputError(f"{lack} Remove the setting, or leave that version out with `exclude`.")
 
     compilation, other_args = split_compilation_config(extra_args)
     if clash := next((name for name in GRAPH_SETTINGS if name in compilation), None):
         raise InputError(f"Move {clash} from --compilation-config in extra_args to `settings`.")
+    compilation = others.pop("compilation_config", {}) | compilation
     mode_options = _graph_mode_options(settings.cudagraph_mode, traits, version)
     if mode_options is None:
         given["enforce_eager"] = True
@@ -81,12 +87,34 @@ def serve_flags(
     ]
     if compilation:
         flags += ["--compilation-config", _compact(compilation)]
-    return (*flags, *other_args)
+    return (*flags, *flags_of(others), *other_args)
+
+
+def flags_of(others: Mapping[str, Any]) -> list[str]:
+    """The flags for the settings that are not fields of `Settings`."""
+    types = serve_arguments().types if others else {}
+    words: list[str] = []
+    for name, value in others.items():
+        flag, form = flag_of(name), types[name].form if name in types else ""
+        if value is True:
+            words.append(flag)
+        elif value is False:
+            row = argument_named(name)
+            words += (
+                [] if form == "bare" or (row and row.neutral is False) else [f"--no-{flag[2:]}"]
+            )
+        elif form == "words":
+            words += [flag, *map(str, value)]
+        else:
+            for each in value if form == "repeated" else [value]:
+                text = each if isinstance(each, str) else _compact(each)
+                words += [f"{flag}={text}"] if text.startswith("-") else [flag, text]
+    return words
 
 
 def missing_from_release(settings: Mapping[str, object], version: str | None) -> str | None:
     """A sentence on the first setting that came after this release."""
-    needs = {name: SETTING_ROWS[name].needs for name in settings}
+    needs = {name: SETTING_ROWS[name].needs for name in settings if name in SETTING_ROWS}
     if settings.get("max_model_len") == AUTO_FIT:
         needs["max_model_len auto"] = "has_auto_fit"
     for name, trait in needs.items():
@@ -182,10 +210,15 @@ def unmodelled(
 ) -> dict[str, Argument | None]:
     """The flags and variables that change memory in a way that the model does not know.
 
-    Each has its row, or None if the table lacks it and it may or may not change memory.
+    Each has its row, or None if it may or may not change memory.
     """
+    args = [*flags_of(settings.others), *args]
     found = [*_rows_of_settings(settings), *_rows_of_flags(args), *_rows_of_variables(env)]
-    return {name: row for name, row in found if not row or row.support not in (MODELLED, IGNORED)}
+    return {
+        name: row if row and row.support is not UNCERTAIN else None
+        for name, row in found
+        if not row or row.support not in (MODELLED, IGNORED)
+    }
 
 
 def _rows_of_settings(settings: Settings) -> Iterator[tuple[str, Argument]]:
@@ -199,10 +232,18 @@ def _rows_of_flags(args: Sequence[str]) -> Iterator[tuple[str, Argument | None]]
         flag = dotted.partition(".")[0]
         name = _name(flag)
         row = argument_named(name)
-        is_off = name.startswith("no_") and argument_named(name[3:])
+        is_off = name.startswith("no_") and _asks_for_nothing_when_off(name[3:])
         is_neutral = row and row.neutral is not None and values == [str(row.neutral)]
-        if not (is_off or is_neutral):
+        known = serve_arguments().types.get(name) if flag == dotted else None
+        is_default = known and known.default and (values or ["true"]) == [known.default]
+        if not (is_off or is_neutral or is_default):
             yield flag, row
+
+
+def _asks_for_nothing_when_off(name: str) -> bool:
+    row, known = argument_named(name), serve_arguments().types.get(name)
+    may_be_on = not (known and known.default == "false")
+    return row is not None and not (row.support is UNCERTAIN and may_be_on)
 
 
 def _rows_of_variables(env: Mapping[str, str]) -> Iterator[tuple[str, Argument | None]]:
@@ -288,6 +329,8 @@ def _flags(words: Sequence[str]) -> list[tuple[str, list[str]]]:
 
 def _name(flag: str) -> str:
     name = canonical_name(flag)
+    if name.startswith("disable_") and (opposite := f"en{name[3:]}") in SWITCHES:
+        return f"no_{opposite}"
     if flag.startswith("--") and not argument_named(name):
         # vLLM takes any unambiguous start of a flag, such as --tensor-parallel.
         longer = [known for known in SETTING_NAMES if known.startswith(name)]
@@ -310,7 +353,10 @@ def _take_flag(flag: str, values: list[str], line: CommandLine) -> list[str]:
     if name != "model" and name not in SETTING_NAMES:
         _refuse_a_typo(flag, name)
         # A switch has no value, so a word after it is the model.
-        is_switch = name.startswith(("enable_", "disable_", "no_")) or name == "async_scheduling"
+        known = serve_arguments().types.get(name)
+        is_switch = name.startswith(("enable_", "disable_", "no_")) or (
+            known and known.kind == "switch"
+        )
         own = [each for each in values if not is_switch or each.lower() in ("true", "false")]
         line.extra_args += [flag, *own]
         return values[len(own) :]
@@ -357,3 +403,18 @@ def why_not_an_extra_arg(word: str) -> str | None:
     if reason := _LOOPBACK if name.startswith("ssl_") else _OWNED_FLAGS.get(name):
         return f"{flag} is not allowed: {reason}."
     return None
+
+
+def settings_among(args: Sequence[str]) -> set[str]:
+    """The names of the settings that these flags give."""
+    types = serve_arguments().types
+    by_short = {each.short: name for name, each in types.items() if each.short}
+    by_short["o"] = "optimization_level"
+    names = set()
+    for flag, _ in _flags(args)[1:]:
+        name = _name(flag.partition(".")[0]).removeprefix("no_")
+        opposite = f"en{name[3:]}" if name.startswith("disable_") else f"dis{name[2:]}"
+        names.add(
+            by_short.get(name) or (opposite if name not in types and opposite in types else name)
+        )
+    return names

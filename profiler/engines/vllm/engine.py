@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from profiler.engines.base import CommandLine, Engine
 
 if TYPE_CHECKING:
+    from profiler.engines.base.arguments import ArgumentTable
     from profiler.engines.base.calibration import Calibrator
     from profiler.engines.base.fixes import Fixes
     from profiler.engines.base.install import Installer
@@ -72,7 +73,13 @@ class Vllm(Engine):
 
         return why_not_an_extra_arg(word)
 
-    def has_argument(self, name: str) -> bool:
-        from profiler.engines.vllm.arguments import argument_named
+    def settings_among(self, args: Sequence[str]) -> set[str]:
+        from profiler.engines.vllm.command_line import settings_among
 
-        return argument_named(name) is not None
+        return settings_among(args)
+
+    @property
+    def arguments(self) -> "ArgumentTable":
+        from profiler.engines.vllm.arguments import serve_arguments
+
+        return serve_arguments()

@@ -70,7 +70,9 @@ class VllmLauncher(Launcher):
         if traits.has_probe_route:
             args += ("--worker-extension-cls", _PROBE_CLASS)
             env["VLLM_SERVER_DEV_MODE"] = "1"
-        return Launch(settings, args, env | spec.env, tuple(notes), folders=(PROBE_FOLDER,))
+        return Launch(
+            settings.redacted(), args, env | spec.env, tuple(notes), folders=(PROBE_FOLDER,)
+        )
 
     def environment(self, inherited: Mapping[str, str], launch: Launch) -> dict[str, str]:
         env = {name: value for name, value in inherited.items() if name not in _NOT_INHERITED}

@@ -13,7 +13,7 @@ from profiler.core.prediction import Prediction
 from profiler.core.request import CPU, Request, parse_request
 from profiler.engines.base.model import Accounting, BlockUse, Estimate, MemoryModel
 from profiler.engines.vllm.arguments import REFUSED
-from profiler.engines.vllm.command_line import parse_serve_line, unmodelled
+from profiler.engines.vllm.command_line import flags_of, parse_serve_line, unmodelled
 from profiler.engines.vllm.releases import NEWEST_RELEASE, OLDEST_RELEASE, release_of, traits_of
 from profiler.engines.vllm.sizing.budget import Sizing, evaluate, longest_context
 from profiler.engines.vllm.sizing.explanation import explain
@@ -37,9 +37,12 @@ _GRAPH_ESTIMATE_VARIABLE = "VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS"
 
 class VllmModel(MemoryModel):
     def prepare(self, request: Request) -> Request:
-        if request.extra_args:  # a setting may be among the flags, as -O0 or -tp 2
-            line = parse_serve_line([request.model, *request.extra_args])
-            settings = request.settings.given() | line.settings
+        """The formulas then find the fields of `Settings` there, and all else among the flags."""
+        others = request.settings.others
+        if others or request.extra_args:
+            flags = [*flags_of(others), *request.extra_args]
+            line = parse_serve_line([request.model, *flags])  # it finds -O0 or -tp 2
+            settings = request.settings.given() | dict.fromkeys(others) | line.settings
             request = parse_request(
                 dict(request) | {"settings": settings, "extra_args": line.extra_args},
                 [request.engine],

@@ -7,7 +7,7 @@ from typing import Any
 
 from profiler.core.prediction import Prediction
 from profiler.engines.base.planning import Demand, Planner, Target, local_folder, speculation_error
-from profiler.engines.vllm.command_line import serve_flags
+from profiler.engines.vllm.command_line import flags_of, serve_flags
 from profiler.engines.vllm.releases import NEWEST_RELEASE, release_of
 from profiler.engines.vllm.weights.rules import rules_of
 from profiler.hardware.offers import Offer
@@ -35,8 +35,8 @@ class VllmPlanner(Planner):
 
     def check(self, demand: Demand) -> None:
         super().check(demand)
-        for word in demand.request.extra_args:
-            if re.match("--(num[-_])?speculat", word):
+        for word in (*flags_of(demand.request.settings.others), *demand.request.extra_args):
+            if re.match("--(num[-_])?spec(ulat|[-_])", word):
                 raise speculation_error(word.partition("=")[0])
 
     def why_unsupported(self, demand: Demand, capability: float) -> str | None:

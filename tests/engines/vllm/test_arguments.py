@@ -44,7 +44,7 @@ def test_transformers_refuses_a_setting_that_it_does_not_list():
 
 
 def test_each_row_is_reached_and_names_a_real_trait():
+    reached = {arguments.argument_named(name) for name in arguments.serve_arguments().names}
     for row in ARGUMENTS:
-        plain_names = [name for name in row.name.split("|") if name.isidentifier()]
-        assert all(arguments.argument_named(name) is row for name in plain_names), row.name
+        assert row in reached
         assert row.needs in (None, *Traits._fields)
