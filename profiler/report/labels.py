@@ -18,6 +18,7 @@ def run_attributes(record: Record) -> dict[str, object]:
     return {
         "model": record.model,
         "engine": f"{record.engine}-{record.engine_version or 'unknown'}",
+        **({"build": source} if (source := record.build_name.source) else {}),
         "device": record.device,
         **({"from": _show_origin(record.origin)} if record.origin else {}),
         **record.settings,

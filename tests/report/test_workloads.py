@@ -9,6 +9,8 @@ import pytest
 from profiler.core.workload import CommandWorkload
 from profiler.report.export import Format, render, render_sets
 from profiler.report.frame import run_frame, workload_frame
+from profiler.report.html.parts import number_runs
+from profiler.report.html.sweeps import swept_axes
 from profiler.report.labels import workload_labels
 from profiler.store import Found
 from tests.support.records import loaded, make_record, ramp, served, sized
@@ -126,3 +128,11 @@ def test_an_argument_of_several_types_is_exported():
     records = [sized(settings={"some_tokens": each}) for each in (1, "auto")]
     frame = pd.read_parquet(io.BytesIO(render(records, Format.PARQUET)))
     assert frame["some_tokens"].tolist() == ["1", "auto"]
+
+
+def test_builds_of_one_version_are_told_apart():
+    images = ("a/vllm:nightly", "b/vllm:nightly")
+    runs = [sized(weights=n, engine_build={"source": each}) for n, each in enumerate(images, 1)]
+    assert "2  b/vllm:nightly  ok" in text(*runs)
+    (line,) = swept_axes(number_runs([Found(each, "") for each in runs])[0])["engine_version"]
+    assert list(line.tokens) == [f"0.19.0 from {each}" for each in images]

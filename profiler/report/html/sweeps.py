@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from profiler.analysis.compare.capacity import capacity_of
 from profiler.analysis.compare.history import History
 from profiler.analysis.compare.pairing import asked_of, release_order, run_key
+from profiler.core.build import build_labels
 from profiler.core.figures import LABELS, Outcome
 from profiler.core.record import Record
 from profiler.core.thresholds import CAPACITY
@@ -60,9 +61,10 @@ class Line(NamedTuple):
 
 
 def swept_axes(runs: Sequence[Run]) -> dict[str, list[Line]]:
+    builds = build_labels([run.record.build_name for run in runs])
     sized = [
-        (asked_of(run.record) | {"engine_version": run.record.engine_version}, capacity.tokens)
-        for run in runs
+        (asked_of(run.record) | {"engine_version": build}, capacity.tokens)
+        for run, build in zip(runs, builds, strict=True)
         if run.record.outcome is Outcome.OK and (capacity := capacity_of(run.record))
     ]
     axes = {}
@@ -134,13 +136,13 @@ def _number(text: str) -> float | None:
 
 def _order(name: str) -> Any:
     if name == "engine_version":
-        return release_order
+        return lambda text: (release_order(text.partition(" ")[0]), text)
     return lambda text: (_number(text) is None, _number(text) or 0, text)
 
 
 def _tick_labels(values: Sequence[str]) -> dict[str, str]:
     """Leave out a model's owner or a path's folder, if the values still differ without it."""
-    short = [value if value.startswith("{") else value.rpartition("/")[2] for value in values]
+    short = [value if " " in value else value.rpartition("/")[2] for value in values]
     names = short if len(set(short)) == len(values) else values
     return {
         value: chart_label(name, _TICK_WIDTH) for value, name in zip(values, names, strict=True)
