@@ -88,6 +88,7 @@ def test_an_old_driver_is_only_a_warning_for_a_build_that_may_be_for_it(host, bu
 def test_a_compiler_is_a_must_once_every_start_runs_triton(host):
     (host / "bin" / "gcc").rename(host / "bin" / "cc")
     assert "lacking a C compiler for Triton's kernels" in why_not(host, "0.19.0")
+    assert "Check CC, or unset it" in why_not(host, env={"CC": "gcc"})
     assert why_not(host, env={"CC": "cc"}) == why_not(host, "0.18.0") == ""
     assert any("lacking a C compiler" in note for note in plan(host, "0.18.0").notes)
 

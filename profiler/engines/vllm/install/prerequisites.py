@@ -181,11 +181,12 @@ def _run_time_compiler_check(environment: Environment, env: Mapping[str, str]) -
         return Check(name, "ok", "a C compiler and Python's headers are there")
     is_certain = environment.backend == "cuda" and traits_of(environment.version).always_runs_triton
     who = "Triton's kernels" if is_certain else "torch.compile, which eager runs do without"
+    packages = f"On Debian or Ubuntu: apt install gcc python{environment.python_version}-dev"
     return Check(
         name,
         "missing" if is_certain else "warning",
         f"lacking {' and '.join(lacking)} for {who}",
-        f"On Debian or Ubuntu: apt install gcc python{environment.python_version}-dev",
+        f"Check CC, or unset it. {packages}" if env.get("CC") else packages,
     )
 
 
