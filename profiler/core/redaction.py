@@ -36,6 +36,10 @@ def is_secret_name(name: str) -> bool:
     return bool(_SECRET_NAME.search(name))
 
 
+_LISTED_FIELD = re.compile(r"(?:^|,)(?P<name>[\w.-]{1,80})=(?P<value>[^,]+)")
+"""A field of an argument such as `kind=http,api_key=abc`."""
+
+
 def _is_secret(name: str, value: str) -> bool:
     return is_secret_name(name) and value.lower() not in _SWITCH_VALUES
 
@@ -68,7 +72,8 @@ class Redactor:
             field for text in (*env.values(), *args) for field in _QUOTED_FIELD.finditer(text)
         )
         named = (*env.items(), *((field["name"], field["value"]) for field in fields))
-        secrets = {value for name, value in named if _is_secret(name, value)}
+        listed = (field for arg in args for field in _LISTED_FIELD.findall(arg))
+        secrets = {value for name, value in (*named, *listed) if _is_secret(name, value)}
         secrets |= {value for _, value in _secret_arguments(args)}
         searched = (secret for secret in secrets if len(secret) >= _SHORTEST_SEARCHED_SECRET)
         self._secrets = sorted(searched, key=len, reverse=True)

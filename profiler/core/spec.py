@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from pydantic import (
     Field,
@@ -97,13 +97,10 @@ class RunSpec(StrictData):
             fields["workload"] = next(iter(fields.pop("workloads", ())), None)
         return fields
 
-    if TYPE_CHECKING:
-        workload: Workload | None = None
-    else:
-
-        @property
-        def workload(self):
-            return next(iter(self.bursts), None)
+    @property
+    def workload(self) -> Workload | None:
+        """The first burst, for code that was written when a run had only one."""
+        return next(iter(self.bursts), None)
 
     @property
     def bursts(self) -> list[Workload]:

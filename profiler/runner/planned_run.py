@@ -26,6 +26,7 @@ from profiler.core.redaction import Redactor
 from profiler.core.request import Request
 from profiler.core.requirement import Install
 from profiler.core.spec import RunSpec
+from profiler.core.workload import AnyWorkload, CommandWorkload
 from profiler.engines.base import Engine
 from profiler.engines.base.host import HostFit
 from profiler.engines.base.install import cache_root
@@ -68,8 +69,15 @@ class PlannedRun:
                 "settings": spec.settings.redacted(),
                 "env": redactor.env(spec.env),
                 "extra_args": redactor.args(spec.extra_args),
+                "workloads": tuple(map(self._shown_workload, spec.workloads)),
             }
         )
+
+    def _shown_workload(self, workload: AnyWorkload) -> AnyWorkload:
+        if not isinstance(workload, CommandWorkload):
+            return workload
+        redactor = Redactor(self.spec.env, (*self.launch.args, *workload.command))
+        return CommandWorkload(command=redactor.args(workload.command))
 
     @cached_property
     def id(self) -> str:

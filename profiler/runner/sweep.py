@@ -17,6 +17,7 @@ from profiler.core.record import Record
 from profiler.core.spec import SearchStep
 from profiler.records.interpret import interpret
 from profiler.runner.builds import Builds, key_of
+from profiler.runner.commands import check_programs
 from profiler.runner.host_checks import ensure_startable
 from profiler.runner.limit import search_limit
 from profiler.runner.measure import Progress, Supervision, measure
@@ -60,6 +61,9 @@ def run_sweep(
     width = min(jobs or len(plan.runs), len(plan.machine.devices) or 1)
     sweep = _Sweep(plan, results, progress, force, width, builds, finished)
     ensure_startable(sweep.runs_to_start())
+    for run in sweep.runs_to_start():
+        if run.choice.ready:  # the others are checked once their engine is installed
+            check_programs(run)
     results.create()
     for model in (Evidence, LoadTrace, Record):  # not safe to leave to several threads
         model.model_rebuild()
@@ -158,11 +162,12 @@ class _PointRunner:
         self.results.publish(draft)
 
     def _measure(self, run: PlannedRun, draft: RunFolder) -> Record:
-        measure(run, draft, self.supervision)
+        may_restart = self.plan.search is None  # one failed workload settles a try
+        measure(run, draft, self.supervision, may_restart)
         record = interpret(draft, run.calibration)
         if run.spec.compile_cache == "warm" and record.compile_cache == "cold":
             self.supervision.progress.message(f"{run.id} filled the compile cache; starting warm.")
-            measure(run, draft, self.supervision)
+            measure(run, draft, self.supervision, may_restart)
             record = interpret(draft, run.calibration)
         return record.model_copy(update={"engine_build": run.build})
 

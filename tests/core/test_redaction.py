@@ -74,3 +74,9 @@ def test_secrets_inside_a_json_argument_are_found_there_and_in_the_log():
     redactor = Redactor({}, args)
     assert "S3CRET" not in redactor.args(args)[1] + redactor.text("cannot sign with S3CRET-one")
     assert '"region": "eu"' in redactor.args(args)[1]
+
+
+def test_a_secret_among_an_arguments_fields_is_redacted():
+    args = ("--backend", "kind=http,api_key=abc123xyz,model=m", "--data", "output_tokens=123456")
+    shown = ("--backend", "kind=http,api_key=<redacted>,model=m", *args[2:])
+    assert Redactor({}, args).args(args) == shown

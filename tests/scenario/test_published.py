@@ -17,6 +17,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 PAGE = (DOCS / "scenarios.md").read_text(encoding="utf-8")
 PAGE_EXAMPLES = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
 RUN_COUNTS = {
+    "bench-serve": 1,
     "gpt2-precision": 4,
     "gpu-batch": 6,
     "gpu-calibrate": 13,
@@ -26,6 +27,8 @@ RUN_COUNTS = {
     "gpu-graphs": 8,
     "gpu-moe": 3,
     "gpu-tgi": 4,
+    "guidellm": 1,
+    "load-ramp": 2,
     "quickstart": 8,
     "upgrade": 4,
 }
