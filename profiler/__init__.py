@@ -9,6 +9,7 @@ from profiler.core.version import VERSION
 if TYPE_CHECKING:
     from profiler.api import (
         attach,
+        bisect,
         import_logs,
         load_records,
         load_results,
@@ -23,6 +24,7 @@ __all__ = [
     "KvscopeError",
     "MachineError",
     "attach",
+    "bisect",
     "import_logs",
     "load_records",
     "load_results",

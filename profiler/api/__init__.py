@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from profiler.api.bisection import bisect as bisect
     from profiler.api.estimates import predict as predict
     from profiler.api.importing import attach as attach
     from profiler.api.importing import import_logs as import_logs
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 _MODULE_OF_PUBLIC_NAME = {
     "attach": "importing",
+    "bisect": "bisection",
     "import_logs": "importing",
     "load_records": "reports",
     "load_results": "reports",

@@ -11,7 +11,7 @@ from profiler.api.arguments import OnMessage, check_writable, ignore, path_list
 from profiler.core.errors import InputError, sentence
 from profiler.core.files import write_atomically
 from profiler.core.record import Record
-from profiler.core.thresholds import CAPACITY, parse_thresholds
+from profiler.core.thresholds import CAPACITY, Threshold, parse_thresholds
 from profiler.records.infer import Overrides
 from profiler.report.comparison import render_gate
 from profiler.report.export import Format, GateFormat, render_sets
@@ -86,14 +86,17 @@ def compare(
 ) -> Gate:
     """Compare two sets of records, or the last two versions in `base`, and write `out`."""
     check_writable(out, base, new)
-    capacity = {} if max_loss is None else {CAPACITY: max_loss}
-    try:
-        limits = parse_thresholds({**(thresholds or {}), **capacity})
-    except ValueError as error:
-        raise InputError(sentence(str(error))) from error
-    rules = GateRules(limits, parse_ignored(ignored), allow_missing)
+    rules = GateRules(read_thresholds(max_loss, thresholds), parse_ignored(ignored), allow_missing)
     before, after, problems = load_sides(base, new, Overrides.parse(**overrides))
     gate = run_gate(before, after, rules, problems)
     if out:
         write_atomically(out, render_gate(gate, out_format))
     return gate
+
+
+def read_thresholds(max_loss: str | None, others: Mapping[str, str] | None) -> dict[str, Threshold]:
+    capacity = {} if max_loss is None else {CAPACITY: max_loss}
+    try:
+        return parse_thresholds({**(others or {}), **capacity})
+    except ValueError as error:
+        raise InputError(sentence(str(error))) from error

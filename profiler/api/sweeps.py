@@ -13,7 +13,7 @@ from profiler.core.record import Record
 from profiler.estimate import load_calibration
 from profiler.runner.plan import Plan, Shard, plan_for_gpu, plan_sweep
 from profiler.runner.sweep import default_results_path, run_sweep
-from profiler.scenario import load_scenario, scenario_from_dict
+from profiler.scenario import Scenario, load_scenario, scenario_from_dict
 from profiler.store import ResultsFolder
 
 if TYPE_CHECKING:
@@ -66,16 +66,19 @@ def plan_runs(
             "Give one of them; --gpu takes a count, as in 2xh100."
         )
     part = Shard.parse(shard or "0/1")
-    if isinstance(scenario, Mapping):
-        loaded = scenario_from_dict(scenario, Path.cwd())
-    else:
-        loaded = load_scenario(scenario)
+    loaded = read_scenario(scenario)
     constants = load_calibration(calibration) if calibration else None
     if gpu is None:
         plan = plan_sweep(loaded, find_machine(gpus), constants)
     else:
         plan = plan_for_gpu(loaded, gpu, constants)
     return Sweep(plan.only(part), out or default_results_path(loaded))
+
+
+def read_scenario(scenario: Path | Mapping[str, Any]) -> Scenario:
+    if isinstance(scenario, Mapping):
+        return scenario_from_dict(scenario, Path.cwd())
+    return load_scenario(scenario)
 
 
 def measure(

@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from profiler.cli import cluster, estimate, importing, plan, report, run, setup
+from profiler.cli import bisect, cluster, estimate, importing, plan, report, run, setup
 from profiler.cli.output import say
 from profiler.core.errors import GateError, InputError, KvscopeError, MachineError
 from profiler.core.version import VERSION
@@ -29,6 +29,7 @@ app.command("import")(importing.import_logs)
 app.command()(importing.attach)
 app.command()(report.report)
 app.command()(report.compare)
+app.command()(bisect.bisect)
 app.command(context_settings=_WITH_ENGINE_FLAGS)(estimate.estimate)
 app.command(context_settings=_WITH_ENGINE_FLAGS)(plan.plan)
 app.command()(estimate.calibrate)

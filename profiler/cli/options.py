@@ -35,6 +35,30 @@ SweepFolder = Annotated[
     path_option(metavar="DIR", help="The results folder. [default: kvscope-results/<scenario>]"),
 ]
 
+# For run and bisect.
+GpuList = Annotated[
+    str | None,
+    Option(metavar="LIST", help="The GPUs to use, such as 0,1. [default: all visible]"),
+]
+
+# For compare and bisect.
+MaxLoss = Annotated[
+    str | None,
+    Option(
+        metavar="LIMIT",
+        help="The largest loss of KV capacity that passes, as a percentage or in tokens. "
+        "[default: 1%]",
+    ),
+]
+Thresholds = Annotated[
+    list[str] | None,
+    Option(
+        "--threshold",
+        metavar="FIGURE=LIMIT",
+        help="A limit for another figure, such as activation=256MiB or weights=2%. Repeatable.",
+    ),
+]
+
 # For estimate and plan.
 ModelAndFlags = Annotated[list[str] | None, argument("MODEL FLAGS")]
 PredictedVersion = Annotated[
@@ -101,6 +125,10 @@ def overrides(
 
 def split_env(pairs: Sequence[str] | None) -> dict[str, str]:
     return split_pairs(pairs, "--env takes NAME=VALUE")
+
+
+def split_thresholds(pairs: Sequence[str] | None) -> dict[str, str]:
+    return split_pairs(pairs, "--threshold takes FIGURE=LIMIT, as in activation=256MiB")
 
 
 def split_pairs(pairs: Sequence[str] | None, usage: str) -> dict[str, str]:

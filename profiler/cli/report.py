@@ -11,13 +11,15 @@ from profiler.cli.options import (
     EngineOverride,
     Gpu,
     Json,
+    MaxLoss,
     ModelOverride,
     SettingOverrides,
+    Thresholds,
     VersionOverride,
     argument,
     overrides,
     path_option,
-    split_pairs,
+    split_thresholds,
 )
 from profiler.cli.output import print_bytes, say, say_skipped, terminal_width
 from profiler.core.errors import GateError, InputError
@@ -85,22 +87,8 @@ def report(
 def compare(
     base: Annotated[Path, argument("BASE")],
     new: Annotated[Path | None, argument("NEW")] = None,
-    max_loss: Annotated[
-        str | None,
-        Option(
-            metavar="LIMIT",
-            help="The largest loss of KV capacity that passes, as a percentage or in tokens. "
-            "[default: 1%]",
-        ),
-    ] = None,
-    thresholds: Annotated[
-        list[str] | None,
-        Option(
-            "--threshold",
-            metavar="FIGURE=LIMIT",
-            help="A limit for another figure, such as activation=256MiB or weights=2%. Repeatable.",
-        ),
-    ] = None,
+    max_loss: MaxLoss = None,
+    thresholds: Thresholds = None,
     ignore: Annotated[
         list[str] | None,
         Option(metavar="KEY", help="Pair runs even if they differ in this key. Repeatable."),
@@ -137,9 +125,7 @@ def compare(
         new,
         overrides(gpu, model, engine, engine_version, settings, calibration),
         max_loss=max_loss,
-        thresholds=split_pairs(
-            thresholds, "--threshold takes FIGURE=LIMIT, as in activation=256MiB"
-        ),
+        thresholds=split_thresholds(thresholds),
         ignored=ignore or (),
         allow_missing=allow_missing,
         out=out,

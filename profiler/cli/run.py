@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from profiler.cli.options import CalibrationFile, Json, ScenarioFile, SweepFolder
+from profiler.cli.options import CalibrationFile, GpuList, Json, ScenarioFile, SweepFolder
 from profiler.cli.output import (
     explain_resuming,
     print_json,
@@ -34,10 +34,7 @@ def run(
             help="With --dry-run: plan for a host with this GPU, such as h100 or 8xh100.",
         ),
     ] = None,
-    gpus: Annotated[
-        str | None,
-        Option(metavar="LIST", help="The GPUs to use, such as 0,1. [default: all visible]"),
-    ] = None,
+    gpus: GpuList = None,
     jobs: Annotated[
         int | None, Option(min=1, metavar="N", help="Measure at most N runs at once.")
     ] = None,

@@ -16,6 +16,7 @@ from profiler.architecture import Config
 from profiler.core.errors import InputError
 from profiler.core.machine import Device, Machine
 from profiler.core.redaction import REDACTED, Redactor, secrets_in
+from profiler.core.requirement import without_credentials
 from profiler.core.spec import RunSpec, Search
 from profiler.core.value_types import Data
 from profiler.core.version import VERSION
@@ -119,6 +120,11 @@ def secrets_of(scenario: Scenario) -> dict[str, str]:
 
 
 def _without_secrets(spec: RunSpec) -> RunSpec:
+    if (install := spec.engine.install) and without_credentials(install) != install:
+        raise InputError(
+            "engine.install holds credentials, which a job would store. "
+            "Put the login in the nodes' ~/.netrc, or the wheel in a shared folder."
+        )
     words = (*(spec.engine.command or ()), *spec.extra_args, json.dumps(spec.settings.given()))
     words += tuple(word for workload in spec.commands for word in workload.command)
     redactor = Redactor(spec.env, words, hides_home=False)

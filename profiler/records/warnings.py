@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+from profiler.core.build import is_version
 from profiler.core.evidence import Evidence, LoadTrace
 from profiler.core.figures import Outcome, Phase
 from profiler.core.machine import Sampling
@@ -43,8 +44,8 @@ def about_the_start(
     effective: Mapping[str, object],
 ) -> Iterator[str]:
     spec = evidence.spec
-    if version and evidence.engine_version and version != evidence.engine_version:
-        yield f"Version {evidence.engine_version} was expected, but {version} ran."
+    if version and (expected := evidence.engine_version) and not is_version(expected, version):
+        yield f"Version {expected} was expected, but {version} ran."
     if compile_cache and spec.compile_cache not in ("shared", compile_cache):
         yield f"A {spec.compile_cache} compile cache was asked for, but it was {compile_cache}."
     for name in ("cudagraph_mode", "block_size"):

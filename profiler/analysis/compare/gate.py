@@ -214,10 +214,12 @@ def _pairs_within(
     olds: Sequence[Repeats], news: Sequence[Repeats]
 ) -> Iterator[tuple[Repeats | None, Repeats | None]]:
     """Of runs that are alike but for versions and ignored keys. The base is oldest first."""
-    by_version = {(old.variant, old.version): old for old in olds}
+    by_version: dict[tuple[str, object], Repeats] = {
+        (old.variant, key): old for old in olds for key in (old.version, old.build)
+    }
     by_variant = {old.variant: old for old in olds}
-    newest = {run_key(old.asked): old.version for old in olds}
-    current = [old for old in olds if old.version == newest[run_key(old.asked)]]
+    newest = {run_key(old.asked): old.build for old in olds}
+    current = [old for old in olds if old.build == newest[run_key(old.asked)]]
     present = {now.variant for now in news}
     unmet = [old for old in current if old.variant not in present]
     is_open = any(now.variant not in by_variant for now in news)
@@ -229,7 +231,8 @@ def _pairs_within(
         )
     substitute = next(iter(unmet or (current if len(current) == 1 else ())), None)
     for now in news:
-        exact = by_version.get((now.variant, now.version)) or by_variant.get(now.variant)
+        exact = by_version.get((now.variant, now.build))
+        exact = exact or by_version.get((now.variant, now.version)) or by_variant.get(now.variant)
         yield exact or substitute, now
     yield from ((old, None) for old in ([] if is_open else unmet))
 

@@ -10,6 +10,7 @@ from profiler.analysis.compare.causes import ROUNDING_BYTES
 from profiler.analysis.compare.gate import Comparison, compare_repeats
 from profiler.analysis.compare.pairing import Asked, Repeats, group_repeats, release_order, run_key
 from profiler.analysis.compare.status import Status
+from profiler.core.build import build_labels
 from profiler.core.record import Record
 from profiler.core.thresholds import CAPACITY, parse_thresholds
 from profiler.core.units import MIB
@@ -67,11 +68,11 @@ def histories(found: Sequence[Found], order: str | None = None) -> list[History]
 
 def _is_a_series(entries: Sequence[_Entry]) -> bool:
     """Two starts in one set and version differ in something that their logs do not show."""
-    return 1 < len(entries) == len({(each.group, each.repeats.version) for each in entries})
+    return 1 < len(entries) == len({(each.group, each.repeats.build) for each in entries})
 
 
 def _history(entries: list[_Entry], order: str | None) -> History:
-    recurs = len({each.repeats.version for each in entries}) < len(entries)
+    recurs = len({each.repeats.build for each in entries}) < len(entries)
     entries.sort(key=lambda each: each.time.timestamp() if each.time else 0)
     by_date = order == "date" or (order is None and recurs)
     if not by_date:
@@ -85,7 +86,7 @@ def _history(entries: list[_Entry], order: str | None) -> History:
 
 
 def _labels(entries: Sequence[_Entry], with_dates: bool) -> list[str]:
-    versions = [each.repeats.version or "unknown" for each in entries]
+    versions = build_labels([each.repeats.build for each in entries])
     if not with_dates:
         return versions
     for pattern in ("%Y-%m-%d", "%Y-%m-%d %H:%M", None):

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from packaging.version import InvalidVersion, Version
 
 from profiler.analysis.compare.capacity import capacity_of
+from profiler.core.build import BuildName
 from profiler.core.errors import InputError, did_you_mean
 from profiler.core.figures import Outcome
 from profiler.core.record import Record
@@ -123,9 +124,9 @@ def parse_ignored(keys: Iterable[str]) -> frozenset[str]:
 
 @cache
 def release_order(version: str | None) -> Version:
-    """An unknown version comes first."""
+    """An unknown version comes first. Commits have no order, so they stay as they were measured."""
     try:
-        return Version(version or "0")
+        return Version(Version(version or "0").public)
     except InvalidVersion:
         return Version("0")
 
@@ -140,6 +141,10 @@ class Repeats:
     @property
     def version(self) -> str | None:
         return self.records[0].engine_version
+
+    @property
+    def build(self) -> BuildName:
+        return self.records[0].build_name
 
     @cached_property
     def variant(self) -> str:
@@ -204,14 +209,14 @@ def group_repeats(
     records: Iterable[Record], is_listed: Callable[[Record], bool] = lambda _: False
 ) -> list[Repeats]:
     """A run that lists workloads, or that `is_listed` picks, is grouped by its start alone."""
-    groups: dict[tuple[str, str | None], tuple[Asked, list[Record]]] = {}
+    groups: dict[tuple[str, BuildName], tuple[Asked, list[Record]]] = {}
     for record in records:
         if record.search and not record.search.conclusion:
             continue  # a try on the way to a limit
         asked = asked_of(record)
         if is_listed(record):
             asked.pop("workload", None)
-        groups.setdefault((_variant(asked, record), record.engine_version), (asked, []))[1].append(
+        groups.setdefault((_variant(asked, record), record.build_name), (asked, []))[1].append(
             record
         )
     return [
@@ -277,6 +282,7 @@ def _environment(record: Record) -> dict[str, object]:
     return {
         record.engine: record.engine_version,
         **{name: text for name, text in record.versions.items() if name != _OWN_VERSION},
+        "build": record.build_name.source,
         "driver": machine and machine.driver_version,
         "driver's CUDA": machine and machine.cuda_version,
         "GPU total": total and f"{total / GIB:.2f} GiB",

@@ -8,6 +8,7 @@ from typing import Any
 from packaging.version import Version
 
 from profiler.architecture.model import Architecture, Attention
+from profiler.core.build import whole_version
 from profiler.core.errors import InputError
 from profiler.core.evidence import LoadReading
 from profiler.core.readings import Deployment, Readings, valid_settings
@@ -208,7 +209,7 @@ def _stated(labels: Mapping[str, str]) -> dict[str, str]:
 
 def served_version(text: str) -> str | None:
     try:
-        return Version(json.loads(text)["version"]).public
+        return whole_version(Version(json.loads(text)["version"]))
     except (ValueError, LookupError, TypeError):
         return None
 

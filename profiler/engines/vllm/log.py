@@ -1,12 +1,14 @@
 """Reads vLLM's log: its phases, figures and failure."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from math import log2
 from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
+from profiler.core.build import whole_version
 from profiler.core.figures import Outcome, Phase
 from profiler.core.readings import Deployment, Failure, Readings, valid_settings
 from profiler.core.units import GIB
@@ -108,11 +110,14 @@ class VllmLogParser(LogParser):
 
     @property
     def version(self) -> str | None:
+        stated = self.facts.get("version", "")
         try:
-            version = Version(self.facts.get("version", "").partition("+")[0])
+            version = Version(stated.partition("+")[0])
         except InvalidVersion:
             return None
-        return None if version.release[:2] <= _UNTAGGED_BUILD else version.public
+        with suppress(InvalidVersion):  # a damaged commit leaves the rest of the version
+            version = Version(stated)
+        return None if version.release[:2] <= _UNTAGGED_BUILD else whole_version(version)
 
     @property
     def _device(self) -> str | None:
