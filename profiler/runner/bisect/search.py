@@ -64,7 +64,7 @@ def bisect_builds(
     results: ResultsFolder,
     progress: Progress,
 ) -> Bisection:
-    """One point is bisected. Each other is tried on the last good build, in case it fails sooner."""
+    """One point is bisected. Others are tried on the last good build, as they may fail sooner."""
     for end in (builds[0], builds[-1]):  # a fault in the scenario must show before any start
         plan(_on(scenario, end))
     began = datetime.now(UTC)
@@ -112,9 +112,7 @@ class _Search:
         if self._end == 1:
             return
         base = self._try(point, 0, None)
-        if not any(
-            each.outcome is Outcome.OK or each.failed_in_a_workload for each in base.records
-        ):
+        if not any(each.outcome is Outcome.OK or each.workload_results for each in base.records):
             return
         passed, failed = base, None
         low, high, skipped = 0, self._end, set[int]()

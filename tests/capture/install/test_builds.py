@@ -8,6 +8,7 @@ import pytest
 
 from profiler.capture.install import choose_engine, pin_engine
 from profiler.core.spec import EngineSpec
+from profiler.core.units import GIB
 from tests.support.cli import ROOT, json_lines
 
 pytestmark = pytest.mark.slow
@@ -67,8 +68,7 @@ def test_bisect_finds_a_step_among_16_releases_in_6_starts_and_resumes(host, ind
         True,
     ]
     assert answer["starts"] == len(starts(host)) <= 6
-    causes = answer["comparison"]["causes"]
-    assert causes["activation"] == answer["comparison"]["kv_cache_tokens_change"] < 0
+    assert answer["comparison"]["cause_bytes"]["activation"] == 2 * GIB
 
     text = bisect(host, *ends).stdout
     assert text.startswith("0.19.11 is the first that fails the gate.")
@@ -92,6 +92,7 @@ def test_bisect_gives_a_range_where_releases_cannot_be_installed_or_crash(host, 
     assert "both ends" in bisect(host, "--good", "0.19.0", "--bad", "0.19.2", status=3).stderr
 
 
+@pytest.mark.extended
 @pytest.mark.timeout(300)
 def test_bisect_sees_a_point_that_fails_sooner_than_the_first(host, index):
     for patch, more_gib in enumerate([0, 1, 1, 3]):
