@@ -32,7 +32,9 @@ class LoadReading(Data):
     """The server's own gauges at one moment."""
 
     kv_usage: float | None = None
-    """From 0 to 1."""
+    """From 0 to 1. With several data-parallel engines, it is the fullest one's."""
+    engine_kv_usage: tuple[float, ...] = ()
+    """The same for each engine, where there are several."""
     running: int | None = None
     waiting: int | None = None
     preemptions: int | None = None
@@ -71,6 +73,10 @@ class LoadTrace(Data):
     reset_error: str | None = None
     """Why the prefix cache was not reset after the workload before."""
     command_error: str | None = None
+
+    @property
+    def engine_kv_usage(self) -> list[tuple[float, ...]]:
+        return [reading.engine_kv_usage for _, reading in self.readings]
 
     @property
     def peak_kv_usage(self) -> float | None:

@@ -1,5 +1,6 @@
 """The input of a record: what was deployed, and what each source reports about it."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -55,13 +56,29 @@ class Failure:
 
 
 @dataclass
+class Engines:
+    """What a source reports about a server that has several data-parallel engines."""
+
+    count: int
+    ranks_each: int | None = None
+    """Ranks are numbered through the engines, in their order."""
+    blocks: int | None = None
+    """Of all engines together."""
+    kv_usage: Sequence[Sequence[float]] = ()
+    """At each reading, the share of each engine's pool that was in use."""
+    reserved_blocks: int = 0
+    """The blocks of each pool that such a share leaves out."""
+
+
+@dataclass
 class Readings:
     """What one source reports, such as the log or the metrics. Other figures are left out."""
 
     shared: dict[str, float] = field(default_factory=dict)
-    """Figures of the whole engine, such as the block count."""
+    """Figures that hold for every rank, such as the block count."""
     ranks: list[RankFigures] = field(default_factory=list)
     limiting_rank: int | None = None
+    engines: Engines | None = None
     peak_kv_usage: float | None = None
     """The highest share of the pool that was seen in use."""
     usable_blocks: int | None = None

@@ -6,15 +6,29 @@ from functools import cache
 from itertools import pairwise
 from math import ceil
 from statistics import median
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from packaging.version import InvalidVersion, Version
-from pydantic import Field, JsonValue, model_validator
+from pydantic import (
+    Field,
+    JsonValue,
+    SerializerFunctionWrapHandler,
+    field_serializer,
+    model_validator,
+)
 
 from profiler.core.build import BuildName, EngineBuild
 from profiler.core.diagnosis import Diagnosis, FailureDetails
 from profiler.core.evidence import SCHEMA_VERSION
-from profiler.core.figures import Figures, Outcome, Phase, RankFigures
+from profiler.core.figures import (
+    FIGURE_NAMES,
+    UNLESS_UNSET,
+    Figures,
+    Outcome,
+    Phase,
+    Pool,
+    RankFigures,
+)
 from profiler.core.machine import Machine, Sampling
 from profiler.core.prediction import Prediction
 from profiler.core.request import Request
@@ -28,12 +42,14 @@ _MOST_MOMENTS_KEPT = 300
 class Moment(Data):
     time_s: float
     kv_usage: float | None = None
-    """From 0 to 1."""
+    """From 0 to 1. With several data-parallel engines, it is the fullest one's."""
+    engine_kv_usage: Annotated[tuple[float, ...], UNLESS_UNSET] = ()
+    """The same for each engine, where there are several."""
     running: int | None = None
-    waiting: int | None = None
+    waiting: Annotated[int | None, UNLESS_UNSET] = None
     preemptions: int | None = None
     """The count since the server started; in a workload's timeline, since the workload did."""
-    prefix_hit_rate: float | None = None
+    prefix_hit_rate: Annotated[float | None, UNLESS_UNSET] = None
     """From 0 to 1: the share of the workload's prompt tokens so far that were already cached."""
     gpu_bytes: tuple[int | None, ...] = ()
     """The memory in use on each of its GPUs, by all processes."""
@@ -135,6 +151,9 @@ class WorkloadResult(Data):
     """Which start of the server ran it, counted from 0."""
     duration_s: float | None = None
     kv_cache_used_peak_bytes: int | None = None
+    """On one device. With several data-parallel engines, it is one of the fullest."""
+    server_kv_cache_used_peak_bytes: int | None = None
+    """On all devices at one moment, where there are several data-parallel engines."""
     predicted_kv_cache_used_peak_bytes: int | None = None
     """At most the pool."""
     predicted_kv_cache_needed_bytes: int | None = None
@@ -181,6 +200,10 @@ class Record(Data):
     """The highest share of the pool that was seen in use."""
     limiting_rank: int | None = None
     ranks: tuple[RankFigures, ...] = ()
+    engine_pools: tuple[Pool, ...] = ()
+    """One for each data-parallel engine, where there are several."""
+    server_pool: Pool | None = None
+    """Their sum. `observed` is still one device, and the engine that it belongs to."""
     phases: tuple[PhaseMemory, ...] = ()
     workload: AnyWorkload | None = None
     """The first of `workloads`."""
@@ -252,6 +275,10 @@ class Record(Data):
             fields |= {"workload_result": result, "workload_results": [result]}
         return fields
 
+    @field_serializer("observed", mode="wrap")
+    def _with_every_figure(self, figures: Figures, serialize: SerializerFunctionWrapHandler) -> Any:
+        return dict.fromkeys(FIGURE_NAMES) | serialize(figures)
+
     def setting(self, name: str) -> JsonValue:
         """Return a setting as the engine resolved it, or else as it was asked for."""
         return self.effective_settings.get(name, self.settings.get(name))
@@ -260,6 +287,15 @@ class Record(Data):
     def build_name(self) -> BuildName:
         build = self.engine_build
         return BuildName(self.engine_version, build.source if build else None)
+
+    @property
+    def engine_count(self) -> int:
+        return len(self.engine_pools) or 1
+
+    @property
+    def pool(self) -> Pool | Figures:
+        """The figures that have the whole server's blocks, tokens and concurrency."""
+        return self.server_pool or self.observed
 
     @property
     def release(self) -> Version | None:

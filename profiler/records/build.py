@@ -15,6 +15,7 @@ from profiler.core.units import format_bytes
 from profiler.core.version import VERSION
 from profiler.core.workload import Workload
 from profiler.estimate.prediction import predict_run
+from profiler.records.pools import add_up_pools
 from profiler.records.reconcile import combine, disagreements, limiting_rank, reconcile_ranks
 
 
@@ -60,7 +61,12 @@ def build_record(
     )
     limiting = limiting_rank(readings)
     chosen = by_rank[limiting]
+    pools = add_up_pools(readings, effective)
+    if pools.fullest_device_bytes:  # the fullest engine need not be the one with the smallest pool
+        chosen.observed["kv_cache_used_peak_bytes"] = pools.fullest_device_bytes
+        chosen.sources["kv_cache_used_peak_bytes"] = "metrics"
     observed = Figures.of(chosen.observed)
+    ranks = (RankFigures.of(each.observed | {"rank": n}) for n, each in by_rank.items())
     request, config = deployment.request, deployment.config
     prediction, no_prediction = (
         predict_run(request, config, calibration) if request else (None, None)
@@ -95,7 +101,9 @@ def build_record(
         unexplained_bytes=chosen.unexplained_bytes if deployment.has_started else None,
         peak_kv_usage=combined.peak_kv_usage,
         limiting_rank=limiting,
-        ranks=tuple(RankFigures.of(each.observed | {"rank": n}) for n, each in by_rank.items()),
+        ranks=tuple(map(pools.with_own_use, ranks)),
+        engine_pools=pools.engines,
+        server_pool=pools.server,
         predicted=prediction.predicted if prediction else None,
         prediction=prediction,
         notes=(
@@ -107,6 +115,7 @@ def build_record(
             *capture_warnings,
             *combined.warnings,
             *disagreements(chosen),
+            *pools.warnings,
             *deployment.warnings,
             *(_exceeds_the_gpu(observed, prediction) if has_guesses else ()),
         ),

@@ -46,6 +46,10 @@ def interpret(folder: RunFolder, calibration: Calibration | None = None) -> Reco
     failure = failure_of(turns) if turns else starts[0].failure
     results = [result_of(turn, starts) for turn in turns]
     _add_the_highest_kv_use(readings, results, starts)
+    if engines := readings.get("metrics", Readings()).engines:
+        engines.kv_usage = [
+            each for turn in turns if turn.trace for each in turn.trace.engine_kv_usage
+        ]
     record = build_record(
         _deployment(evidence, combine(readings), load_stored_config(folder), turns, results),
         readings,

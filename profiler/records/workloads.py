@@ -6,12 +6,13 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from profiler.core.evidence import Evidence, Exchange, LoadReading, LoadTrace
-from profiler.core.figures import Outcome
+from profiler.core.figures import Outcome, Pool
 from profiler.core.prediction import PredictedLoad
 from profiler.core.readings import Failure, Readings
 from profiler.core.record import Moment, Record, WorkloadResult, thin
 from profiler.core.workload import AnyWorkload, CommandWorkload
 from profiler.records.outcome import load_failure, server_failure
+from profiler.records.pools import add_up_pools
 from profiler.records.reconcile import used_bytes
 from profiler.store.workloads import command_folder
 
@@ -88,12 +89,21 @@ def result_of(turn: Turn, starts: Sequence[StartReadings]) -> WorkloadResult:
     if turn.trace and turn.start is not None:
         fields |= _gauges(turn.trace)
         if usage := turn.trace.peak_kv_usage:
-            fields["kv_cache_used_peak_bytes"] = used_bytes(starts[turn.start].readings, usage)
+            fields |= _kv_use(starts[turn.start], turn.trace, usage)
         if isinstance(turn.workload, CommandWorkload):
             fields["output_dir"] = command_folder(turn.position)
         else:
             fields |= _speeds(turn.trace.exchanges)
     return WorkloadResult(**fields)
+
+
+def _kv_use(start: StartReadings, trace: LoadTrace, usage: float) -> dict[str, int | None]:
+    settings = start.evidence.launched_settings.given()
+    pools = add_up_pools(start.readings, settings, trace.engine_kv_usage)
+    return {
+        "kv_cache_used_peak_bytes": pools.fullest_device_bytes or used_bytes(start.readings, usage),
+        "server_kv_cache_used_peak_bytes": (pools.server or Pool()).kv_cache_used_peak_bytes,
+    }
 
 
 def with_workloads(
@@ -168,6 +178,7 @@ def _moment(time_s: float, reading: LoadReading, before: LoadReading | None) -> 
     return Moment(
         time_s=round(time_s, 3),
         kv_usage=reading.kv_usage,
+        engine_kv_usage=reading.engine_kv_usage,
         running=reading.running,
         waiting=reading.waiting,
         preemptions=growth("preemptions"),

@@ -27,12 +27,16 @@ from profiler.report.layout import Section, runs_section, to_markdown, to_text, 
 from profiler.report.text import numbered_remarks, printable, show_figure, show_value
 
 CAUSE_LABELS = {
+    "engines": "data-parallel engines",
     "budget": "budget",
     "weights": "weights",
+    "drafter_weights": "drafter weights",
+    "lora": "LoRA buffers",
     "activation": "peak activation",
     "non_torch": "non-torch",
     "cuda_graph": "CUDA graphs",
     "bytes_per_token": "bytes per token",
+    "drafter_kv_cache": "drafter KV",
     "unexplained": "unexplained",
 }
 _NOTABLE_SHARE = 0.1
@@ -154,6 +158,9 @@ def _cause(comparison: Comparison, cause: str) -> str:
     if cause in comparison.shifts.sizes:
         size = comparison.shifts.sizes[cause]
         amount = signed(format_bytes(abs(size)), size)
+    elif cause == "engines":
+        sides = filter(None, (comparison.base, comparison.new))
+        amount = " → ".join(str(side.typical.engine_count) for side in sides)
     elif cause == "bytes_per_token" and (rates := comparison.split.rates):
         amount = " → ".join(map(format_bytes, rates))
     else:
@@ -300,7 +307,7 @@ def _runs(comparisons: Sequence[Comparison]) -> Section:
 
 def _causes(numbered: Sequence[tuple[int, Comparison]]) -> Section:
     splits = {number: each.split.tokens for number, each in numbered if each.token_change}
-    causes = [cause for cause in CAUSE_LABELS if any(each[cause] for each in splits.values())]
+    causes = [cause for cause in CAUSE_LABELS if any(each.get(cause) for each in splits.values())]
     return Section(
         "Causes, in tokens",
         header=["#", *(CAUSE_LABELS[cause].removeprefix("peak ") for cause in causes), "change"],

@@ -14,6 +14,7 @@ from profiler.core.settings import SETTING_NAMES
 from profiler.core.value_types import as_list
 from profiler.core.workload import AnyWorkload, Workload
 from profiler.engines.registry import accounting_of
+from profiler.report.engine_pools import server_columns
 from profiler.report.graph_overhead import graph_overheads
 from profiler.report.text import show_value
 
@@ -54,6 +55,8 @@ def observed_need_bytes(record: Record) -> int | None:
     """The memory that one full-length request needs, summed over all ranks."""
     if not accounting_of(record).reserves_pool and record.observed.max_concurrency != 1:
         return None  # its activation grows with the batch, and was not measured for one request
+    if record.engine_count > 1:
+        return None  # the ranks of the other engines are not there for that request
     total = 0.0
     for rank in _every_rank(record):
         if not (rank.weights_bytes and rank.kv_cache_bytes and rank.max_concurrency):
@@ -206,6 +209,7 @@ def _figures(record: Record) -> dict[str, Any]:
         cells[f"error_{name}"] = relative_error(observed, predicted)
     errors = baseline_errors(record)
     return cells | {
+        **server_columns(record),
         "unexplained_bytes": record.unexplained_bytes,
         "observed_need_bytes": observed_need_bytes(record),
         **{f"error_need_{name}": errors.get(name) for name in Baselines.__dataclass_fields__},

@@ -11,6 +11,12 @@ from profiler.core.record import Record
 from profiler.core.settings import GRAPH_SETTINGS
 from profiler.engines.registry import accounting_of
 
+_CACHE_IS_UNKNOWN = (
+    "Against graphs off is not given. With graphs off, this release keeps the warm-up's "
+    "activations in torch's cache, and one of the runs does not record that cache's size. "
+    "Measure both again in a new folder."
+)
+
 
 @dataclass(frozen=True)
 class GraphOverhead:
@@ -18,14 +24,16 @@ class GraphOverhead:
     sampled_bytes: int | None = None
     """The step in NVML's samples during capture."""
     difference_bytes: int | None = None
-    """How much more the idle server holds outside its pool than one with graphs off."""
+    """What the idle server holds outside its pool and torch's cache, less that with graphs off."""
+    why_no_difference: str | None = None
+    """Given where there is a run with graphs off, and the difference would mislead."""
 
 
 def graph_overheads(records: Sequence[Record]) -> list[GraphOverhead]:
     without_graphs = defaultdict(list)
     for record in records:
-        if _has_graphs_off(record) and (size := _idle_bytes_outside_pool(record)) is not None:
-            without_graphs[_all_but_graphs(record)].append(size)
+        if _has_graphs_off(record) and _idle_bytes_outside_pool(record) is not None:
+            without_graphs[_all_but_graphs(record)].append(record)
 
     def overhead(record: Record) -> GraphOverhead:
         failed_capture = (
@@ -34,15 +42,34 @@ def graph_overheads(records: Sequence[Record]) -> list[GraphOverhead]:
         )
         if record.on_cpu or _has_graphs_off(record) or failed_capture:
             return GraphOverhead()
-        size = _idle_bytes_outside_pool(record)
-        matches = without_graphs.get(_all_but_graphs(record))
+        matches = without_graphs.get(_all_but_graphs(record), [])
         return GraphOverhead(
-            engine_bytes=record.observed.cuda_graph_bytes,
-            sampled_bytes=_sampled_step(record),
-            difference_bytes=size - round(median(matches)) if matches and size else None,
+            record.observed.cuda_graph_bytes, _sampled_step(record), *_difference(record, matches)
         )
 
     return [overhead(record) for record in records]
+
+
+def _difference(record: Record, baselines: Sequence[Record]) -> tuple[int | None, str | None]:
+    """Capture empties torch's cache, so only the run without graphs may still hold a full one."""
+    if not (baselines and _idle_bytes_outside_pool(record)):
+        return None, None
+    runs = [record, *baselines]
+    caches = [_torch_cache_bytes(each) for each in runs]
+    if None in caches:
+        if accounting_of(record).caches_warm_up_without_graphs:
+            return None, _CACHE_IS_UNKNOWN
+        caches = [0] * len(runs)
+    size, *others = (
+        (_idle_bytes_outside_pool(each) or 0) - (cache or 0)
+        for each, cache in zip(runs, caches, strict=True)
+    )
+    return size - round(median(others)), None
+
+
+def _torch_cache_bytes(record: Record) -> int | None:
+    limiting = (each for each in record.ranks if each.rank == record.limiting_rank)
+    return next((each.torch_cache_bytes for each in limiting), None)
 
 
 def _sampled_step(record: Record) -> int | None:

@@ -84,8 +84,10 @@ class _ConsoleProgress(Progress):
             start.phase = phase
 
     def run_finished(self, record: Record, was_measured_now: bool) -> None:
-        tokens = record.observed.kv_cache_tokens
+        tokens = record.pool.kv_cache_tokens
         detail = record.reason or (f"{tokens:,} KV tokens" if tokens else "KV capacity unknown")
+        if tokens and not record.reason and record.engine_count > 1:
+            detail += f" in {record.engine_count} engines"
         with self._lock:
             self._starts.pop(record.id, None)
             if not was_measured_now:

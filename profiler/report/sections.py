@@ -6,9 +6,10 @@ from collections.abc import Iterable, Sequence
 import pandas as pd
 
 from profiler.analysis.compare.pairing import lists_workloads
-from profiler.core.figures import FIGURE_NAMES, LABELS, RESIDENT, Outcome
+from profiler.core.figures import FIGURE_NAMES, LABELS, PART_OF, RESIDENT, Outcome
 from profiler.core.record import Record, Watch
 from profiler.core.units import GIB, MIB
+from profiler.report.engine_pools import engine_pools_section
 from profiler.report.frame import baseline_errors, figure_frame, observed_need_bytes, relative_error
 from profiler.report.graph_overhead import graph_overheads
 from profiler.report.labels import labels_in, run_attributes
@@ -37,7 +38,9 @@ def report_sections(records: Sequence[Record]) -> list[Section]:
         *([preemption_section(numbered, labels)] if labels else []),
         _runs(records),
         _remarks("Limits", limits_found(numbered)),
+        engine_pools_section(numbered),
         _memory_split(numbered),
+        _drafter_and_lora(numbered),
         _against_prediction(records),
         _pool_by_source(numbered),
         *(workload_sections(numbered, labels) if labels else [burst_section(numbered)]),
@@ -86,6 +89,27 @@ def _memory_split(numbered: Numbered) -> Section:
             for number, row in sizes.items()
         ],
         lines=lines,
+    )
+
+
+def _drafter_and_lora(numbered: Numbered) -> Section:
+    if not any(getattr(record.observed, name) for _, record in numbered for name in PART_OF):
+        return Section("")
+    columns = {
+        "weights_bytes": "model weights",
+        "drafter_weights_bytes": "drafter weights",
+        "lora_bytes": "LoRA buffers",
+        "kv_cache_bytes": "model KV",
+        "drafter_kv_cache_bytes": "drafter KV",
+    }
+    return Section(
+        "The weights and the KV pool, by owner (per device)",
+        header=["#", *columns.values()],
+        rows=[
+            [str(number), *(show_size(record.observed.less_its_parts(name)) for name in columns)]
+            for number, record in numbered
+            if record.observed.known().keys() & PART_OF.keys()
+        ],
     )
 
 
@@ -152,15 +176,17 @@ def burst_section(numbered: Numbered) -> Section:
 
 
 def graphs_section(records: Sequence[Record]) -> Section:
-    sizes = [
-        (each.engine_bytes, each.sampled_bytes, each.difference_bytes)
-        for each in graph_overheads(records)
-    ]
+    overheads = graph_overheads(records)
+    sizes = [(each.engine_bytes, each.sampled_bytes, each.difference_bytes) for each in overheads]
+    reasons = [(n, why) for n, each in enumerate(overheads, 1) if (why := each.why_no_difference)]
     return Section(
         "CUDA-graph overhead",
         header=["#", "engine's figure", "NVML increase", "against graphs off"],
         rows=[[str(n), *map(show_size, row)] for n, row in enumerate(sizes, start=1) if any(row)],
-        lines=["The last column needs the same run with cudagraph_mode NONE."],
+        lines=[
+            "The last column needs the same run with cudagraph_mode NONE.",
+            *numbered_remarks(reasons),
+        ],
     )
 
 

@@ -89,6 +89,8 @@ def attach(
     metrics = status_pages.readings(pages, _architecture(reported, overrides))
     usages = (each.kv_usage for each in moments if each.kv_usage is not None)
     metrics.peak_kv_usage = max(usages, default=None)
+    if metrics.engines:
+        metrics.engines.kv_usage = [each.engine_kv_usage for each in moments]
     readings = {"metrics": metrics, "nvml": _sampled_peaks(moments, local)}
     deployment = infer_deployment(reported, readings, overrides)
     record = build_record(

@@ -134,7 +134,7 @@ def _hint(run: PlannedRun, record: Record, setting: str) -> int | None:
         return None
     if longest := _longest_in_pool(run, record):
         return longest
-    return capacity.tokens if (capacity := capacity_of(record)) else None
+    return capacity.tokens // record.engine_count if (capacity := capacity_of(record)) else None
 
 
 def _longest_in_pool(run: PlannedRun, record: Record) -> int | None:

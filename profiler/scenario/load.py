@@ -113,7 +113,7 @@ def _read(name: str, document: Document, folder: Path) -> Scenario:
     sweep = _sweep_of(file, document)
     _check_size(sweep, document)
     document.raise_faults()
-    runs = _expand(sweep, document)
+    runs = tuple(map(_with_sizes_as_settings, _expand(sweep, document)))
     document.raise_faults()
     if file.find:
         _check_search(file.find, runs, document)
@@ -128,6 +128,11 @@ def _read(name: str, document: Document, folder: Path) -> Scenario:
         slurm=file.slurm,
         kubernetes=file.kubernetes,
     )
+
+
+def _with_sizes_as_settings(run: RunSpec) -> RunSpec:
+    """The devices that a run takes are counted from its settings alone."""
+    return get_engine(run.engine.name).launcher.with_sizes_as_settings(run)
 
 
 def _sweep_of(file: ScenarioFile, document: Document) -> _Sweep:

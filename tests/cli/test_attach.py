@@ -82,6 +82,18 @@ def test_blocks_are_not_taken_for_the_tokens_of_a_hybrid(record_of):
     assert record_of(stated)["observed"]["kv_cache_tokens"] == 9000
 
 
+@pytest.mark.parametrize("labels", [{}, {"kv_cache_size_tokens": 16_384}], ids=["0.19", "0.35"])
+def test_the_blocks_of_data_parallel_engines_are_their_sum(record_of, labels):
+    page = vllm_metrics(0.5, engines=2, **labels).replace("0.5\n", "0.25\n", 1)
+    record = record_of(vllm_pages(page), "--gpu", "h100")
+    assert (record["settings"]["data_parallel_size"], record["predicted"]) == (2, None)
+    observed, server = record["observed"], record["server_pool"]
+    assert (observed["kv_cache_blocks"], observed["kv_cache_tokens"]) == (1024, 16_384)
+    assert (server["kv_cache_blocks"], server["kv_cache_tokens"]) == (2048, 32_768)
+    assert [each["peak_kv_usage"] for each in record["engine_pools"]] == [0.25, 0.5]
+    assert (record["peak_kv_usage"], server["peak_kv_usage"]) == (0.5, 0.375)
+
+
 @pytest.mark.parametrize(
     ("pages", "warning"),
     [

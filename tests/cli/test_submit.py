@@ -77,7 +77,7 @@ def test_tgi_starts_through_its_images_entry_point(kvscope, workspace):
         ("slurm", {"slurm": {"options": ["--wrap=rm x"]}}, "kvscope sets --wrap itself"),
         ("slurm", {"slurm": {"options": ["other.sh"]}}, "as --name=value"),
         ("slurm", {"extra_args": ["--api-key", "k3y"]}, "holds a secret"),
-        ("slurm", {"extra_args": ["--data-parallel-size", "2"]}, "cannot follow"),
+        ("slurm", {"extra_args": ["--nnodes", "2"]}, "several hosts"),
         ("slurm", {"find": "max_model_len", "settings": {"max_model_len": 9}}, "cannot be set too"),
         ("slurm", {"slurm": {"gres": "gpu:h100:1"}}, "with no count"),
         ("slurm", {"slurm": {"options": ["--gpus=2"]}}, "kvscope sets --gpus itself"),

@@ -86,12 +86,15 @@ def test_text_from_a_log_stays_text():
     assert next(csv.DictReader(io.StringIO(text([record], Format.CSV))))["model"] == "'=cmd()"
 
 
-def idle(total_gib, pool_gib, compile_cache="warm", **settings):
+def idle(total_gib, pool_gib, compile_cache="warm", cached=0, version="0.19.0", **settings):
     phase = dict.fromkeys(("start_bytes", "end_bytes", "peak_bytes"), total_gib * GIB)
     return make_record(
         settings=settings,
         compile_cache=compile_cache,
+        engine_version=version,
         observed={"kv_cache_bytes": pool_gib * GIB},
+        limiting_rank=0,
+        ranks=[{"rank": 0, "torch_cache_bytes": cached and cached * GIB}],
         phases=[phase | {"phase": "idle", "start_s": 0, "end_s": 1}],
     )
 
@@ -102,6 +105,30 @@ def idle(total_gib, pool_gib, compile_cache="warm", **settings):
 def test_graphs_cost_the_same_whether_or_not_they_are_budgeted(with_graphs):
     overhead, _ = graph_overheads([with_graphs, idle(20, 10, cudagraph_mode="NONE")])
     assert overhead.difference_bytes == 2 * GIB
+
+
+def test_torchs_cache_is_no_part_of_the_graphs_off_baseline():
+    overhead, _ = graph_overheads([idle(22, 10), idle(23, 10, cached=3, cudagraph_mode="NONE")])
+    assert overhead.difference_bytes == 2 * GIB
+
+
+@pytest.mark.parametrize(
+    ("version", "settings", "is_withheld"),
+    [
+        ("0.11.0", {}, False),
+        ("0.19.0", {}, True),
+        ("0.35.0", {}, False),
+        ("0.35.0", {"kv_cache_memory_bytes": 10 * GIB}, True),
+        ("0.35.0", {"enable_extensible_kv_cache": False}, True),
+    ],
+)
+def test_a_baseline_that_may_hold_an_unknown_cache_is_withheld(version, settings, is_withheld):
+    shared = {"cached": None, "version": version} | settings
+    overhead, _ = graph_overheads(
+        [idle(22, 10, **shared), idle(20, 10, cudagraph_mode="NONE", **shared)]
+    )
+    assert overhead.difference_bytes == (None if is_withheld else 2 * GIB)
+    assert ("torch's cache" in (overhead.why_no_difference or "")) is is_withheld
 
 
 @pytest.mark.parametrize(

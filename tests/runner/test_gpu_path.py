@@ -95,6 +95,17 @@ def test_graph_overhead_is_reported_three_ways(sweep):
     assert off["graph_difference_bytes"] == ""
 
 
+def test_the_graphs_off_baseline_of_an_older_release_holds_torchs_cache(sweep):
+    _, _, off, on = sweep
+    extra_when_off = sum(
+        sign * (each["observed"]["device_peak_bytes"] - each["observed"]["kv_cache_bytes"])
+        for sign, each in ((1, off), (-1, on))
+    )
+    cached = server.CACHED if off["engine_version"] == "0.19.0" else 0
+    assert off["ranks"][0]["torch_cache_bytes"] == cached
+    assert extra_when_off == cached - server.GRAPHS
+
+
 def test_the_record_is_rebuilt_from_the_evidence_alone(sweep):
     workspace, _, _, record = sweep
     assert interpret(RunFolder(workspace.out / record["id"])).model_dump(mode="json") == record

@@ -82,8 +82,3 @@ def test_a_model_that_we_cannot_predict_is_still_run(plan):
     (run,) = plan(config={"model_type": "something_new"}).runs
     prediction, reason = run.predict()
     assert (prediction, reason.startswith("No prediction")) == (None, True)
-
-
-def test_data_parallelism_is_refused_rather_than_given_too_few_gpus(plan):
-    with pytest.raises(InputError, match="cannot follow"):
-        plan(gpu(), extra_args=["--data-parallel-size", "2"])

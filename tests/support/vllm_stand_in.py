@@ -22,6 +22,7 @@ import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import cycle, product
 from math import ceil
 from pathlib import Path
 
@@ -34,6 +35,10 @@ WEIGHTS = 2 * GIB + 12_345
 NON_TORCH = 256 * MIB
 ACTIVATION = 768 * MIB
 GRAPHS = 384 * MIB
+CACHED = 600 * MIB  # what warm-up leaves in torch's cache, unless a capture or sizing empties it
+DRAFTER, DRAFTER_KV_SHARE = 512 * MIB, 0.125
+LORA = 64 * MIB
+FEWER_BLOCKS = 100  # each data-parallel engine has so many fewer than the one before
 BUDGET = 8 * GIB
 BLOCK_SIZE = 16
 BLOCK_BYTES = 2 * MIB
@@ -52,9 +57,9 @@ def gib(size):
     return round(size / GIB, 2)
 
 
-def log(text, level="INFO"):
+def log(text, level="INFO", process="EngineCore pid=1"):
     if level != "DEBUG" or os.environ.get("VLLM_LOGGING_LEVEL") == "DEBUG":
-        print(f"(EngineCore pid=1) {level} 01-01 00:00:00 [core.py:1] {text}", flush=True)
+        print(f"({process}) {level} 01-01 00:00:00 [core.py:1] {text}", flush=True)
 
 
 def die(message):
@@ -125,16 +130,28 @@ class Cache:
 
 
 class Engine:
-    def __init__(self, args):
-        self.args = args
+    def __init__(self, args, index):
+        self.args, self.index = args, index
+        self.drafter = DRAFTER if args.speculative_config else 0
+        self.lora = LORA if args.enable_lora else 0
+        self.weights = WEIGHTS + self.drafter + self.lora
         mode = json.loads(args.compilation_config).get("cudagraph_mode", "FULL_AND_PIECEWISE")
         self.mode = "NONE" if args.enforce_eager else mode
         self.graphs = 0 if self.mode == "NONE" else GRAPHS
-        room = BUDGET - WEIGHTS - NON_TORCH - ACTIVATION - (self.graphs if IS_EXTENSIBLE else 0)
-        self.blocks = (args.kv_cache_memory_bytes or room) // BLOCK_BYTES
+        room = (
+            BUDGET - self.weights - NON_TORCH - ACTIVATION - (self.graphs if IS_EXTENSIBLE else 0)
+        )
+        self.blocks = (args.kv_cache_memory_bytes or room) // BLOCK_BYTES - index * FEWER_BLOCKS
+        self.cached = 0 if self.graphs or IS_EXTENSIBLE else CACHED
         self.cache = Cache(self.blocks - 1)
         nvml = StandInNvml.from_env()
-        self.devices = nvml.visible_devices() if nvml else []
+        visible = nvml.visible_devices() if nvml else []
+        each = len(visible) // args.data_parallel_size
+        self.devices = visible[index * each : (index + 1) * each]
+
+    def log(self, text, level="INFO"):
+        suffix = f"_DP{self.index}" if self.args.data_parallel_size > 1 else ""
+        log(text, level, f"EngineCore{suffix} pid={self.index + 1}")
 
     def step(self, name, size):
         time.sleep(STEP_S / 2)
@@ -147,9 +164,11 @@ class Engine:
     def compile(self):
         marker = Path(os.environ.get("VLLM_CACHE_ROOT", "/nonexistent"), "compiled")
         if marker.exists():
-            log("Directly load the compiled graph(s) for compile range (1, 2048) from the cache")
+            self.log(
+                "Directly load the compiled graph(s) for compile range (1, 2048) from the cache"
+            )
             return
-        log("Compiling a graph for compile range (1, 2048) takes 1.00 s")
+        self.log("Compiling a graph for compile range (1, 2048) takes 1.00 s")
         if "VLLM_CACHE_ROOT" in os.environ:
             marker.parent.mkdir(parents=True, exist_ok=True)
             marker.touch()
@@ -162,49 +181,49 @@ class Engine:
                 "ValueError: 9 GiB is needed, which is larger than the available KV cache memory. "
                 f"The estimated maximum model length is {self.blocks * BLOCK_SIZE}."
             )
-        log(f"GPU KV cache size: {self.blocks * BLOCK_SIZE:,} tokens")
-        log(f"Maximum concurrency for {length:,} tokens per request: {concurrency:.2f}x")
+        self.log(f"GPU KV cache size: {self.blocks * BLOCK_SIZE:,} tokens")
+        self.log(f"Maximum concurrency for {length:,} tokens per request: {concurrency:.2f}x")
 
     def start(self):
         pool = self.blocks * BLOCK_BYTES
-        log(f"non-default args: {vars(self.args)}; token {os.environ.get('HF_TOKEN')}")
-        log(f"Initializing a V1 LLM engine (v{VERSION}) with config: device_config=cuda, ")
+        self.log(f"non-default args: {vars(self.args)}; token {os.environ.get('HF_TOKEN')}")
+        self.log(f"Initializing a V1 LLM engine (v{VERSION}) with config: device_config=cuda, ")
         self.step("context", CONTEXT)
-        log("Starting to load model...")
-        self.step("load", WEIGHTS)
-        log(f"Model loading took {gib(WEIGHTS)} GiB memory and 1.0 seconds")
+        self.log("Starting to load model...")
+        self.step("load", self.weights)
+        self.log(f"Model loading took {gib(self.weights)} GiB memory and 1.0 seconds")
         self.compile()
         self.step("profile", NON_TORCH + ACTIVATION)
         self.step("release", -ACTIVATION)
-        log(f"Available KV cache memory: {gib(pool + (GIB if IS_EXTENSIBLE else 0))} GiB")
+        self.log(f"Available KV cache memory: {gib(pool + (GIB if IS_EXTENSIBLE else 0))} GiB")
         if not IS_EXTENSIBLE:
             self.log_capacity()
             self.step("pool", pool)
         if self.graphs:
             print("\rCapturing CUDA graphs:   0%| | 0/3 [00:00<?, ?it/s]", end="", flush=True)
             self.step("graph_capture", self.graphs)
-            log(f"Graph capturing finished in 1 secs, took {gib(self.graphs)} GiB")
+            self.log(f"Graph capturing finished in 1 secs, took {gib(self.graphs)} GiB")
         self.log_breakdown()
-        self.step("warmup", 0)
+        self.step("warmup", self.cached)
         if IS_EXTENSIBLE:
-            log(
+            self.log(
                 "Memory after warmup: 9 GiB free, 0.0 GiB committed to the KV cache, "
                 f"{gib(ACTIVATION)} GiB kept for transient activations"
             )
             self.log_capacity()
             self.step("pool", pool)
-            log(f"Extended KV cache to {self.blocks} blocks ({gib(pool)} GiB).")
-        log("init engine (profile, create kv cache, warmup model) took 1.00 s")
+            self.log(f"Extended KV cache to {self.blocks} blocks ({gib(pool)} GiB).")
+        self.log("init engine (profile, create kv cache, warmup model) took 1.00 s")
 
     def log_breakdown(self):
         parts = (
-            f"{gib(WEIGHTS + NON_TORCH)} GiB for consumed memory (weights + non-torch), "
+            f"{gib(self.weights + NON_TORCH)} GiB for consumed memory (weights + non-torch), "
             f"{gib(ACTIVATION / 2)} GiB for peak activation"
             if IS_EXTENSIBLE
-            else f"{gib(WEIGHTS)} GiB for weight, {gib(ACTIVATION)} GiB for peak activation, "
+            else f"{gib(self.weights)} GiB for weight, {gib(ACTIVATION)} GiB for peak activation, "
             f"{gib(NON_TORCH)} GiB for non-torch memory"
         )
-        log(
+        self.log(
             f"Desired GPU memory utilization is (0.1, {gib(BUDGET)} GiB). Actual usage is {parts}, "
             f"and {gib(self.graphs)} GiB for CUDAGraph memory.",
             "INFO" if IS_EXTENSIBLE else "DEBUG",
@@ -219,7 +238,7 @@ class Engine:
                 "extensible_block_bytes": BLOCK_BYTES,
                 "extensible_transient_bytes": ACTIVATION,
                 "peak_activation_memory": ACTIVATION // 2,
-                "total_consumed": WEIGHTS + NON_TORCH,
+                "total_consumed": self.weights + NON_TORCH,
             }
             if IS_EXTENSIBLE
             else {
@@ -230,18 +249,37 @@ class Engine:
         )
         return by_version | {
             "rank": rank,
+            "engine": self.index,
+            "ranks_per_engine": self.args.tensor_parallel_size,
             "device": "cuda",
-            "model_memory_usage": WEIGHTS,
+            "drafter_weights_bytes": self.drafter,
+            "drafter_kv_share": DRAFTER_KV_SHARE if self.drafter else 0,
+            "lora_bytes": self.lora,
+            "torch_cache_bytes": self.cached,
+            "model_memory_usage": self.weights,
             "kv_blocks": self.blocks,
             "kv_bytes_per_token": BLOCK_BYTES // BLOCK_SIZE,
             "requested_memory": BUDGET,
             "cudagraph_mode": self.mode,
         }
 
-    def metrics(self):
-        labels = f'block_size="{BLOCK_SIZE}",num_gpu_blocks="{self.blocks}"'
-        gauges = (f'vllm:{name}{{engine="0"}} {n}\n' for name, n in self.cache.gauges().items())
-        return f"vllm:cache_config_info{{{labels}}} 1\n" + "".join(gauges)
+
+def metrics(engines):
+    labels = f'block_size="{BLOCK_SIZE}",num_gpu_blocks="{sum(each.blocks for each in engines)}"'
+    gauges = (
+        f'vllm:{name}{{engine="{engine.index}"}} {n}\n'
+        for engine in engines
+        for name, n in engine.cache.gauges().items()
+    )
+    return f"vllm:cache_config_info{{{labels}}} 1\n" + "".join(gauges)
+
+
+def probe(engines):
+    """As in vLLM, only the first engine's answer is returned. The probe prints the others."""
+    ranks = range(engines[0].args.tensor_parallel_size)
+    for engine, rank in product(engines[1:], ranks):
+        print(f"kvscope_probe {json.dumps(engine.probe(rank))}", flush=True)
+    return [engines[0].probe(rank) for rank in ranks]
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -255,18 +293,18 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         if self.path == "/metrics":
-            self.answer(200, "<html" if fault("metrics") else self.server.engine.metrics())
+            self.answer(200, "<html" if fault("metrics") else metrics(self.server.engines))
         else:
             self.answer(200, json.dumps({"version": VERSION}))
 
     def do_POST(self):
-        engine = self.server.engine
+        engines = self.server.engines
+        engine = engines[0]
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if self.path == "/collective_rpc":
-            ranks = [engine.probe(rank) for rank in range(engine.args.tensor_parallel_size)]
-            self.answer(500 if fault("probe") else 200, json.dumps({"results": ranks}))
+            self.answer(500 if fault("probe") else 200, json.dumps({"results": probe(engines)}))
         elif self.path == "/reset_prefix_cache":
-            self.answer(200, json.dumps({"success": engine.cache.reset()}))
+            self.answer(200, json.dumps({"success": all(each.cache.reset() for each in engines)}))
         elif (
             engine.args.api_key
             and self.headers["Authorization"] != f"Bearer {engine.args.api_key[0]}"
@@ -275,7 +313,7 @@ class Handler(BaseHTTPRequestHandler):
         elif len(body["prompt"]) + body["max_tokens"] > engine.args.max_model_len:
             self.answer(400, "This model's maximum context length is exceeded")
         else:
-            self.generate(engine, body["prompt"], body["max_tokens"])
+            self.generate(next(self.server.turns), body["prompt"], body["max_tokens"])
 
     def generate(self, engine, prompt, output_tokens):
         most = int(os.environ.get("STAND_IN_MOST_SEQS", 2**20))
@@ -309,6 +347,9 @@ def parse_args():
     parser.add_argument("--kv-cache-memory-bytes", type=int)
     parser.add_argument("--max-num-seqs", type=int, default=256)
     parser.add_argument("--tensor-parallel-size", type=int, default=1)
+    parser.add_argument("--data-parallel-size", type=int, default=1)
+    parser.add_argument("--speculative-config")
+    parser.add_argument("--enable-lora", action="store_true")
     parser.add_argument("--compilation-config", default="{}")
     parser.add_argument("--enforce-eager", action="store_true")
     parser.add_argument("--api-key", nargs="+")
@@ -323,14 +364,14 @@ def offer_port(port):
             time.sleep(0.01)
 
 
-def serve(engine):
+def serve(args, engines):
     ThreadingHTTPServer.request_queue_size = 128
     ThreadingHTTPServer.allow_reuse_port = fault("reuse_port")
     if fault("binds_late"):  # as uvicorn does, though it is quicker
         print("INFO:     Application startup complete.", flush=True)
         time.sleep(2)
-    server = ThreadingHTTPServer((engine.args.host, engine.args.port), Handler)
-    server.engine = engine
+    server = ThreadingHTTPServer((args.host, args.port), Handler)
+    server.engines, server.turns = engines, cycle(engines)
     print("INFO:     Application startup complete.", flush=True)
     threading.Thread(target=server.serve_forever).start()
 
@@ -352,13 +393,14 @@ def main():
         die("ImportError: No module named 'flash_attn'")
     if fault("hang"):
         time.sleep(3600)
-    engine = Engine(args)
+    engines = [Engine(args, index) for index in range(args.data_parallel_size)]
     for _ in range(2000 * fault("flood")):
         print("x" * 40_000)
-    for device in engine.devices * fault("leak"):
+    for device in engines[0].devices * fault("leak"):
         device.add_used(GIB)
-    engine.start()
-    serve(engine)
+    for engine in engines:
+        engine.start()
+    serve(args, engines)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
-"""The tokens of full-length requests that a pool holds, whatever its engine logged."""
+"""The tokens of full-length requests that a whole server holds, whatever its engine logged."""
 
 from typing import NamedTuple
 
-from profiler.core.figures import Figures
+from profiler.core.figures import Figures, Pool
 from profiler.core.record import Record
 from profiler.engines.registry import accounting_of
 
@@ -25,11 +25,11 @@ def full_length(record: Record) -> int | None:
 
 
 def capacity_of(record: Record) -> Capacity | None:
-    observed, length = record.observed, full_length(record)
+    observed, length = record.pool, full_length(record)
     if count_is_capacity(record):
         return Capacity(observed.kv_cache_tokens or 0)
     if observed.max_concurrency and length:
-        return _from_concurrency(observed.max_concurrency, length, _is_rounded(observed))
+        return _from_concurrency(record, observed.max_concurrency, length, _is_rounded(observed))
     if observed.kv_cache_blocks and counts_only_blocks(record):
         return Capacity(observed.kv_cache_blocks * _block_size(record))
     return None
@@ -42,7 +42,7 @@ def counts_only_blocks(record: Record) -> bool:
 
 def like_capacities(base: Record, new: Record) -> tuple[Capacity | None, Capacity | None]:
     """Both in the same terms, so that equal pools give equal numbers."""
-    old, now = base.observed, new.observed
+    old, now = base.pool, new.pool
     old_length, length = full_length(base), full_length(new)
     if _count_alike(base, new) or not (
         old.max_concurrency and now.max_concurrency and old_length and length
@@ -50,8 +50,8 @@ def like_capacities(base: Record, new: Record) -> tuple[Capacity | None, Capacit
         return capacity_of(base), capacity_of(new)
     is_rounded = _is_rounded(old) or _is_rounded(now)
     return (
-        _from_concurrency(old.max_concurrency, old_length, is_rounded),
-        _from_concurrency(now.max_concurrency, length, is_rounded),
+        _from_concurrency(base, old.max_concurrency, old_length, is_rounded),
+        _from_concurrency(new, now.max_concurrency, length, is_rounded),
     )
 
 
@@ -90,10 +90,13 @@ def _count_alike(base: Record, new: Record) -> bool:
     return is_same_rule and count_is_capacity(base) and count_is_capacity(new)
 
 
-def _is_rounded(figures: Figures) -> bool:
+def _is_rounded(figures: Figures | Pool) -> bool:
     return figures.max_concurrency == round(figures.max_concurrency or 0, 2)
 
 
-def _from_concurrency(requests: float, length: int, is_rounded: bool) -> Capacity | None:
+def _from_concurrency(
+    record: Record, requests: float, length: int, is_rounded: bool
+) -> Capacity | None:
     tokens = round((round(requests, 2) if is_rounded else requests) * length)
-    return Capacity(tokens, _LOGGED_STEP * length * is_rounded) if tokens > 0 else None
+    step = _LOGGED_STEP * length * record.engine_count
+    return Capacity(tokens, step * is_rounded) if tokens > 0 else None

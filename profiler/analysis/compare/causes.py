@@ -2,9 +2,11 @@
 
 The pool is the budget less what is charged to it, and capacity is the pool ÷ bytes per token. A
 change in bytes is turned into tokens at the base's rate. What the new rate then does to the new
-pool is `bytes_per_token`.
+pool is `bytes_per_token`. Bytes are per device, so each counts once for every data-parallel
+engine that both sides have; the engines that only one side has are `engines`.
 """
 
+from math import inf
 from typing import NamedTuple
 
 from profiler.analysis.compare.capacity import (
@@ -12,6 +14,7 @@ from profiler.analysis.compare.capacity import (
     count_is_capacity,
     counts_only_blocks,
 )
+from profiler.core.figures import POOL_COUNTS
 from profiler.core.record import Record
 from profiler.core.units import GIB
 from profiler.engines.registry import accounting_of
@@ -25,6 +28,8 @@ CAUSES = (
     "bytes_per_token",
     "unexplained",
 )
+_PARTS_OF_WEIGHTS = ("drafter_weights", "lora")
+"""These, `drafter_kv_cache` and `engines` are causes only where a side has them."""
 LOG_STEP_BYTES = 0.01 * GIB
 ROUNDING_BYTES = 1.5 * LOG_STEP_BYTES
 """More than one step of a logged figure's last digit, and less than two."""
@@ -45,7 +50,7 @@ class Split(NamedTuple):
     tokens: dict[str, int]
     """By cause. They sum to the change."""
     rates: tuple[float, float] | None = None
-    """Bytes per token, where they changed."""
+    """Bytes per token, where they changed, less any change that the drafter's layers made."""
 
 
 def shifts_between(base: Record, new: Record) -> Shifts:
@@ -68,20 +73,57 @@ def shifts_between(base: Record, new: Record) -> Shifts:
     sizes = {
         cause: now - old for cause, (old, now) in sides.items() if not (old is None or now is None)
     }
+    for cause in _PARTS_OF_WEIGHTS if "weights" in sizes else ():
+        if any(parts := _known_parts(base, new, f"{cause}_bytes")):
+            sizes[cause] = parts[1] - parts[0]
+            sizes["weights"] -= sizes[cause]
     if _share(base) == _share(new) and base.gpu and base.gpu == new.gpu:
         sizes.setdefault("budget", 0)
     return Shifts(sizes, tuple(cause for cause in sides if cause not in sizes))
 
 
+def _known_parts(base: Record, new: Record, figure: str) -> tuple[int, int]:
+    """Unless both sides give a part, it stays in its whole."""
+    old, now = (getattr(each.observed, figure) for each in (base, new))
+    return (0, 0) if old is None or now is None else (old, now)
+
+
 def split_change(base: Record, new: Record, old: Capacity, now: Capacity, shifts: Shifts) -> Split:
     tokens = dict.fromkeys(CAUSES, 0)
-    rates = _rates(base, new, old, now)
+    kept = min(base.engine_count, new.engine_count)
+    if added := new.engine_count - base.engine_count:
+        larger, capacity = (new, now) if added > 0 else (base, old)
+        tokens["engines"] = round(added * capacity.tokens / larger.engine_count)
+    before, after = _of_observed_engine(base, old), _of_observed_engine(new, now)
+    rates = _rates(base, new, before, after)
     if rates:
         for cause, size in shifts.sizes.items():
-            tokens[cause] = round((size if cause == "budget" else -size) / rates[0])
-        tokens["bytes_per_token"] = round(now.tokens * (1 - rates[1] / rates[0]))
+            tokens[cause] = round(kept * (size if cause == "budget" else -size) / rates[0])
+        worth = kept * after.tokens / rates[0]
+        if (drafter := _drafter_rate_change(base, new, rates)) and rates[0] != rates[1]:
+            tokens["drafter_kv_cache"] = round(-drafter * worth)
+            is_only_cause = abs((rates[1] - drafter) / rates[0] - 1) <= _GRANULE_SHARE
+            rates = rates[0], rates[0] if is_only_cause else rates[1] - drafter
+        tokens["bytes_per_token"] = round((rates[0] - rates[1]) * worth)
     tokens["unexplained"] = now.tokens - old.tokens - sum(tokens.values())
     return Split(tokens, rates if rates and rates[0] != rates[1] else None)
+
+
+def _of_observed_engine(record: Record, capacity: Capacity) -> Capacity:
+    """The part of a server's capacity that goes with its observed bytes."""
+    counts = ((getattr(record.observed, name), getattr(record.pool, name)) for name in POOL_COUNTS)
+    share = next((own / whole for own, whole in counts if own and whole), 1 / record.engine_count)
+    return Capacity(max(round(capacity.tokens * share), 1), capacity.resolution * share)
+
+
+def _drafter_rate_change(base: Record, new: Record, rates: tuple[float, float]) -> float:
+    """How many more of a token's bytes are in the drafter's layers."""
+    parts = _known_parts(base, new, "drafter_kv_cache_bytes")
+    old, now = (
+        rate * part / (each.observed.kv_cache_bytes or inf)
+        for each, rate, part in zip((base, new), rates, parts, strict=True)
+    )
+    return now - old
 
 
 def _fixed_pool(record: Record) -> dict[str, object]:

@@ -74,12 +74,20 @@ def describe_pool(record: Record, facts: Facts) -> str | None:
         )
     if capacity := _capacity(record, facts):
         sentences.append(f"{'It' if pool else 'The reserved KV pool'} holds {capacity}.")
+    if sentences and record.engine_count > 1:
+        sentences.insert(0, _about_engines(record))
     peak = plausible(record.peak_kv_usage)
     if pool and used and used <= pool:
         sentences.append(f"At the peak, {format_bytes(used)} ({used / pool:.1%}) was in use.")
     elif sentences and peak and peak <= 1:
         sentences.append(f"At the peak, {peak:.1%} of it was in use.")
     return " ".join(sentences) or None
+
+
+def _about_engines(record: Record) -> str:
+    requests = plausible(record.pool.max_concurrency)
+    together = f", which together hold {requests:,.2f} full-length requests" if requests else ""
+    return f"The server has {record.engine_count} engines{together}. The rest is about one of them."
 
 
 def _capacity(record: Record, facts: Facts) -> str | None:

@@ -52,6 +52,10 @@ class Launcher(ABC):
     def launch(self, spec: RunSpec, version: str | None, machine: Machine) -> Launch:
         """Raises InputError for a setting that this version cannot express."""
 
+    def with_sizes_as_settings(self, spec: RunSpec) -> RunSpec:
+        """Turn each flag that takes more devices into its setting. Raises InputError."""
+        return spec
+
     def without_inert_settings(self, spec: RunSpec, machine: Machine) -> tuple[RunSpec, str | None]:
         """Drop the settings that have no effect on this machine, and return a note on them."""
         if machine.backend == "cuda" or not set(GRAPH_SETTINGS) & set(spec.settings.given()):

@@ -70,6 +70,10 @@ class LogParser:
         """Whether the parser is inside a message of several lines, and needs the next one."""
         return False
 
+    def may_repeat(self, process: str) -> bool:
+        """Whether this server has several processes of a name that is otherwise unique."""
+        return False
+
     @property
     def has_failed(self) -> bool:
         return self._failure.cause is not None

@@ -89,6 +89,8 @@ class Accounting(NamedTuple):
     subtracts_graph_estimate: bool = False
     always_states_graph_bytes: bool = False
     """A start without that figure has then captured no graphs."""
+    caches_warm_up_without_graphs: bool = False
+    """With graphs off, nothing empties torch's cache of the warm-up's activations."""
     states_only_tokens: bool = False
     """It does not give the pool's bytes, and one request may take all of its tokens."""
     states_only_blocks: bool = False

@@ -37,8 +37,6 @@ class Argument(NamedTuple):
     """The value that asks for nothing, in every release."""
     needs: str | None = None
     """The field of `releases.Traits` that says whether a release has the argument."""
-    adds_ranks: bool = False
-    """It starts ranks that a run cannot follow."""
     enables_feature: bool = False
     """A log that prints every argument has many defaults; of those, only these are kept."""
 
@@ -84,9 +82,9 @@ ARGUMENTS = (
     Argument("scheduler_cls|num_scheduler_steps|num_lookahead_slots", UNCERTAIN),
     Argument("pp_microbatch_min_tokens|use_v2_block_manager|disable_async_output_proc", UNCERTAIN),
     # Other kinds of parallelism
-    Argument("data_parallel_size", REFUSED, "dp", 1, adds_ranks=True, enables_feature=True),
-    Argument("prefill_context_parallel_size", REFUSED, "pcp", 1, adds_ranks=True),
-    Argument("nnodes", REFUSED, neutral=1, adds_ranks=True),
+    Argument("data_parallel_size", REFUSED, "dp", 1, enables_feature=True),
+    Argument("prefill_context_parallel_size", REFUSED, "pcp", 1),
+    Argument("nnodes", REFUSED, neutral=1),
     Argument("decode_context_parallel_size", REFUSED, "dcp", 1, enables_feature=True),
     Argument("enable_expert_parallel", REFUSED, "ep", False, enables_feature=True),
     Argument(

@@ -267,7 +267,11 @@ def bearing_on_memory(args: Sequence[str]) -> tuple[str, ...]:
 
 def values_of(args: Sequence[str], name: str) -> list[str] | None:
     """The words after a flag; None if it is absent."""
-    return next((values for flag, values in _flags(args) if flag and _name(flag) == name), None)
+    flags = _flags(args)[1:]
+    has_short_flags = any(not flag.startswith("--") for flag, _ in flags)
+    row = serve_arguments().types.get(name) if has_short_flags else None
+    names = (name, row and row.short)
+    return next((values for flag, values in flags if _name(flag) in names), None)
 
 
 def parse_serve_line(words: Sequence[str]) -> CommandLine:

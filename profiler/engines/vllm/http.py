@@ -11,7 +11,7 @@ from profiler.architecture.model import Architecture, Attention
 from profiler.core.build import whole_version
 from profiler.core.errors import InputError
 from profiler.core.evidence import LoadReading
-from profiler.core.readings import Deployment, Readings, valid_settings
+from profiler.core.readings import Deployment, Engines, Readings, valid_settings
 from profiler.engines.base import CommandLine
 from profiler.engines.base.reading import Pages, StatusPages, prometheus_samples
 from profiler.engines.vllm.command_line import bearing_on_memory, parse_serve_line
@@ -74,7 +74,7 @@ def _deployment(pages: Pages, command: Sequence[str]) -> Deployment:
         version=served_version(version),
         model=next((name for name in names if name and isinstance(name, str)), None),
         backend=next((kind for kind in ("cpu", "rocm") if f"+{kind}" in version), None),
-        settings=valid_settings(line.settings) if line else {},
+        settings=valid_settings(line.settings) if line else _layout(pages),
         extra_args=bearing_on_memory(line.extra_args) if line else (),
         assumed=()
         if line
@@ -85,6 +85,13 @@ def _deployment(pages: Pages, command: Sequence[str]) -> Deployment:
         ),
         has_started=True,
     )
+
+
+def _layout(pages: Pages) -> dict[str, int]:
+    with suppress(ValueError):
+        if (count := _count_engines(pages.get(METRICS_FILE, ""))) > 1:
+            return {"data_parallel_size": count}
+    return {}
 
 
 def _readings(pages: Pages, model: Architecture | None) -> Readings:
@@ -101,14 +108,15 @@ def _readings(pages: Pages, model: Architecture | None) -> Readings:
     readings.settings |= _settings(pages)
     if version := served_version(pages.get(VERSION_FILE, "")):
         readings.versions["vllm"] = version
-    if (engines := count_engines(page)) > 1:
-        why = f"the server adds up {engines} data-parallel engines"
-        readings.not_applicable |= dict.fromkeys(readings.shared, why)
-        readings.shared = {}
+    if readings.engines and readings.engines.blocks:
+        readings.shared["kv_cache_blocks"] = readings.engines.blocks / readings.engines.count
+    if readings.engines and readings.shared:
         readings.warnings.append(
-            f"No capacity is given, since {why}. KV use is that of the fullest."
+            f"/metrics does not give the pools of the {readings.engines.count} data-parallel "
+            "engines apart, so they are taken to be equal. `kvscope import` reads each from "
+            "the log."
         )
-    elif "kv_cache_blocks" in readings.shared and "kv_cache_tokens" not in readings.shared:
+    if "kv_cache_blocks" in readings.shared and "kv_cache_tokens" not in readings.shared:
         _add_tokens(readings, model, "mamba_page_size_padded" in _labels(pages))
     return readings
 
@@ -168,25 +176,38 @@ def _serve_line(command: Sequence[str]) -> CommandLine | None:
 def read_load(page: str) -> LoadReading:
     """Raises ValueError for a page that is not in Prometheus' format."""
     values: dict[str, list[float]] = {}
+    by_engine: dict[int, float] = {}
     for sample in prometheus_samples(page, sum(_COUNTS.values(), _USAGE)):
         values.setdefault(sample.name, []).append(sample.value)
+        engine = sample.labels.get("engine", "")
+        if sample.name in _USAGE and engine.isdecimal() and 0 <= sample.value <= 1:
+            by_engine[int(engine)] = sample.value
     usage = [share for name in _USAGE for share in values.get(name, ()) if 0 <= share <= 1]
     counts = {
         field: next((round(sum(values[name])) for name in names if name in values), None)
         for field, names in _COUNTS.items()
     }
-    return LoadReading(kv_usage=max(usage, default=None), **counts)
+    each = tuple(share for _, share in sorted(by_engine.items())) if len(by_engine) > 1 else ()
+    return LoadReading(kv_usage=max(usage, default=None), engine_kv_usage=each, **counts)
 
 
 def read_cache_config(page: str) -> Readings:
-    """Raises ValueError if the page does not describe the cache."""
+    """Raises ValueError if the page does not describe the cache.
+
+    With several engines the blocks are their sum. The tokens are those of whichever was first up.
+    """
     sample = next(prometheus_samples(page, _CACHE_CONFIG), None)
     if sample is None:
         raise ValueError(f"the page has no {_CACHE_CONFIG[0]}")
     labels = _stated(sample.labels)
     counts = {name: float(labels[key]) for name, key in _FIGURE_LABELS.items() if key in labels}
+    counts = {name: count for name, count in counts.items() if 0 < count < _LARGEST_COUNT}
+    engines = None
+    if (count := _count_engines(page)) > 1:
+        engines = Engines(count, blocks=round(counts.pop("kv_cache_blocks", 0)) or None)
     return Readings(
-        shared={name: count for name, count in counts.items() if 0 < count < _LARGEST_COUNT},
+        shared=counts,
+        engines=engines,
         settings={"block_size": int(labels["block_size"])} if "block_size" in labels else {},
     )
 
@@ -197,10 +218,9 @@ def read_labels(page: str) -> dict[str, str]:
     return {name: text for sample in samples for name, text in _stated(sample.labels).items()}
 
 
-def count_engines(page: str) -> int:
-    with suppress(ValueError):
-        return len({each.labels.get("engine") for each in prometheus_samples(page, _USAGE)})
-    return 0
+def _count_engines(page: str) -> int:
+    samples = prometheus_samples(page, _USAGE + _CACHE_CONFIG)
+    return len({each.labels["engine"] for each in samples if each.labels.get("engine")})
 
 
 def _stated(labels: Mapping[str, str]) -> dict[str, str]:

@@ -11,13 +11,15 @@ from profiler.core.settings import Settings
 from profiler.core.spec import RunSpec
 from profiler.core.units import GIB, format_bytes
 from profiler.engines.base.launch import Call, Launch, Launcher
-from profiler.engines.vllm.command_line import serve_flags, unmodelled
+from profiler.engines.vllm.command_line import serve_flags
+from profiler.engines.vllm.one_host import SIZE_VARIABLE, refuse_other_hosts, with_sizes_as_settings
 from profiler.engines.vllm.releases import traits_of
 
 CPU_POOL_BYTES = GIB
 """Left alone, vLLM would take 92% of the host's memory and touch all of it at once."""
 
 PROBE_FOLDER = Path(__file__).parent / "probe"
+_LOOPBACK_FOLDER = Path(__file__).parent / "loopback"
 _PROBE_CLASS = "kvscope_probe.Probe"
 _CPU_POOL_VARIABLE = "VLLM_CPU_KVCACHE_SPACE"
 _TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model", "tekken.json")
@@ -33,6 +35,7 @@ _PRIVATE_ENV = {
 }
 _NOT_INHERITED = (
     _CPU_POOL_VARIABLE,  # silently overrides the pool size that we pass
+    SIZE_VARIABLE,
     "VLLM_LOGGING_CONFIG_PATH",
     "VLLM_CONFIGURE_LOGGING",
     "TQDM_DISABLE",  # the progress bar marks the start of graph capture
@@ -44,13 +47,10 @@ class VllmLauncher(Launcher):
     prefix_cache_reset = Call("/reset_prefix_cache", {})
     memory_variable_names = re.compile(r"(VLLM|PYTORCH|NCCL|CUBLAS|CUDA_MODULE)_.*")
 
+    def with_sizes_as_settings(self, spec: RunSpec) -> RunSpec:
+        return with_sizes_as_settings(spec)
+
     def launch(self, spec: RunSpec, version: str | None, machine: Machine) -> Launch:
-        for flag, row in unmodelled(spec.settings, spec.extra_args, {}).items():
-            if row and row.adds_ranks:
-                raise InputError(
-                    f"{flag} starts ranks that kvscope cannot follow. Remove it from extra_args: "
-                    "only tensor and pipeline parallelism are measured."
-                )
         if spec.settings.quantization in _OTHER_ENGINES_QUANTIZATION:
             raise InputError(
                 f"vLLM has no quantization {spec.settings.quantization}. Its `bitsandbytes` is "
@@ -67,18 +67,18 @@ class VllmLauncher(Launcher):
             notes += cpu_notes
             env |= _cpu_env(settings, machine)
         args = serve_flags(settings, spec.extra_args, version)
+        refuse_other_hosts(settings, args, spec.env)
         if traits.has_probe_route:
             args += ("--worker-extension-cls", _PROBE_CLASS)
             env["VLLM_SERVER_DEV_MODE"] = "1"
-        return Launch(
-            settings.redacted(), args, env | spec.env, tuple(notes), folders=(PROBE_FOLDER,)
-        )
+        folders = (PROBE_FOLDER, *([_LOOPBACK_FOLDER] if _has_engines(settings) else []))
+        return Launch(settings.redacted(), args, env | spec.env, tuple(notes), folders=folders)
 
     def environment(self, inherited: Mapping[str, str], launch: Launch) -> dict[str, str]:
         env = {name: value for name, value in inherited.items() if name not in _NOT_INHERITED}
         env |= launch.env
         env["PYTHONPATH"] = os.pathsep.join(
-            filter(None, [env.get("PYTHONPATH"), str(PROBE_FOLDER)])
+            filter(None, [env.get("PYTHONPATH"), *map(str, launch.folders)])
         )
         return env
 
@@ -95,6 +95,10 @@ class VllmLauncher(Launcher):
     def was_reset(self, answer: str) -> bool:
         """Older releases answer with no body. They fail only while a request holds blocks."""
         return not re.search(r'"success":\s*false', answer)
+
+
+def _has_engines(settings: Settings) -> bool:
+    return (settings.data_parallel_size or 1) > 1
 
 
 def _api_key_flag(args: Sequence[str]) -> str | None:
@@ -148,4 +152,7 @@ def _cpu_env(settings: Settings, machine: Machine) -> dict[str, str]:
         # vLLM's own binding wants a NUMA node per rank.
         threads = max(1, (machine.cpu_count or 1) // settings.device_count)
         env |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(threads)}
+    if _has_engines(settings):
+        # Rank n takes the n-th NUMA node of this list, and they may all be the same.
+        env["CPU_VISIBLE_MEMORY_NODES"] = ",".join("0" * settings.device_count)
     return env

@@ -3,24 +3,24 @@
 import re
 from contextlib import suppress
 from dataclasses import replace
-from math import log2
+from math import inf, log2
 from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
 from profiler.core.build import whole_version
-from profiler.core.figures import Outcome, Phase
-from profiler.core.readings import Deployment, Failure, Readings, valid_settings
+from profiler.core.figures import Outcome, Phase, RankFigures
+from profiler.core.readings import Deployment, Engines, Failure, Readings, valid_settings
 from profiler.core.units import GIB
 from profiler.engines.base.log_format import LineRule, LogFormat, StartupStep
 from profiler.engines.base.log_lines import LogLine
 from profiler.engines.base.log_parser import LogParser
 from profiler.engines.vllm import log_arguments as arguments
-from profiler.engines.vllm.log_ranks import Workers, rank_figures
+from profiler.engines.vllm.log_engines import COUNTS, LoggedEngines
+from profiler.engines.vllm.log_ranks import Layout, Workers, engine_of, rank_figures
 from profiler.engines.vllm.log_rules import LOG_FORMAT
 from profiler.engines.vllm.releases import traits_of
 
-_COUNTS = ("kv_cache_blocks", "kv_cache_tokens", "max_concurrency")
 _ESTIMATE = "VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS"
 _SHAPING_SETTINGS = (
     "max_model_len",
@@ -32,6 +32,10 @@ _SHAPING_SETTINGS = (
 _ALWAYS_ASKED = (
     "tensor_parallel_size",
     "pipeline_parallel_size",
+    "data_parallel_size",
+    "prefill_context_parallel_size",
+    "decode_context_parallel_size",
+    "enable_expert_parallel",
     "enforce_eager",
     "kv_cache_dtype",
 )
@@ -48,6 +52,7 @@ class VllmLogParser(LogParser):
     def __init__(self, log_format: LogFormat = LOG_FORMAT) -> None:
         super().__init__(log_format)
         self._workers = Workers()
+        self._engines = LoggedEngines()
         self._provisional: set[str] = set()
         self._given: dict[str, Any] | None = None
         self._lists_defaults = False
@@ -58,15 +63,22 @@ class VllmLogParser(LogParser):
             return False  # a prompt can hold anything
         if entry.process and entry.process.lower().startswith("apiserver"):
             self.facts["is_server"] = "yes"
-        if "_DP1" in (entry.process or ""):
-            self.facts["has_several_engines"] = "yes"
+        self._engines.note(engine_of(entry.process), {})
         return super().take(entry)
+
+    def may_repeat(self, process: str) -> bool:
+        is_shared_name = "Worker" in process and engine_of(process) is None
+        return is_shared_name and len(self._engine_numbers) > 1
+
+    @property
+    def _engine_numbers(self) -> list[int]:
+        return self._engines.in_server(self._given or {}, self._config)
 
     def _note(self, rule: LineRule, stated: dict[str, str], entry: LogLine) -> None:
         if rule.step in (StartupStep.ARGUMENTS, StartupStep.ENGINE):
             self._note_object(rule.step, entry.text)
         if "pool_is_final" in stated and "pool_is_final" not in self.facts:
-            self._provisional = set(_COUNTS)
+            self._provisional = set(COUNTS)
         sizes = {n.removesuffix("_gib"): _bytes(stated.pop(n)) for n in list(stated) if "_gib" in n}
         if self.phase is Phase.PROFILE and rule.begins is Phase.WARMUP:
             sizes.pop("cuda_graph", None)  # a trial capture
@@ -78,6 +90,7 @@ class VllmLogParser(LogParser):
             is_second = name == "weights" and name in own and not rule.is_fallback
             if not is_second and not (rule.is_fallback and self._workers.has(name)):
                 own[name] = size
+        self._engines.note(engine_of(entry.process), stated)
         super()._note(
             rule, {n: text for n, text in stated.items() if self._should_replace(n, text)}, entry
         )
@@ -87,7 +100,7 @@ class VllmLogParser(LogParser):
         if earlier is None or name in self._provisional:
             self._provisional.discard(name)
             return True
-        if name in _COUNTS:  # old releases print these per rank, and the smallest holds for all
+        if name in COUNTS:  # old releases print these per rank, and the smallest holds for all
             return float(text.replace(",", "")) < float(earlier)
         # A cold start also loads graphs that it has just compiled.
         return (name, earlier) != ("compile_cache", "cold")
@@ -127,19 +140,19 @@ class VllmLogParser(LogParser):
 
     def _settings(self) -> dict[str, Any]:
         rounded = {"gpu_memory_utilization": self.facts.get("rounded_utilization")}
+        engines = self._engines.in_deployment(self._given or {}, self._config)
         return (
             valid_settings(rounded)
             | arguments.settings_in(self._given or {})
             | arguments.settings_in(self._config)
             | valid_settings(self.facts)
+            | ({"data_parallel_size": engines} if engines > 1 else {})
         )
 
     def _counts(self, settings: dict[str, Any]) -> dict[str, float]:
-        final = (name for name in _COUNTS if name in self.facts and name not in self._provisional)
+        final = (name for name in COUNTS if name in self.facts and name not in self._provisional)
         counts = {name: float(self.facts[name]) for name in final}
-        is_one_engine = "has_several_engines" not in self.facts and (
-            self._config.get("data_parallel_size") or (self._given or {}).get("data_parallel_size")
-        ) in (None, 1)
+        is_one_engine = len(self._engine_numbers) == 1
         blocks = self._number("cpu_blocks") if self._device == "cpu" else None
         if blocks := blocks or (self._number("blocks_of_all_engines") if is_one_engine else None):
             counts.setdefault("kv_cache_blocks", blocks)
@@ -190,21 +203,57 @@ class VllmLogParser(LogParser):
             warnings.append("The engine died while serving, and the log blames no lack of memory.")
         return warnings
 
+    def _ranks(self, layout: Layout, engine: int | None, has_pool: bool) -> list[RankFigures]:
+        by_rank = self._workers.by_rank(layout, engine)
+        if has_pool and self._rounds_a_pool_to_zero(layout):
+            by_rank = {rank: _without(sizes, "kv_cache") for rank, sizes in by_rank.items()}
+        return [
+            rank_figures(rank, sizes, self._device == "cpu", self._estimate_is_added())
+            for rank, sizes in sorted(by_rank.items())
+        ]
+
+    def _rounds_a_pool_to_zero(self, layout: Layout) -> bool:
+        ranks = self._workers.by_rank(layout, None).values()
+        return any(sizes.get("kv_cache") == 0 for sizes in ranks)
+
+    def _figures_of_engines(self, layout: Layout, counts: dict[str, float]) -> Readings:
+        """`counts` are the smallest that any engine logged. Each rank gets those of its own."""
+        numbers, has_pool = self._engine_numbers, any(counts.values())
+        smallest = self._engines.smallest(numbers, self._workers.pool_of)
+        figures = Readings(
+            engines=Engines(len(numbers), layout.size, self._number("blocks_of_all_engines"))
+        )
+        for position, engine in enumerate(numbers):
+            if engine != smallest and engine not in self._engines.counts:
+                continue
+            own = (counts if engine == smallest else {}) | self._engines.counts.get(engine, {})
+            own = {name: count for name, count in own.items() if name in counts}
+            ranks = [
+                RankFigures.of(each.known() | own | {"rank": position * layout.size + each.rank})
+                for each in self._ranks(layout, engine, has_pool) or [RankFigures(rank=0)]
+                if each.rank < layout.size
+            ]
+            figures.ranks += [each for each in ranks if each != RankFigures(rank=each.rank)]
+            if engine == smallest and ranks:
+                figures.limiting_rank = min(ranks, key=lambda each: each.kv_cache_bytes or inf).rank
+        return figures
+
     def readings(self, tensor_parallel_size: int | None = None) -> Readings:
         settings = self._settings()
-        shards = tensor_parallel_size or settings.get("tensor_parallel_size")
-        by_rank = self._workers.by_rank(shards or self._workers.shards_seen)
-        counts, unusable = self._counts(settings), {}
-        if any(counts.values()) and any(sizes.get("kv_cache") == 0 for sizes in by_rank.values()):
-            by_rank = {rank: _without(sizes, "kv_cache") for rank, sizes in by_rank.items()}
-            unusable["kv_cache_bytes"] = "the log rounds so small a pool to zero"
-        return Readings(
-            shared=counts,
-            not_applicable=unusable,
-            ranks=[
-                rank_figures(rank, sizes, self._device == "cpu", self._estimate_is_added())
-                for rank, sizes in sorted(by_rank.items())
-            ],
+        layout = self._workers.layout(
+            settings | valid_settings({"tensor_parallel_size": tensor_parallel_size})
+        )
+        counts = self._counts(settings)
+        has_pool = any(counts.values())
+        if len(self._engine_numbers) > 1:
+            figures = self._figures_of_engines(layout, counts)
+        else:
+            ranks = self._ranks(layout, self._engine_numbers[0], has_pool)
+            figures = Readings(shared=counts, ranks=ranks)
+        if has_pool and self._rounds_a_pool_to_zero(layout):
+            figures.not_applicable["kv_cache_bytes"] = "the log rounds so small a pool to zero"
+        return replace(
+            figures,
             peak_kv_usage=self._peak_kv_usage(),
             settings=settings,
             env={name: value for name, value in self.facts.items() if name.startswith("VLLM_")},

@@ -2,33 +2,59 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from math import inf
+from typing import Any, NamedTuple
 
 from profiler.core.figures import RankFigures
 from profiler.engines.base.log_lines import LogLine
 
 Sizes = dict[str, int]
+_Place = tuple[int, int, int]
+"""The pipeline stage, the prefill context group and the tensor shard."""
 
 _NUMBERED = re.compile(
     r"VllmWorker rank=(?P<rank>\d+)"
-    r"|Worker(?:_DP\d+)?(?:_PP(?P<stage>\d{1,3}))?(?:_PCP\d+)?(?:_TP(?P<shard>\d{1,3}))?(?:_\w+)?$"
+    r"|Worker(?:_DP\d+)?(?:_PP(?P<stage>\d{1,3}))?(?:_PCP(?P<group>\d{1,3}))?"
+    r"(?:_TP(?P<shard>\d{1,3}))?(?:_\w+)?$"
 )
-_REPLICA = re.compile(r"_DP(\d{1,3})")
-_MAIN = (0, 0)
+_ENGINE = re.compile(r"_DP(\d{1,3})")
+_MAIN = (0, 0, 0)
+_KINDS = ("pipeline", "prefill_context", "tensor")
 _MOST_WORKERS = 1024
 
 
+class Layout(NamedTuple):
+    """vLLM numbers an engine's ranks by stage, then by group, then by shard."""
+
+    stages: int
+    groups: int
+    shards: int
+
+    @property
+    def size(self) -> int:
+        return self.stages * self.groups * self.shards
+
+    def rank_of(self, stage: int, group: int, shard: int) -> int:
+        return (stage * self.groups + group) * self.shards + shard
+
+
 def is_numbered(process: str) -> bool:
-    """Whether a server has only one process of this name."""
+    """Whether an engine has only one process of this name."""
     return "Worker" not in process or bool(re.search(r"\d$", process))
+
+
+def engine_of(process: str | None) -> int | None:
+    """The data-parallel engine in a process's name. A dense model's workers do not name theirs."""
+    match = _ENGINE.search(process or "")
+    return int(match[1]) if match else None
 
 
 class Workers:
     def __init__(self) -> None:
-        self._replicas: dict[int, dict[tuple[int, int], Sizes]] = defaultdict(
+        self._by_engine: dict[int | None, dict[_Place, Sizes]] = defaultdict(
             lambda: defaultdict(dict)
         )
-        """By data-parallel engine, then by pipeline stage and rank within it."""
         self._by_pid: dict[str, Sizes] = defaultdict(dict)
         """The workers whose name does not give their rank, as under Ray."""
 
@@ -37,47 +63,46 @@ class Workers:
         if not is_numbered(process):
             is_full = len(self._by_pid) >= _MOST_WORKERS
             return {} if is_full else self._by_pid[entry.pid or ""]
-        replica = _REPLICA.search(process)
-        places = self._replicas[int(replica[1]) if replica else 0]
-        if place := _NUMBERED.match(process):
-            return places[int(place["stage"] or 0), int(place["shard"] or place["rank"] or 0)]
+        places = self._by_engine[engine_of(process)]
+        if name := _NUMBERED.match(process):
+            shard = name["shard"] or name["rank"]
+            return places[int(name["stage"] or 0), int(name["group"] or 0), int(shard or 0)]
         return places[_MAIN]
 
-    @property
-    def _by_place(self) -> dict[tuple[int, int], Sizes]:
-        """The sizes of the engine with the smallest pool, with gaps filled from the others."""
+    def pool_of(self, engine: int | None) -> float:
+        places = self._by_engine.get(engine, {})
+        return min((sizes.get("kv_cache", inf) for sizes in places.values()), default=inf)
 
-        def pool(places: dict[tuple[int, int], Sizes]) -> float:
-            return min((sizes.get("kv_cache", inf) for sizes in places.values()), default=inf)
-
-        merged: dict[tuple[int, int], Sizes] = defaultdict(dict)
-        for places in sorted(self._replicas.values(), key=pool, reverse=True):
-            for place, sizes in places.items():
+    def _by_place(self, engine: int | None = None) -> dict[_Place, Sizes]:
+        """An engine's sizes, with gaps filled from the others, the smallest pool first."""
+        merged: dict[_Place, Sizes] = defaultdict(dict)
+        for each in (*sorted(self._by_engine, key=self.pool_of, reverse=True), engine):
+            for place, sizes in self._by_engine.get(each, {}).items():
                 merged[place] |= sizes
         return merged
 
     def has(self, name: str) -> bool:
-        return any(name in sizes for sizes in (*self._by_place.values(), *self._by_pid.values()))
+        known = (sizes for places in self._by_engine.values() for sizes in places.values())
+        return any(name in sizes for sizes in (*known, *self._by_pid.values()))
 
-    @property
-    def shards_seen(self) -> int:
-        return 1 + max((shard for _, shard in self._by_place), default=0)
+    def layout(self, settings: Mapping[str, Any]) -> Layout:
+        """What the settings leave out is taken from the workers' names."""
+        seen = [1 + max(numbers) for numbers in zip(_MAIN, *self._by_place(), strict=True)]
+        stated = (settings.get(f"{kind}_parallel_size") for kind in _KINDS)
+        return Layout(*(size or least for size, least in zip(stated, seen, strict=True)))
 
-    def by_rank(self, shards: int) -> dict[int, Sizes]:
-        """Workers without a number count in order of appearance.
+    def by_rank(self, layout: Layout, engine: int | None) -> dict[int, Sizes]:
+        """Ranks count within the engine. Workers without a number count in order of appearance.
 
         A line may be printed, or kept, for only one worker. The others of its stage are alike.
         """
-        places = {place: sizes for place, sizes in sorted(self._by_place.items()) if sizes}
-        first = max((shard + 1 for stage, shard in places if stage == 0), default=0)
-        places |= {(0, first + n): sizes for n, sizes in enumerate(self._by_pid.values())}
+        places = {place: sizes for place, sizes in sorted(self._by_place(engine).items()) if sizes}
+        first = max((shard + 1 for stage, _, shard in places if stage == 0), default=0)
+        places |= {(0, 0, first + n): sizes for n, sizes in enumerate(self._by_pid.values())}
         stages: dict[int, Sizes] = defaultdict(dict)
-        for (stage, _), sizes in places.items():
+        for (stage, _, _), sizes in places.items():
             stages[stage] = sizes | stages[stage]
-        return {
-            stage * shards + shard: stages[stage] | sizes
-            for (stage, shard), sizes in places.items()
-        }
+        return {layout.rank_of(*place): stages[place[0]] | sizes for place, sizes in places.items()}
 
 
 def rank_figures(rank: int, sizes: Sizes, on_cpu: bool, estimate_is_added: bool) -> RankFigures:

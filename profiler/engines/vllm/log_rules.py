@@ -238,7 +238,7 @@ LOG_FORMAT = LogFormat(
         rf"{LEVEL} (?:\d{{4}}-)?(?P<clock>\d\d-\d\d \d\d:\d\d:\d\d)[.,\d]* \[?[^\s\]]{{1,200}}\] ?"
     ),
     process_names=re.compile(
-        r"A(?:PI|pi)Server|EngineCore|(?:Vllm|Ray)?Worker|DPCoordinator|raylet"
+        r"A(?:PI|pi)Server|MainProcess|EngineCore|(?:Vllm|Ray)?Worker|DPCoordinator|raylet"
     ),
     is_unique_process=is_numbered,
     usage_keyword=_USAGE,

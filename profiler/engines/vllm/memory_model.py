@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from profiler.core.record import Record
 
 _OLDEST_CPU_RELEASE = "0.34.0"
+_LAST_WITHOUT_A_FULL_WARM_UP = (0, 11)
 _GRAPH_ESTIMATE_VARIABLE = "VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS"
 
 
@@ -103,6 +104,10 @@ class VllmModel(MemoryModel):
             subtracts_graphs=is_extensible,
             subtracts_graph_estimate=(
                 traits.subtracts_graph_estimate if switch is None else switch != "0"
+            ),
+            caches_warm_up_without_graphs=(
+                not (is_extensible and record.setting("kv_cache_memory_bytes") is None)
+                and (version is None or version.release[:2] > _LAST_WITHOUT_A_FULL_WARM_UP)
             ),
             states_only_blocks=bool(version) and not traits.groups_layers,
             leaves_padding_out_of_tokens=traits.logs_tokens_from_concurrency,

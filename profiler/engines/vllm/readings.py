@@ -1,9 +1,8 @@
 """Reads the three sources of a vLLM run: the probe, the metrics and the log."""
 
-import json
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from types import MappingProxyType
-from typing import Any
 
 from profiler.core.evidence import Evidence, LoadReading
 from profiler.core.figures import RankFigures
@@ -21,6 +20,7 @@ from profiler.engines.vllm.http import (
 )
 from profiler.engines.vllm.log import VllmLogParser
 from profiler.engines.vllm.log_rules import LOG_FORMAT
+from profiler.engines.vllm.probe_answer import LOGGED_ANSWER, read_probe
 from profiler.engines.vllm.releases import Traits, first_release_with, traits_of
 
 PROBE_FILE = "probe.json"
@@ -28,20 +28,6 @@ PROBE_FILE = "probe.json"
 _PROFILED_FIGURES = ("activation_bytes", "non_torch_bytes", "budget_bytes")
 _RESOLVED_SETTINGS = ("max_model_len", "max_num_batched_tokens", "dtype", "cudagraph_mode")
 _GRAPH_FIGURES = ("cuda_graph_bytes", "cuda_graph_estimate_bytes")
-
-_SETTINGS = (
-    "max_model_len",
-    "max_num_seqs",
-    "max_num_batched_tokens",
-    "dtype",
-    "kv_cache_dtype",
-    "quantization",
-    "block_size",
-    "enable_prefix_caching",
-    "cudagraph_mode",
-    "cudagraph_capture_sizes",
-)
-_VERSIONS = ("python", "torch", "cuda")
 
 
 class VllmReader(RuleBasedReader):
@@ -63,13 +49,17 @@ class VllmReader(RuleBasedReader):
     def read_sources(
         self, evidence: Evidence, log: Iterable[str], documents: Pages
     ) -> tuple[dict[str, Readings], dict[str, str]]:
-        reader = VllmLogParser()
+        reader, answers = VllmLogParser(), []
         for line in log:
-            reader.feed(line)
+            if LOGGED_ANSWER in line:
+                answers.append(line)
+            else:
+                reader.feed(line)
+        engines = evidence.launched_settings.data_parallel_size or 1
         version = reader.version or served_version(documents.get(VERSION_FILE, ""))
         traits = traits_of(version or evidence.engine_version)
         readers: dict[str, tuple[str, Callable[[str], Readings]]] = {
-            "probe": (PROBE_FILE, lambda text: read_probe(text, traits)),
+            "probe": (PROBE_FILE, lambda text: read_probe(text, traits, answers, engines)),
             "metrics": (METRICS_FILE, read_cache_config),
         }
         by_source, missing = {}, {}
@@ -92,6 +82,8 @@ class VllmReader(RuleBasedReader):
         from_log.not_applicable = _not_applicable(evidence)
         from_log.versions = {"vllm": version} if version else {}
         by_source["log"] = from_log
+        if engines > 1:
+            _complete_engines(by_source, traits)
         _complete_counts(by_source, traits)
         return by_source, missing
 
@@ -106,6 +98,37 @@ def _not_applicable(evidence: Evidence) -> dict[str, str]:
     elif settings.enforce_eager or settings.cudagraph_mode == "NONE":
         reasons |= dict.fromkeys(_GRAPH_FIGURES, "graphs are off")
     return reasons
+
+
+def _complete_engines(by_source: dict[str, Readings], traits: Traits) -> None:
+    """Keep each count with its own engine."""
+    log, probe, metrics = by_source["log"], by_source.get("probe"), by_source.get("metrics")
+    if probe:
+        log.ranks = _with_unlogged_counts(log.ranks, probe.ranks)
+    if metrics and metrics.engines:
+        metrics.shared = {}  # the page does not say whose tokens it gives
+        metrics.engines.reserved_blocks = int(traits.usage_leaves_out_null_block)
+
+
+def _with_unlogged_counts(
+    logged: list[RankFigures], probed: list[RankFigures]
+) -> list[RankFigures]:
+    """Some releases log only the first engine's capacity. Another's follows from its blocks."""
+    blocks = {each.rank: each.kv_cache_blocks for each in probed if each.kv_cache_blocks}
+    known = next((each for each in logged if each.kv_cache_tokens and each.rank in blocks), None)
+    if known is None:
+        return logged
+    by_rank = {each.rank: each for each in logged}
+    for rank, count in blocks.items():
+        own, scale = by_rank.get(rank, RankFigures(rank=rank)), count / blocks[known.rank]
+        requests = known.max_concurrency and round(known.max_concurrency * scale, 2)
+        tokens = round((known.kv_cache_tokens or 0) * scale)
+        by_rank[rank] = replace(
+            own,
+            kv_cache_tokens=own.kv_cache_tokens or tokens,
+            max_concurrency=own.max_concurrency or requests,
+        )
+    return list(by_rank.values())
 
 
 def _complete_counts(by_source: dict[str, Readings], traits: Traits) -> None:
@@ -123,67 +146,3 @@ def _complete_counts(by_source: dict[str, Readings], traits: Traits) -> None:
         metrics.shared["kv_cache_tokens"] = blocks * block_size
 
     metrics.usable_blocks = round(blocks) - traits.usage_leaves_out_null_block
-
-
-def read_probe(text: str, traits: Traits) -> Readings:
-    """Raises ValueError if `text` is not the probe's answer."""
-    try:
-        workers = sorted(json.loads(text)["results"], key=lambda worker: worker["rank"])
-        ranks = [_rank_figures(worker, traits) for worker in workers]
-        first = workers[0]
-    except (LookupError, TypeError, AttributeError) as error:
-        raise ValueError(f"not an answer of our probe ({error!r})") from error
-    blocks = [worker["kv_blocks"] for worker in workers if "kv_blocks" in worker]
-    return Readings(
-        shared={"kv_cache_blocks": min(blocks)} if blocks else {},
-        ranks=ranks,
-        limiting_rank=_limiting_rank(workers, ranks),
-        settings={name: first[name] for name in _SETTINGS if first.get(name) is not None},
-        versions={name: str(first[name]) for name in _VERSIONS if first.get(name)},
-    )
-
-
-def _rank_figures(worker: dict[str, Any], traits: Traits) -> RankFigures:
-    on_cpu = worker.get("device") == "cpu"
-    # On a GPU the allocator's count is what the budget is charged; on a CPU it is noise.
-    weights = worker.get("tensor_bytes" if on_cpu else "model_memory_usage")
-    non_torch = worker.get("non_torch_memory")
-    if "total_consumed" in worker and weights is not None:
-        non_torch = worker["total_consumed"] - weights
-
-    estimate = worker.get("cudagraph_memory_estimate") or None  # 0 means that none was made
-    activation = worker.get("peak_activation_memory")
-    if activation and traits.activation_includes_graph_estimate:
-        activation -= (estimate or 0) if worker.get("graph_estimate_applied") else 0
-
-    # An extensible pool's tensors span reserved addresses, not all of which hold memory.
-    pool = worker.get("extensible_physical_bytes") or worker.get("kv_storage_bytes") or None
-    block_bytes = worker.get("extensible_block_bytes")
-    if block_bytes is None and pool and worker.get("kv_blocks"):
-        block_bytes = pool // worker["kv_blocks"]
-    free = worker.get("free_memory_at_start")
-    was_profiled = "peak_activation_memory" in worker
-    return RankFigures(
-        rank=worker["rank"],
-        weights_bytes=weights,
-        parameter_bytes=worker.get("parameter_bytes"),
-        activation_bytes=worker.get("extensible_transient_bytes", activation),
-        non_torch_bytes=non_torch,
-        cuda_graph_estimate_bytes=estimate,
-        kv_cache_bytes=pool,
-        kv_block_bytes=block_bytes,
-        kv_bytes_per_token=worker.get("kv_bytes_per_token"),
-        budget_bytes=worker.get("requested_memory") if was_profiled else None,
-        context_bytes=worker["total_memory"] - free if free else None,
-    )
-
-
-def _limiting_rank(workers: list[dict[str, Any]], ranks: list[RankFigures]) -> int:
-    """The rank with room for the fewest blocks; among equals, the one with the most weights."""
-
-    def room(position: int) -> tuple[float, int]:
-        available = workers[position].get("available_kv_cache_memory", 1)
-        figures = ranks[position]
-        return available / (figures.kv_block_bytes or 1), -(figures.weights_bytes or 0)
-
-    return ranks[min(range(len(ranks)), key=room)].rank

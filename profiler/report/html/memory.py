@@ -6,7 +6,7 @@ from math import ceil
 from typing import Any
 
 from profiler.core.errors import InputError
-from profiler.core.figures import LABELS, RESIDENT, Outcome
+from profiler.core.figures import LABELS, PART_OF, RESIDENT, Outcome
 from profiler.core.record import Record
 from profiler.core.samples import read_samples
 from profiler.report.html.parts import GREY, PALETTE, Chart, Panel, Run, Trace, Unit, View, axis
@@ -16,10 +16,13 @@ from profiler.store import read_evidence
 
 COLOURS = {
     "weights_bytes": PALETTE[0],
+    "drafter_weights_bytes": PALETTE[5],
+    "lora_bytes": PALETTE[6],
     "activation_bytes": PALETTE[1],
     "non_torch_bytes": PALETTE[3],
     "cuda_graph_bytes": PALETTE[4],
     "kv_cache_bytes": PALETTE[2],
+    "drafter_kv_cache_bytes": PALETTE[7],
     "other": GREY,
 }
 MOST_VIEWS = 100
@@ -37,7 +40,7 @@ def device_total(record: Record) -> int | None:
 
 
 def _parts(record: Record) -> Mapping[str, float | None]:
-    known = record.observed.known()
+    known = {name: record.observed.less_its_parts(name) or 0 for name in record.observed.known()}
     parts = {name: size if (size := known.get(name, 0)) > 0 else None for name in COLOURS}
     if record.unexplained_bytes is not None:  # torch has cached some of the activation by then
         parts["other"] = max(record.unexplained_bytes - known.get("activation_bytes", 0), 0)
@@ -57,6 +60,8 @@ def memory_panel(runs: Sequence[Run]) -> Panel:
     lead = ["Each bar is the device that limits capacity. Unreported parts are not drawn."]
     if any(parts["other"] for _, parts in rows):
         lead.append("Other is the rest of the sampled peak.")
+    if any(parts[name] for _, parts in rows for name in PART_OF):
+        lead.append("The drafter and LoRA buffers are drawn apart from the weights and the pool.")
     if any(run.record.on_cpu for run, _ in rows):
         lead.append("On a CPU this is host memory, with no device total.")
     if len(rows) < len(runs):

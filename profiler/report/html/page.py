@@ -18,6 +18,7 @@ from profiler.core.record import Record
 from profiler.core.thresholds import CAPACITY
 from profiler.core.units import format_bytes
 from profiler.core.version import VERSION
+from profiler.report.engine_pools import engine_pools_section
 from profiler.report.frame import baseline_errors, relative_error
 from profiler.report.history import describe_step, stepped_first
 from profiler.report.html.accuracy import ESTIMATORS, accuracy_panel, errors_of
@@ -226,7 +227,11 @@ def runs_panel(runs: Sequence[Run], common: Sequence[str], has_lists: bool) -> P
     )
     numbered = [(run.number, run.record) for run in runs]
     others = with_content(
-        [*([] if has_lists else [burst_section(numbered)]), watch_section(numbered)]
+        [
+            engine_pools_section(numbered),
+            *([] if has_lists else [burst_section(numbered)]),
+            watch_section(numbered),
+        ]
     )
     lead = "Click a heading to sort. The error is the prediction's; a dash means unknown."
     return Panel("runs", "Runs", lead, sections=[table, *others])
@@ -241,7 +246,7 @@ def _row(run: Run, sizes: Sequence[str]) -> list[str]:
         record.outcome,
         show_figure(CAPACITY, figure_of(record, CAPACITY)),
         show_error(relative_error(observed.kv_cache_tokens, predicted)),
-        show_figure("max_concurrency", observed.max_concurrency),
+        show_figure("max_concurrency", record.pool.max_concurrency),
         *(show_figure(name, getattr(observed, name)) for name in sizes),
         record.id,
     ]

@@ -66,9 +66,9 @@ class Startup:
         were_relevant = [each.take(entry) for each in ([parser] if parser else self.parsers)]
         if entry.engine and entry.process and entry.pid and len(self.pids) < _MOST_TRACKED:
             is_unique = self._formats[entry.engine].is_unique_process(entry.process)
-            self.pids[entry.process if is_unique else entry.pid] = entry.pid
+            self.pids[(self._writer(entry) if is_unique else None) or entry.pid] = entry.pid
         if rule and rule.step and len(self._steps) < _MOST_TRACKED:
-            self._steps[rule.keyword, entry.process] = entry.clock
+            self._steps[rule.keyword, self._writer(entry)] = entry.clock
             self._has_first_steps |= rule.step <= StartupStep.ENGINE
         if not any(were_relevant):
             return
@@ -80,6 +80,12 @@ class Startup:
         is_full = self._characters > _MOST_KEPT_CHARACTERS
         (self._last_lines if is_full else self._lines).append(entry.text)
 
+    def _writer(self, entry: LogLine) -> str | None:
+        """The line's process: by its name, or by its pid where the server repeats that name."""
+        parser = self.parser
+        is_repeated = parser and entry.process and parser.may_repeat(entry.process)
+        return entry.pid if is_repeated else entry.process
+
     def excludes(self, entry: LogLine, engine: str | None, rule: LineRule | None) -> bool:
         """Whether the line must belong to another start-up."""
         parser = self.parser
@@ -89,9 +95,10 @@ class Startup:
             return False
         if parser.log_format.engine != engine:
             return True
-        reached, key = parser.reached or rule.step, (rule.keyword, entry.process)
+        reached, key = parser.reached or rule.step, (rule.keyword, self._writer(entry))
         if rule.step <= StartupStep.ENGINE:
-            return key in self._steps or reached > StartupStep.ENGINE
+            is_quoted = entry.level == "ERROR"  # an engine that dies may print its config again
+            return not is_quoted and (key in self._steps or reached > StartupStep.ENGINE)
         if rule.step is StartupStep.END:
             return parser.has_failed and parser.phase is not Phase.IDLE and key in self._steps
         if key not in self._steps:

@@ -66,10 +66,10 @@ def test_other_flags_are_sorted_by_what_they_do_to_memory():
         "--api-key k --enable-lora -dp 2 --data-parallel-size 1 --speculative-config.method x --new"
     )
     found = unmodelled(Settings(), args.split(), {})
-    assert {flag: row and (row.support, row.adds_ranks) for flag, row in found.items()} == {
-        "--enable-lora": (LEFT_OUT, False),
-        "-dp": (REFUSED, True),
-        "--speculative-config": (LEFT_OUT, False),
+    assert {flag: row and row.support for flag, row in found.items()} == {
+        "--enable-lora": LEFT_OUT,
+        "-dp": REFUSED,
+        "--speculative-config": LEFT_OUT,
         "--new": None,
     }
 
