@@ -175,6 +175,8 @@ class Burst(Load):
                         events += 1
                         if events == 1 or events > output_tokens - _LAST_TOKENS:
                             near_peak.set()
+            if events < output_tokens and "output_tokens" not in exchange:
+                raise ValueError(f"its answer broke off after {events} of {output_tokens} tokens")
         except (httpx.HTTPError, ValueError) as error:
             exchange["error"] = (str(error) or type(error).__name__)[:300]
         else:

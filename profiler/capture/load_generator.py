@@ -51,6 +51,7 @@ class LoadGenerator(Load):
         try:
             self._process = KeptProcess(self.command, self.env, self.grace_s)
         except MachineError as error:
+            (self.folder / COMMAND_LOG).write_text(f"{self.redactor.text(str(error))}\n", "utf-8")
             return LoadTrace(command_error=str(error))
         with ExitStack() as stack:
             stack.callback(self._redact_files)  # even an interrupted run leaves its folder behind
