@@ -25,7 +25,8 @@ def bisection_sections(found: Bisection) -> list[Section]:
     lines = []
     if found.first_bad and found.first_bad.gate and found.step:
         failure, step = _worst(found.first_bad.gate), _worst(found.step)
-        lines.append(f"Against {found.last_good}: {headline(step)}")
+        assert step.base is not None
+        lines.append(f"Against {step.base.version}: {headline(step)}")
         if headline(failure) != headline(step):
             lines.append(f"Against {found.builds[0]}: {headline(failure)}")
         lines += [f"Measured with {configuration_name(step.subject.asked)}.", *remarks_on(step)]

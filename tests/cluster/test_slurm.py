@@ -77,9 +77,10 @@ def test_a_sweep_runs_as_an_array_for_each_gpu_count_and_only_once(cluster):
     assert "a-scenario-secret" not in stored + json.dumps(preview)
     assert list(cluster.path.parent.rglob("pwned")) == []
 
-    cluster.kvscope(*SUBMIT, "--wait")
-    assert sorted(each["id"] for each in cluster.run()) == sorted(each["id"] for each in records)
     assert starts(cluster) == 6
+    cluster.kvscope(*SUBMIT, "--wait")
+    assert {each["id"]: each for each in cluster.run()} == {each["id"]: each for each in records}
+    assert starts(cluster) == 6 + 6 + 1  # the stand-in's build is checked by each task, and by run
 
 
 @pytest.mark.parametrize("ending", ["cancel", "time limit", "requeue"])

@@ -159,3 +159,14 @@ def test_doctors_findings(host, docker, monkeypatch):
     assert statuses() == {"Docker": "ok", "TGI": "ok"}
     docker.failing.add("version")
     assert statuses() == {"Docker": "warning", "TGI": "warning"}
+
+
+def test_a_result_is_reused_until_its_images_tag_moves(host, docker):
+    host.scenario(engine=VLLM)
+    (before,) = host.run()
+    assert host.run() == [before]
+    assert [call[0] for call in docker.calls].count("run") == 1
+    docker.pulled_at[VLLM["image"]] = datetime.now()
+    (after,) = host.run()
+    assert (after["id"], after["started_at"] > before["started_at"]) == (before["id"], True)
+    assert len(list(host.out.glob(".earlier/*/record.json"))) == 1

@@ -26,6 +26,7 @@ RUN_COUNTS = {
     "gpu-drafter": 3,
     "gpu-graphs": 8,
     "gpu-moe": 3,
+    "gpu-nightly": 2,
     "gpu-tgi": 4,
     "guidellm": 1,
     "load-ramp": 2,

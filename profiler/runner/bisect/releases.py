@@ -53,7 +53,8 @@ def points_of(scenario: Scenario) -> list[Scenario]:
     points: dict[str, dict[int, RunSpec]] = defaultdict(dict)
     for spec in map(Build().of, scenario.runs):
         points[spec.model_copy(update={"repeat": 0}).model_dump_json()][spec.repeat] = spec
-    return [replace(scenario, runs=tuple(runs.values())) for runs in points.values()]
+    measured = replace(scenario, skip_hopeless=False)  # a predicted failure is no verdict
+    return [replace(measured, runs=tuple(runs.values())) for runs in points.values()]
 
 
 def _require_a_choice_of_builds(scenario: Scenario) -> None:

@@ -109,7 +109,8 @@ class DockerDaemon:
         if verb == "pull":
             self.pulled_at[name] = datetime.now(UTC)
         if verb in ("pull", "image"):
-            return (0, "") if name in self.pulled_at else (1, f"No such image: {name}")
+            pulled = self.pulled_at.get(name)  # each pull stands for another image
+            return (0, f"sha256:{pulled.timestamp()}") if pulled else (1, f"No such image: {name}")
         if name not in self.containers:
             return 1, f"Error response from daemon: No such container: {name}"
         if verb == "rm":
