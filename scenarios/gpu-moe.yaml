@@ -1,10 +1,11 @@
 # Three ways to spread a large MoE over one host. Each device holds whole experts. Each data-parallel
 # engine has its own KV pool, and its own copy of the attention weights.
 # Three starts on eight 80 GB GPUs.
-model: Qwen/Qwen3-235B-A22B-FP8
+model: Qwen/Qwen3-235B-A22B
 
 settings:
   enable_expert_parallel: true
+  quantization: fp8
   max_model_len: 32K
   load_format: dummy  # the same memory without the download
 
