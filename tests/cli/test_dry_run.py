@@ -1,6 +1,7 @@
 """Dry runs for a GPU that is not here, and starts that no node can hold."""
 
 import json
+import re
 
 import pytest
 
@@ -77,6 +78,44 @@ def test_the_hosts_programs_need_not_be_here(kvscope, workspace, engine, program
     workspace.scenario(engine=engine)
     (run,) = dry_run(kvscope, "--gpu", "l4")
     assert (run["command"][0], run["predicted_outcome"]) == (program_name, "ok")
+
+
+def test_the_workloads_of_each_start_are_listed_with_their_kv_in_use(kvscope, workspace):
+    bursts = [{"concurrency": n, "prompt_tokens": 100, "output_tokens": 20} for n in (2, 64)]
+    workspace.scenario(
+        settings={"num_gpu_blocks_override": 100, "max_model_len": 256, "block_size": 64},
+        workloads=[*bursts, {"command": ["bench", "{url}"]}],
+    )
+    (run,) = dry_run(kvscope, "--gpu", "l4")
+    light, heavy, command = run["predicted_workloads"]
+    block = run["predicted"]["kv_cache_bytes"] // 100
+    assert (light["kv_cache_used_peak_bytes"], heavy["kv_cache_needed_bytes"], command) == (
+        2 * 2 * block,
+        64 * 2 * block,
+        None,
+    )
+    table = kvscope("run", "scenario.yaml", "--dry-run", "--gpu", "l4").out
+    assert re.search(r"1 +2×\(100\+20\) .* 4.0% .* yes\n1 +64×.* no\n1 +bench +- ", table)
+
+
+@pytest.mark.parametrize(
+    ("axis", "values", "shown"),
+    [
+        ("env.VLLM_X", ["on", "off"], "VLLM_X"),
+        ("extra_args", [["--seed", "1"], ["--seed", "2"]], "--seed 2"),
+        ("image", ["a/vllm:nightly", "b/vllm:nightly"], "b/vllm:nightly"),
+        (
+            "install",
+            ["vllm==0.35.0", "https://me:pa55word@example.test/vllm-1-py3-none-any.whl"],
+            ".whl",
+        ),
+    ],
+)
+def test_runs_are_told_apart_by_any_axis(kvscope, workspace, axis, values, shown):
+    workspace.scenario(engine="vllm", sweep={axis: values})
+    done = kvscope("run", "scenario.yaml", "--dry-run", "--gpu", "l4")
+    assert shown in done.out.partition("All runs")[0]
+    assert "pa55word" not in done.out + done.err
 
 
 def test_a_dry_run_without_a_gpu_points_to_the_option(kvscope, workspace):

@@ -59,6 +59,17 @@ def lists_workloads(record: Record) -> bool:
     return bool(record.workloads)
 
 
+def did_start(record: Record) -> bool:
+    """The failure of one workload in a list leaves the figures of the start as good as any."""
+    return record.outcome is Outcome.OK or (
+        lists_workloads(record) and _failed_in_a_workload(record)
+    )
+
+
+def _failed_in_a_workload(record: Record) -> bool:
+    return any(each.outcome is record.outcome for each in record.workload_results)
+
+
 def asked_of(record: Record) -> dict[str, object]:
     asked = {
         "model": record.model,
@@ -151,8 +162,7 @@ class Repeats:
         return _variant(self.asked, self.records[0])
 
     def did_start(self, record: Record) -> bool:
-        outcomes = (each.outcome for each in record.workload_results)
-        return record.outcome is Outcome.OK or (self.by_workload and record.outcome in outcomes)
+        return record.outcome is Outcome.OK or (self.by_workload and _failed_in_a_workload(record))
 
     @property
     def started(self) -> list[Record]:

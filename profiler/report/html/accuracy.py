@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from statistics import median
 
-from profiler.core.figures import FIGURE_NAMES, LABELS, Outcome
+from profiler.analysis.compare.pairing import did_start
+from profiler.core.figures import FIGURE_NAMES, LABELS
 from profiler.core.units import format_bytes
 from profiler.report.frame import baseline_errors, observed_need_bytes, relative_error
 from profiler.report.html.parts import (
@@ -31,7 +32,7 @@ def errors_of(runs: Sequence[Run], figure: str) -> list[tuple[Run, float]]:
     return [
         (run, error)
         for run in runs
-        if (predicted := run.record.predicted) and run.record.outcome is Outcome.OK
+        if (predicted := run.record.predicted) and did_start(run.record)
         if (observed := getattr(run.record.observed, figure))
         if (error := relative_error(observed, getattr(predicted, figure))) is not None
     ]
@@ -43,7 +44,7 @@ def accuracy_panel(runs: Sequence[Run]) -> Panel:
     if not any(errors.values()):
         why = "No run that started has a prediction. A log may need --gpu and --model on import."
         return Panel("accuracy", title, why)
-    started = (run for run in runs if run.record.outcome is Outcome.OK)
+    started = (run for run in runs if did_start(run.record))
     needs = [(run, found) for run in started if (found := baseline_errors(run.record))]
     errors |= {
         f"one request, by {label}": [found[name] or 0 for _, found in needs]

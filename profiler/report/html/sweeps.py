@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from profiler.analysis.compare.capacity import capacity_of
 from profiler.analysis.compare.history import History
-from profiler.analysis.compare.pairing import asked_of, release_order, run_key
+from profiler.analysis.compare.pairing import asked_of, did_start, release_order, run_key
 from profiler.core.build import build_labels
-from profiler.core.figures import LABELS, Outcome
+from profiler.core.figures import LABELS
 from profiler.core.record import Record
 from profiler.core.thresholds import CAPACITY
 from profiler.core.units import MIB, format_bytes
@@ -65,7 +65,7 @@ def swept_axes(runs: Sequence[Run]) -> dict[str, list[Line]]:
     sized = [
         (asked_of(run.record) | {"engine_version": build}, capacity.tokens)
         for run, build in zip(runs, builds, strict=True)
-        if run.record.outcome is Outcome.OK and (capacity := capacity_of(run.record))
+        if did_start(run.record) and (capacity := capacity_of(run.record))
     ]
     axes = {}
     for name in split_attributes([asked for asked, _ in sized])[0]:
