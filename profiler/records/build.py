@@ -10,10 +10,9 @@ from profiler.core.figures import FIGURE_NAMES, Figures, Outcome, Phase, RankFig
 from profiler.core.machine import Machine, Sampling
 from profiler.core.prediction import Prediction
 from profiler.core.readings import Deployment, Failure, Readings
-from profiler.core.record import PhaseMemory, Record, Watch, WorkloadResult
+from profiler.core.record import PhaseMemory, Record, Watch
 from profiler.core.units import format_bytes
 from profiler.core.version import VERSION
-from profiler.core.workload import Workload
 from profiler.estimate.prediction import predict_run
 from profiler.records.pools import add_up_pools
 from profiler.records.reconcile import combine, disagreements, limiting_rank, reconcile_ranks
@@ -31,8 +30,6 @@ class CaptureFields(TypedDict, total=False):
     machine: Machine | None
     sampling: Sampling | None
     phases: tuple[PhaseMemory, ...]
-    workload: Workload | None
-    workload_result: WorkloadResult | None
     watch: Watch
     repeat: int
     compile_cache_requested: str

@@ -57,7 +57,10 @@ def interpret(folder: RunFolder, calibration: Calibration | None = None) -> Reco
         failure=failure,
         calibration=calibration,
         kvscope_version=evidence.kvscope_version,
-        capture_warnings=tuple(f"The {name} gave nothing: {why}." for name, why in missing.items()),
+        capture_warnings=(
+            *(f"The {name} gave nothing: {why}." for name, why in missing.items()),
+            *warnings.about_restarts([start.evidence for start in starts[1:]]),
+        ),
         id=evidence.id,
         made_by="run",
         last_phase=last_phase(evidence),

@@ -1,6 +1,6 @@
 """Warnings and notes about a run's figures, from what its evidence shows."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from profiler.core.build import is_version
 from profiler.core.evidence import Evidence, LoadTrace
@@ -24,6 +24,12 @@ def about_sampling(sampling: Sampling) -> Iterator[str]:
             yield f"{device.id} did not return to its baseline, which may disturb the next run."
         for error in device.errors:
             yield f"Sampling of {device.id} has gaps, so its peak may be too low: {error}"
+
+
+def about_restarts(restarts: Sequence[Evidence]) -> Iterator[str]:
+    for number, evidence in enumerate(restarts, 1):
+        for warning in about_sampling(evidence.sampling) if evidence.sampling else ():
+            yield f"In restart {number}: {warning}"
 
 
 def about_dummy_weights(evidence: Evidence) -> Iterator[str]:

@@ -294,11 +294,12 @@ def _starts(points: list[Point], engine: Engine, document: Document) -> list[_St
             document.fault(next(iter(varied.values())).line, f"at {describe(varied)}: {cause}")
             continue
         key = start_of(point) if engine.is_server else (start_of(point), workload)
-        if (key, workload) in seen:
+        identity = key, workload, point.get(WORKLOAD)  # a list may hold the same entry twice
+        if identity in seen:
             # A command takes no part in the axes of the load, so it is no mistake to meet it again.
             duplicates += not isinstance(workload, CommandWorkload)
             continue
-        seen.add((key, workload))
+        seen.add(identity)
         starts.setdefault(key, _Start(point, [])).workloads.append(workload)
         if isinstance(workload, Workload) and not _fits(workload, point):
             too_short[point["max_model_len"], workload].append(point)
