@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from pydantic import Field
 
+from profiler.core.build import EngineBuild
 from profiler.core.figures import Phase
 from profiler.core.machine import Machine, Sampling
 from profiler.core.settings import Settings
@@ -93,6 +94,7 @@ class Evidence(Data):
     spec: RunSpec
     engine_version: str | None
     """The version that the flags were written for."""
+    build: EngineBuild | None = None
     launched_settings: Settings
     """The spec's settings with our defaults for this machine."""
     command: tuple[str, ...]

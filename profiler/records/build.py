@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Any, Literal, Required, TypedDict, Unpack
 
 from profiler.analysis.diagnose import diagnose
+from profiler.core.build import EngineBuild
 from profiler.core.calibration import Calibration
 from profiler.core.figures import FIGURE_NAMES, Figures, Outcome, Phase, RankFigures
 from profiler.core.machine import Machine, Sampling
@@ -27,6 +28,7 @@ class CaptureFields(TypedDict, total=False):
     last_phase: Phase | None
     started_at: datetime | None
     duration_s: float
+    engine_build: EngineBuild | None
     machine: Machine | None
     sampling: Sampling | None
     phases: tuple[PhaseMemory, ...]

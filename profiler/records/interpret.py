@@ -66,6 +66,7 @@ def interpret(folder: RunFolder, calibration: Calibration | None = None) -> Reco
         last_phase=last_phase(evidence),
         started_at=evidence.started_at,
         duration_s=evidence.duration_s,
+        engine_build=evidence.build,
         machine=evidence.machine,
         sampling=evidence.sampling,
         phases=timelines.get(limiting_rank(readings) if evidence.machine.devices else 0, ()),

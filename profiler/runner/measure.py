@@ -141,6 +141,7 @@ class _Start:
             "env": self._redactor.env(
                 run.engine.launcher.memory_variables(self._env) | run.launch.env
             ),
+            "build": run.build,
             "machine": run.machine,
             "notes": run.launch.notes,
         }

@@ -169,7 +169,7 @@ class _PointRunner:
             self.supervision.progress.message(f"{run.id} filled the compile cache; starting warm.")
             measure(run, draft, self.supervision, may_restart)
             record = interpret(draft, run.calibration)
-        return record.model_copy(update={"engine_build": run.build})
+        return record
 
     def _with_scenario_options(self, record: Record, step: SearchStep | None = None) -> Record:
         search = self.plan.search
@@ -180,7 +180,6 @@ class _PointRunner:
         """A new calibration or threshold needs no new start."""
         folder = self.results.finished(run.id)
         record = interpret(folder, run.calibration) if run.calibration else stored
-        record = record.model_copy(update={"engine_build": stored.engine_build})
         record = self._with_scenario_options(record, stored.search)
         if record != stored:
             folder.write_record(record)
