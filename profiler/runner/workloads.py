@@ -54,12 +54,24 @@ class WorkloadRunner:
                 trace = self._burst(workload, position)
             else:
                 trace = self._command(workload, position)
-            trace = trace.model_copy(update={"before": before, "reset_error": reset_error})
-            shown = self.redactor.text(trace.model_dump_json())
-            self.traces.append(LoadTrace.model_validate_json(shown))
+            setup = {"before": before, "reset_error": reset_error}
+            self.traces.append(self._redacted(trace.model_copy(update=setup)))
             if ending := self._ending_after(trace):
                 return ending
         return Ending.STOPPED
+
+    def _redacted(self, trace: LoadTrace) -> LoadTrace:
+        """An error may repeat the request or the command."""
+
+        def shown(text: str | None) -> str | None:
+            return text and self.redactor.text(text)
+
+        exchanges = tuple(
+            each.model_copy(update={"error": shown(each.error)}) for each in trace.exchanges
+        )
+        return trace.model_copy(
+            update={"exchanges": exchanges, "command_error": shown(trace.command_error)}
+        )
 
     def _ending_after(self, trace: LoadTrace) -> Ending | None:
         if trace.timed_out:
