@@ -16,6 +16,7 @@ from pydantic import (
     field_serializer,
     model_validator,
 )
+from pydantic.dataclasses import dataclass
 
 from profiler.core.build import BuildName, EngineBuild
 from profiler.core.diagnosis import Diagnosis, FailureDetails
@@ -39,7 +40,10 @@ from profiler.core.workload import AnyWorkload
 _MOST_MOMENTS_KEPT = 300
 
 
-class Moment(Data):
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Moment:
+    """A sweep holds very many of these, and slots take far less memory than a model."""
+
     time_s: float
     kv_usage: float | None = None
     """From 0 to 1. With several data-parallel engines, it is the fullest one's."""

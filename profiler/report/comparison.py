@@ -299,7 +299,11 @@ def _runs(comparisons: Sequence[Comparison]) -> Section:
 
     trailing = {side: [tokens(each, side) for each in comparisons] for side in ("base", "new")}
     trailing["status"] = [each.status for each in comparisons]
-    attributes = [{**each.subject.asked, "version": each.subject.version} for each in comparisons]
+    attributes = [
+        {**each.subject.asked, "version": each.subject.version}
+        | ({"build": source} if (source := each.subject.build.source) else {})
+        for each in comparisons
+    ]
     section = runs_section("KV capacity, in tokens", attributes, trailing)
     last = len(section.header) - 1
     return section._replace(text_columns=section.text_columns - {last - 2, last - 1})
@@ -379,7 +383,7 @@ def _junit(gate: Gate) -> str:
     names = [configuration_name(each.subject.asked) for each in gate.comparisons]
     counts = Counter(names)
     for name, each in zip(names, gate.comparisons, strict=True):
-        _add_case(suite, f"{name} {each.subject.version}" if counts[name] > 1 else name, each, gate)
+        _add_case(suite, f"{name} {each.subject.build}" if counts[name] > 1 else name, each, gate)
     for problem in map(printable, gate.damage):
         case = SubElement(suite, "testcase", classname="kvscope.records", name=problem)
         SubElement(case, "error", message=problem, type="damaged")

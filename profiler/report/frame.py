@@ -26,6 +26,7 @@ _LOAD_COLUMNS = (
 _WORKLOAD_COLUMNS = (
     *("peak_waiting", "prefix_hit_rate", "predicted_kv_cache_needed_bytes"),
     *("predicted_to_exceed_pool", "duration_s", "start", "output_dir", "reason"),
+    "server_kv_cache_used_peak_bytes",
 )
 
 
@@ -229,6 +230,7 @@ def _burst_columns(workload: AnyWorkload | None) -> dict[str, Any]:
 def _additions(record: Record) -> dict[str, Any]:
     """What the server was given beyond its settings."""
     return {
+        "engine_source": record.build_name.source,
         "env": show_value(record.env) if record.env else None,
         "extra_args": shlex.join(record.extra_args) or None,
     }

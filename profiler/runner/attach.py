@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+from pydantic import TypeAdapter
+
 from profiler.architecture import Architecture, read_architecture
 from profiler.capture.devices import memory_in_use
 from profiler.capture.external_server import (
@@ -109,7 +111,8 @@ def attach(
         sampling=_sampling(local, options.interval_s),
     )
     if results:
-        timeline = "".join(f"{each.model_dump_json()}\n" for each in moments)
+        as_json = TypeAdapter(Moment).dump_json
+        timeline = "".join(f"{as_json(each).decode()}\n" for each in moments)
         store_record(results, record, deployment, pages | {_READINGS_FILE: timeline})
     return Watched(record, was_interrupted)
 

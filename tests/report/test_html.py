@@ -87,6 +87,7 @@ def test_workloads_are_drawn_against_load_and_over_time(show):
     hostile = served({"command": ["bench", "<img src=x>"]}, 4, outcome="error", timeline=series)
     page = show([loaded(*bursts), loaded(*ramp(2), hostile, served({"command": "bench"}))], PHONE)
     assert "Preemption begins at 32×(256+16)" in page.inner_text("#findings p")
+    assert "All 2 runs started. A workload failed in 1" in page.inner_text("#findings")
     assert traces(page, "load") == {
         "KV used": [[8, 32, 64], [8, 22.75, 22.75]],
         "predicted": [[8, 32, 64], [8, 22.75, 22.75]],

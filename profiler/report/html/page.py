@@ -12,7 +12,7 @@ from plotly.offline import get_plotlyjs
 
 from profiler.analysis.compare.capacity import capacity_of
 from profiler.analysis.compare.history import History, histories
-from profiler.analysis.compare.pairing import figure_of, lists_workloads
+from profiler.analysis.compare.pairing import did_start, figure_of, lists_workloads
 from profiler.core.figures import LABELS, Outcome
 from profiler.core.record import Record
 from profiler.core.thresholds import CAPACITY
@@ -107,7 +107,7 @@ def _as_data(value: object) -> Markup:
 def findings(
     runs: Sequence[Run], axes: dict[str, list[Line]], histories: Sequence[History]
 ) -> list[str]:
-    started = [run for run in runs if run.record.outcome is Outcome.OK]
+    started = [run for run in runs if did_start(run.record)]
     paragraphs = (
         preemption_findings(runs),
         _outcomes(runs, started),
@@ -119,7 +119,7 @@ def findings(
 
 
 def _outcomes(runs: Sequence[Run], started: Sequence[Run]) -> Iterator[str]:
-    failed = Counter(run.record.outcome for run in runs if run.record.outcome is not Outcome.OK)
+    failed = Counter(run.record.outcome for run in runs if not did_start(run.record))
     if len(runs) == 1:
         record = runs[0].record
         yield f"The run ended as {record.outcome}." if failed else "The engine started."
@@ -131,6 +131,8 @@ def _outcomes(runs: Sequence[Run], started: Sequence[Run]) -> Iterator[str]:
         yield f"{len(started):,} of {len(runs):,} runs started. {rest} ended as {kinds}."
     else:
         yield f"All {len(runs):,} runs started."
+    if len(runs) > 1 and (broken := sum(r.record.outcome is not Outcome.OK for r in started)):
+        yield f"A workload failed in {broken:,} of the runs."
     if on_cpu := sum(run.record.on_cpu for run in runs):
         which = "" if on_cpu == len(runs) else f" of {on_cpu:,} of the runs"
         yield f"The figures{which} are host memory, measured on a CPU."
@@ -212,7 +214,8 @@ def failures_panel(runs: Sequence[Run]) -> Panel:
         title = diagnosed[0].title if diagnosed else f"Run {run.number}: {run.record.outcome}"
         found.append(Section(title, lines=[run.label, *(diagnosed[0].lines if diagnosed else ())]))
     lead = "Each is shown with its cause and suggested fixes." if failed else "There were none."
-    return Panel("failures", "Failed starts", lead, sections=found)
+    only_starts = not any(did_start(run.record) for run in failed)
+    return Panel("failures", "Failed starts" if only_starts else "Failures", lead, sections=found)
 
 
 def runs_panel(runs: Sequence[Run], common: Sequence[str], has_lists: bool) -> Panel:
