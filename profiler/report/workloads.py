@@ -101,7 +101,10 @@ def _where_the_pool_fills(
     for load in reversed(lightest_first(loads)):
         burst, needed = load.workload, load.result.predicted_kv_cache_needed_bytes
         if isinstance(burst, Workload) and needed and _grows_in_proportion(burst, batch_size):
-            most = pool * burst.concurrency // needed
+            # The model must not promise more than the measurement allows.
+            most = (
+                pool * burst.concurrency // max(needed, load.result.kv_cache_used_peak_bytes or 0)
+            )
             requests = f"requests like those of {load.label}"
             if most < batch_size:
                 yield f"The pool is predicted to hold about {most:,} {requests}."

@@ -47,6 +47,10 @@ def opening(*records):
             "No request was preempted. At most 100.0% of the pool was in use, under 32×(256+16), "
             "with up to 9 waiting. The pool is predicted to be full from 32×(256+16).",
         ),
+        (
+            ramp(2, 4, predicted_kv_cache_needed_bytes=1),
+            "hold about 22 requests like those of 4×(256+16).",
+        ),
         (ramp(2, 4), "The pool is predicted to hold about 22 requests like those of 4×(256+16)."),
         (
             ramp(2, 4, gib_per_request=0.1),
