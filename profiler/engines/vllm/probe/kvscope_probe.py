@@ -42,20 +42,20 @@ def _weights(model: Any) -> list[Any]:
     return [*model.parameters(), *model.buffers()]
 
 
-def _cache_specs(worker: Any) -> Iterator[tuple[Any, Any]]:
-    """Yield each layer that has a cache of its own, with the spec of that cache."""
+def _cache_specs(worker: Any) -> Iterator[tuple[Any, Any, Any]]:
+    """Yield each layer that has a cache of its own, with the spec and the group of that cache."""
     layers = worker.vllm_config.compilation_config.static_forward_context
     for group in worker.model_runner.kv_cache_config.kv_cache_groups:
         shared = getattr(group, "kv_cache_spec", group)
         by_layer = getattr(shared, "kv_cache_specs", None)
         for name, spec in (by_layer or dict.fromkeys(group.layer_names, shared)).items():
             if not getattr(layers.get(name), "kv_sharing_target_layer_name", None):
-                yield layers.get(name), spec
+                yield layers.get(name), spec, group
 
 
 def _kv_bytes_per_token(worker: Any) -> int:
     total = 0
-    for _, spec in _cache_specs(worker):
+    for _, spec, _ in _cache_specs(worker):
         if hasattr(spec, "num_kv_heads"):  # a state layer keeps nothing per token
             page = next(getattr(spec, name) for name in _PAGE_SIZES if hasattr(spec, name))
             total += page // spec.block_size
@@ -81,6 +81,12 @@ def _drafter_bytes(worker: Any) -> int:
     return _storage_bytes(_weights(drafter), worker.device.type, besides=_weights(model))
 
 
+def _request_bytes(spec: Any, group: Any, config: Any) -> Any:
+    if hasattr(spec, "max_memory_usage_bytes"):
+        return spec.max_memory_usage_bytes(config)
+    return group.max_allocated_blocks_per_request(config) * spec.page_size_bytes
+
+
 def _drafter_kv_share(worker: Any) -> float:
     """The share of a full-length request's cache that is in the drafter's layers."""
     drafter, model = _draft_model(worker), worker.model_runner.get_model()
@@ -88,8 +94,8 @@ def _drafter_kv_share(worker: Any) -> float:
         return 0
     own = set(drafter.modules()) - set(model.modules())
     sizes = [
-        (layer in own, spec.max_memory_usage_bytes(worker.vllm_config))
-        for layer, spec in _cache_specs(worker)
+        (layer in own, _request_bytes(spec, group, worker.vllm_config))
+        for layer, spec, group in _cache_specs(worker)
     ]
     return float(sum(size for is_own, size in sizes if is_own) / sum(size for _, size in sizes))
 
