@@ -16,6 +16,8 @@ from profiler.core.units import GIB, parse_bytes
 _FILLER = frozenset({"nvidia", "geforce", "tesla", "rtx", "gpu", "edition", "blackwell"})
 _SIZE_OR_WORD = re.compile(r"\b(\d+) ?gi?b?\b|(sxm)\d?|(\b[a-z]\d+[a-z]?\b|hbm\w+|[a-z]+|\d+)")
 _SIZE = re.compile(r"[\d.]+ ?[mgt]i?b?", re.I)
+_UNIFIED_MEMORY_CAPABILITY = 12.1
+"""Only the GB10 of a DGX Spark has it."""
 
 
 class Gpu(NamedTuple):
@@ -31,6 +33,16 @@ class Gpu(NamedTuple):
     bf16_tflops: float | None = None
     fp16_tflops: float | None = None
     """Both are dense, on tensor cores."""
+
+    @property
+    def caveats(self) -> tuple[str, ...]:
+        """What no prediction for this GPU can know."""
+        if self.compute_capability != _UNIFIED_MEMORY_CAPABILITY:
+            return ()
+        return (
+            f"The {self.name} shares its memory with the host, whose own use is not counted here. "
+            "With gpu_memory_utilization near 1, expect a smaller pool or a failed start.",
+        )
 
 
 @cache

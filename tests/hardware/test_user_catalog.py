@@ -1,3 +1,4 @@
+import pandas as pd
 import pytest
 
 from profiler.analysis.plan.request import offers_for
@@ -120,9 +121,14 @@ def test_the_shipped_catalogue_agrees_with_its_source():
     source = shipped_hardware()._replace(instances=())
     for name in ("gpus.csv", "aws-instances.csv"):
         source, _ = with_own(source, SHARED / "catalog" / name)
-    assert {each._replace(total_spread_bytes=0) for each in catalogue()} == {
-        each._replace(total_spread_bytes=0) for each in source.own_gpus
-    }
+    shipped = {each._replace(total_spread_bytes=0) for each in catalogue()}
+    older = {each._replace(total_spread_bytes=0) for each in source.own_gpus}
+    assert older <= shipped
+    newer = pd.read_csv(SHARED / "field" / "gpus.csv", index_col="nvml_name")
+    for gpu in shipped - older:
+        row = newer.loc[gpu.nvml_name]
+        assert gpu.total_bytes == round(row.cuda_total_gib_min * 2**30)
+        assert gpu.compute_capability == row.compute_capability
     assert [each[1:5] for each in source.instances] == [
         e[1:5] for e in shipped_hardware().instances
     ]
