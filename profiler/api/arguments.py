@@ -1,5 +1,6 @@
 """Arguments that several use cases share. Every command imports this module, so it stays light."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,10 @@ OnMessage = Callable[[str], None]
 
 def ignore(*_: object) -> None:
     """The default for a callback."""
+
+
+def to_stderr(message: str) -> None:
+    print(message, file=sys.stderr)
 
 
 def optional_path(path: str | Path | None) -> Path | None:

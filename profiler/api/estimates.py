@@ -1,25 +1,27 @@
 """Predict where the memory of one configuration goes, and apply the rules of thumb."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from profiler import estimate as estimator
-from profiler.api.arguments import OnMessage, ignore, optional_path
+from profiler.api.arguments import OnMessage, ignore, optional_path, to_stderr
 from profiler.architecture import checkpoint_bytes
 from profiler.core.calibration import Calibration
-from profiler.core.errors import InputError, KvscopeError
+from profiler.core.errors import InputError, KvscopeError, NotModelledError
 from profiler.core.files import read_json_lines
-from profiler.core.prediction import Prediction
+from profiler.core.prediction import Prediction, RiskKind
 from profiler.core.request import Request
 from profiler.core.units import GB
 from profiler.core.value_types import DEFAULT_ENGINE
 from profiler.engines.base import CommandLine
+from profiler.engines.base.model import Estimate as Modelled
 from profiler.engines.base.model import Need
 from profiler.engines.registry import ENGINES, all_engines, get_engine
 from profiler.estimate import load_calibration, read_request
-from profiler.estimate.prediction import estimate_of
+from profiler.estimate.prediction import architecture_of, estimate_of
 from profiler.estimate.rules import kv_rule, parameter_rule, quoted_bytes_per_token
 from profiler.report.layout import Section
 from profiler.report.prediction import (
@@ -34,6 +36,9 @@ _PARAMETER_COUNT = re.compile(
 )
 _ANY_GPU = "H100"
 """Used for the rules of thumb alone: neither they nor the bytes per token depend on the GPU."""
+_SIMULATE_INSTEAD = "With --simulate, the engine's own code works it out, and needs no GPU."
+
+_Predictor = Callable[[Request, Calibration], Modelled]
 
 
 class EstimateOptions(NamedTuple):
@@ -43,6 +48,7 @@ class EstimateOptions(NamedTuple):
     bits: int | None = None
     kv_quote: str | None = None
     fetch_headers: bool = False
+    simulate: bool = False
     with_tables: bool = True
     """Without the prediction's tables, a long file of requests is answered faster."""
     on_message: OnMessage = ignore
@@ -84,9 +90,13 @@ def predict(
     env: Mapping[str, str] | None = None,
     workload: Mapping[str, Any] | None = None,
     calibration: str | Path | None = None,
+    simulate: bool = False,
     **settings: Any,
 ) -> Prediction:
-    """Predict one configuration. `gpu` may be `cpu`; settings have vLLM's argument names."""
+    """Predict one configuration. `gpu` may be `cpu`; settings have vLLM's argument names.
+
+    With `simulate`, vLLM's own code is run on a simulated GPU, and installed first if need be.
+    """
     request = {
         "model": str(model),
         "gpu": gpu,
@@ -98,10 +108,47 @@ def predict(
         "workload": workload,
         "settings": settings,
     }
-    path = optional_path(calibration)
-    return estimator.predict(
-        read_request(request), calibration=load_calibration(path) if path else None
+    constants = load_calibration(optional_path(calibration))
+    with _predictor(EstimateOptions(simulate=simulate, on_message=to_stderr)) as predictor:
+        return predictor(read_request(request), constants).prediction
+
+
+@contextmanager
+def _predictor(options: EstimateOptions) -> Iterator[_Predictor]:
+    if not options.simulate:
+        yield _ask_the_model
+        return
+    if options.explain or options.wants_rules:
+        raise InputError(
+            "--explain and the rules of thumb show kvscope's formulas, which a simulation does "
+            "not use. Leave out either them or --simulate."
+        )
+    from profiler.runner.simulate import Simulations
+
+    with Simulations(options.on_message) as simulations:
+        yield lambda request, calibration: Modelled(simulations.predict(request, calibration))
+
+
+def _ask_the_model(request: Request, calibration: Calibration) -> Modelled:
+    """Where it cannot answer in full, it points to a simulation."""
+
+    def can_simulate() -> bool:
+        return not request.on_cpu and get_engine(request.engine).simulator is not None
+
+    try:
+        found = estimate_of(request, calibration=calibration)
+    except NotModelledError as error:
+        if can_simulate():
+            raise NotModelledError(f"{error} {_SIMULATE_INSTEAD}") from error
+        raise
+    prediction = found.prediction
+    is_partial = prediction.warnings and (
+        prediction.risk(RiskKind.UNMODELLED_MEMORY) or not architecture_of(request).is_exact
     )
+    if is_partial and can_simulate():
+        warnings = (*prediction.warnings, _SIMULATE_INSTEAD)
+        return found._replace(prediction=replace(prediction, warnings=warnings))
+    return found
 
 
 def request_fields(
@@ -141,7 +188,8 @@ def estimate(fields: dict[str, Any], options: EstimateOptions) -> Estimate:
         request = read_request({"gpu": _ANY_GPU} | fields)
         return _rules_for_count(count, request, options, calibration)
     if "gpu" in fields:
-        return _estimate(read_request(fields), options, calibration)
+        with _predictor(options) as predictor:
+            return _estimate(read_request(fields), predictor, options, calibration)
     if not options.wants_rules:
         raise InputError("Name the GPU, as in --gpu h100, --gpu 24GiB or --gpu cpu.")
     request = read_request(fields | {"gpu": _ANY_GPU})
@@ -157,15 +205,19 @@ def estimate_file(
     """Answer every line in order, and raise at the end if any failed."""
     calibration = load_calibration(options.calibration)
     total = failed = 0
-    for number, data in read_json_lines(path):
-        total += 1
-        try:
-            if isinstance(data, InputError):
-                raise data
-            yield _estimate(read_request(_with_defaults(data, defaults)), options, calibration)
-        except KvscopeError as error:
-            failed += 1
-            yield FailedRequest(error, str(error) if error is data else f"{path}:{number}: {error}")
+    with _predictor(options) as predictor:
+        for number, data in read_json_lines(path):
+            total += 1
+            try:
+                if isinstance(data, InputError):
+                    raise data
+                request = read_request(_with_defaults(data, defaults))
+                yield _estimate(request, predictor, options, calibration)
+            except KvscopeError as error:
+                failed += 1
+                yield FailedRequest(
+                    error, str(error) if error is data else f"{path}:{number}: {error}"
+                )
     if not total:
         raise InputError(f"{path} has no request.")
     if failed:
@@ -182,8 +234,10 @@ def _with_defaults(data: object, defaults: dict[str, Any]) -> object:
     return merged
 
 
-def _estimate(request: Request, options: EstimateOptions, calibration: Calibration) -> Estimate:
-    found = estimate_of(request, calibration=calibration)
+def _estimate(
+    request: Request, predictor: _Predictor, options: EstimateOptions, calibration: Calibration
+) -> Estimate:
+    found = predictor(request, calibration)
     prediction, need = found.prediction, found.need
     data = {"model": request.model} | prediction.to_dict()
     sections = prediction_sections(request.model, prediction) if options.with_tables else []

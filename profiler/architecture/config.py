@@ -186,6 +186,22 @@ def _fetch_config(model: str, revision: str | None) -> Path:
     return path
 
 
+def download_files(model: str, revision: str | None, patterns: list[str]) -> Path:
+    """Return the folder in the Hub's cache that has the model's files with these names."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
+
+    disable_progress_bars()
+    try:
+        check_reachable(model, revision)
+        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
+    except Exception as error:  # the Hub client's error types vary by release
+        snapshot = cached_snapshot(model, revision)
+        if snapshot and (snapshot / "config.json").is_file():
+            return snapshot
+        raise _hub_error(error, model, revision) from error
+
+
 def _hub_error(error: Exception, model: str, revision: str | None) -> KvscopeError:
     from huggingface_hub import errors
 

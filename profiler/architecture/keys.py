@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from profiler.core.errors import InputError
+from profiler.core.errors import InputError, NotModelledError
 
 _LARGEST_DIMENSION = 2**24
 LARGEST_COUNT = 2**12
@@ -78,7 +78,7 @@ class Keys:
     def size(self, key: str, default: int | None = None, most: int = _LARGEST_DIMENSION) -> int:
         value = self.raw(key)
         if value is None and default is None:
-            raise InputError(
+            raise NotModelledError(
                 f"The model's config has no '{self.path}{key}', which its size depends on. "
                 "Give the config.json of a text-generation model."
             )

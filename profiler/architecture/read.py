@@ -32,7 +32,7 @@ from profiler.architecture.tensors import (
     whole,
 )
 from profiler.architecture.vision import MULTIMODAL, read_plain_tower
-from profiler.core.errors import InputError
+from profiler.core.errors import InputError, NotModelledError
 
 _LENGTH_IF_UNSTATED = 2048
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
@@ -131,9 +131,11 @@ def _check_is_decoder(top: Keys, text: Keys, name: str, *, is_known: bool) -> No
         )
     name = name[:80]
     if top.flag("is_encoder_decoder") or text.flag("is_encoder_decoder"):
-        raise InputError(f"{name} is an encoder-decoder, which is not modelled. {_MEASURE_INSTEAD}")
+        raise NotModelledError(
+            f"{name} is an encoder-decoder, which is not modelled. {_MEASURE_INSTEAD}"
+        )
     if not (_GENERATIVE_CLASS.search(name) if top.texts("architectures") else is_known):
-        raise InputError(
+        raise NotModelledError(
             f"{name} is not a decoder that generates text, so it is not modelled. "
             + _MEASURE_INSTEAD
         )
@@ -141,7 +143,7 @@ def _check_is_decoder(top: Keys, text: Keys, name: str, *, is_known: bool) -> No
         return
     for key, value in text.values.items():
         if value and _UNUSUAL_LAYERS.search(key):
-            raise InputError(
+            raise NotModelledError(
                 f"{name} is not an architecture that kvscope knows, and '{text.path}{key[:60]}' "
                 f"shows that it is not a plain decoder. {_MEASURE_INSTEAD}"
             )
@@ -214,7 +216,7 @@ def _layer_types(keys: Keys, family: Family) -> list[str]:
     known.update(_STATE_TYPES if family.state_kind else ())
     known.update(_MLP_TYPES if family.single_part_layers else ())
     if unknown := set(types) - known:
-        raise InputError(
+        raise NotModelledError(
             f"The model's '{keys.path}layer_types' has {min(unknown)[:60]!r} layers, whose memory "
             "is not modelled for this architecture. Measure it with `kvscope run`."
         )

@@ -15,6 +15,7 @@ from profiler.cli.options import (
     KvQuote,
     ModelAndFlags,
     PredictedVersion,
+    Simulate,
     argument,
     path_option,
     split_env,
@@ -57,6 +58,7 @@ def estimate(
     fetch_headers: Annotated[
         bool, Option("--fetch-headers", help="Read the checkpoint's size from the Hub.")
     ] = False,
+    simulate: Simulate = False,
     calibration: CalibrationFile = None,
     as_json: Json = False,
 ) -> None:
@@ -83,6 +85,7 @@ def estimate(
         bits=bits,
         kv_quote=kv_quote,
         fetch_headers=fetch_headers,
+        simulate=simulate,
         with_tables=not as_json,
         on_message=say,
     )

@@ -19,6 +19,13 @@ def argument(metavar: str) -> Any:
     return Argument(metavar=metavar, hidden=True, readable=False)
 
 
+Simulate = Annotated[
+    bool,
+    Option(
+        "--simulate",
+        help="Run vLLM's own code on a simulated GPU. The first time, this installs vLLM.",
+    ),
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object per line.")]
 CalibrationFile = Annotated[
     Path | None,

@@ -21,10 +21,18 @@ class InputError(KvscopeError):
     exit_code = 2
 
 
+class NotModelledError(InputError):
+    """The request may be right, but the memory model cannot answer it."""
+
+
 class MachineError(KvscopeError):
     """The machine, the network or an engine's installation let us down."""
 
     exit_code = 3
+
+
+class SimulationError(MachineError):
+    """A simulated start broke. That says nothing about the same start on a real GPU."""
 
 
 def sentence(text: str) -> str:

@@ -2,10 +2,13 @@
 
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Any, Literal
 
 from profiler.core.figures import Figures, Outcome, RankFigures
 from profiler.core.value_types import DEFAULT_ENGINE
+
+FigureSource = Literal["simulation", "calibration", "both", "model"]
+"""`both` is the engine's own arithmetic on inputs from the calibration or the model."""
 
 
 class RiskKind(StrEnum):
@@ -46,6 +49,18 @@ class PredictedLoad:
 
 
 @dataclass(frozen=True, kw_only=True)
+class KvGroup:
+    """Layers that share a block table."""
+
+    kind: str
+    """The engine's name for their kind of cache."""
+    layers: int
+    block_tokens: int
+    block_bytes: int
+    """For all of its layers together."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Prediction:
     outcome: Outcome | None
     """None if the model cannot tell whether the engine starts."""
@@ -71,6 +86,11 @@ class Prediction:
     warnings: tuple[str, ...] = ()
     risks: tuple[Risk, ...] = ()
     """Each has its message among the warnings too."""
+    method: Literal["model", "simulation"] = "model"
+    """The fields below are filled only by a simulation."""
+    sources: dict[str, FigureSource] = field(default_factory=dict)
+    kv_layout: tuple[KvGroup, ...] = ()
+    attention_backends: tuple[str, ...] = ()
 
     def risk(self, *kinds: RiskKind) -> Risk | None:
         return next((each for each in self.risks if each.kind in kinds), None)

@@ -37,6 +37,8 @@ from profiler.core.spec import SearchStep
 from profiler.core.value_types import Data
 from profiler.core.workload import AnyWorkload
 
+SIMULATED_LOG_MARK = "[simulated by kvscope]"
+"""It is in each line that an engine logs during a simulated start."""
 _MOST_MOMENTS_KEPT = 300
 
 

@@ -1,10 +1,11 @@
 """A prediction, as `kvscope estimate` prints it."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from profiler.architecture import Checkpoint
 from profiler.core.calibration import Calibration, Setup
-from profiler.core.figures import LABELS, Outcome
+from profiler.core.figures import LABELS, PART_OF, Outcome
 from profiler.core.prediction import Prediction
 from profiler.core.units import GB, format_bytes
 from profiler.engines.base.model import Explanation
@@ -16,18 +17,34 @@ from profiler.report.text import show_figure, show_value
 _ROWS = (
     "budget_bytes",
     "weights_bytes",
+    "drafter_weights_bytes",
+    "lora_bytes",
     "activation_bytes",
     "non_torch_bytes",
     "cuda_graph_bytes",
     "cuda_graph_estimate_bytes",
     "kv_cache_bytes",
+    "drafter_kv_cache_bytes",
     "kv_bytes_per_token",
     "kv_cache_blocks",
     "kv_cache_tokens",
     "max_concurrency",
     "device_peak_bytes",
 )
-_OWN_LABELS = {"device_peak_bytes": "total in NVML", "max_concurrency": "full-length requests"}
+_OWN_LABELS = {
+    "device_peak_bytes": "total in NVML",
+    "max_concurrency": "full-length requests",
+} | {part: f"of which {LABELS[part]}" for part in PART_OF}
+_SOURCES = {
+    "simulation": "vLLM's code",
+    "calibration": "calibration",
+    "both": "both",
+    "model": "kvscope's model",
+}
+_ABOUT_BOTH = (
+    "both: vLLM's code worked it out, with kvscope's figures for what cannot be simulated: the "
+    "CUDA context, NCCL, CUDA graphs and compilation. Nothing here was measured."
+)
 _SHOWN_SETTINGS = (
     "max_model_len",
     "max_num_seqs",
@@ -51,13 +68,21 @@ def prediction_sections(model: str, prediction: Prediction) -> list[Section]:
     settings = prediction.settings
     shown = (f"{name}={show_value(settings[name])}" for name in _SHOWN_SETTINGS if name in settings)
     engine = f"{get_engine(prediction.engine).title} {prediction.engine_version or ''}".strip()
+    if prediction.method == "simulation":
+        engine += ", simulated"
     sections = [
         Section(f"{model} on {device}, {engine}", lines=[" ".join(shown), _verdict(prediction)]),
         _figures(prediction),
         _stages(prediction),
+        _kv_layout(prediction),
         Section("Warnings", lines=prediction.warnings),
     ]
     return [each for each in sections if each.rows or each.lines]
+
+
+def _engine_count(prediction: Prediction) -> int:
+    count: int = prediction.settings.get("data_parallel_size") or 1
+    return count
 
 
 def _verdict(prediction: Prediction) -> str:
@@ -73,17 +98,43 @@ def _verdict(prediction: Prediction) -> str:
 def _figures(prediction: Prediction) -> Section:
     known, rows = prediction.predicted.known(), []
     for name in filter(known.__contains__, _ROWS):
+        if name in PART_OF and not known[name]:
+            continue
         low, high = (show_figure(name, end) for end in prediction.interval[name])
         interval = "" if low == high else f"{low} to {high}"
         rows.append([_OWN_LABELS.get(name, LABELS[name]), show_figure(name, known[name]), interval])
+        rows[-1] += [_SOURCES[prediction.sources[name]]] if prediction.sources else []
+    header = ["figure", "predicted", "90% interval", *(["from"] if prediction.sources else [])]
+    lines = [_ABOUT_BOTH] if "both" in prediction.sources.values() else []
+    if (engines := _engine_count(prediction)) > 1:
+        lines.append(f"The counts are those of each of the {engines} data-parallel engines.")
+    return Section("Per device", header, rows, lines, text_columns=frozenset({0, 2, 3}))
+
+
+def _kv_layout(prediction: Prediction) -> Section:
+    backends = ", ".join(prediction.attention_backends)
     return Section(
-        "Per device", ["figure", "predicted", "90% interval"], rows, text_columns=frozenset({0, 2})
+        "KV cache groups",
+        header=["kind", "groups", "layers in each", "tokens per block", "block size"],
+        rows=[
+            [
+                group.kind,
+                str(count),
+                str(group.layers),
+                f"{group.block_tokens:,}",
+                format_bytes(group.block_bytes),
+            ]
+            for group, count in Counter(prediction.kv_layout).items()
+        ],
+        lines=[f"Attention backends: {backends}."] if backends else [],
+        text_columns=frozenset({0}),
     )
 
 
 def _stages(prediction: Prediction) -> Section:
-    shards = prediction.settings.get("tensor_parallel_size")
-    stages = prediction.ranks[:: shards if isinstance(shards, int) else 1]
+    count = prediction.settings.get("pipeline_parallel_size") or 1
+    engine = prediction.ranks[: len(prediction.ranks) // _engine_count(prediction)]
+    stages = engine[:: max(len(engine) // count, 1)]
     names = ("weights_bytes", "activation_bytes", "kv_cache_bytes", "device_peak_bytes")
     return Section(
         "By pipeline stage",

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from profiler.engines.base.model import MemoryModel
     from profiler.engines.base.planning import Planner
     from profiler.engines.base.reading import Reader
+    from profiler.engines.base.simulation import Simulator
 
 
 @dataclass
@@ -72,6 +73,11 @@ class Engine(ABC):
     @property
     def calibrator(self) -> "Calibrator | None":
         """None if its memory model has no fitted constants."""
+        return None
+
+    @property
+    def simulator(self) -> "Simulator | None":
+        """None if its start cannot be simulated."""
         return None
 
     def is_own_command(self, words: Sequence[str]) -> bool:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from profiler.engines.base.model import MemoryModel
     from profiler.engines.base.planning import Planner
     from profiler.engines.base.reading import Reader
+    from profiler.engines.base.simulation import Simulator
 
 
 class Vllm(Engine):
@@ -62,6 +63,12 @@ class Vllm(Engine):
         from profiler.engines.vllm.calibration import VllmCalibrator
 
         return VllmCalibrator()
+
+    @cached_property
+    def simulator(self) -> "Simulator":
+        from profiler.engines.vllm.simulation import VllmSimulator
+
+        return VllmSimulator()
 
     def parse_command(self, words: Sequence[str]) -> CommandLine:
         from profiler.engines.vllm.command_line import parse_serve_line

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from profiler.architecture.model_folder import has_tokenizer
 from profiler.core.errors import InputError
 from profiler.core.machine import Machine
 from profiler.core.settings import Settings
@@ -20,9 +21,8 @@ CPU_POOL_BYTES = GIB
 
 PROBE_FOLDER = Path(__file__).parent / "probe"
 _LOOPBACK_FOLDER = Path(__file__).parent / "loopback"
-_PROBE_CLASS = "kvscope_probe.Probe"
+PROBE_CLASS = "kvscope_probe.Probe"
 _CPU_POOL_VARIABLE = "VLLM_CPU_KVCACHE_SPACE"
-_TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model", "tekken.json")
 _OTHER_ENGINES_QUANTIZATION = ("bitsandbytes-8bit", "bitsandbytes-fp4")
 
 _PRIVATE_ENV = {
@@ -69,7 +69,7 @@ class VllmLauncher(Launcher):
         args = serve_flags(settings, spec.extra_args, version)
         refuse_other_hosts(settings, args, spec.env)
         if traits.has_probe_route:
-            args += ("--worker-extension-cls", _PROBE_CLASS)
+            args += ("--worker-extension-cls", PROBE_CLASS)
             env["VLLM_SERVER_DEV_MODE"] = "1"
         folders = (PROBE_FOLDER, *([_LOOPBACK_FOLDER] if _has_engines(settings) else []))
         return Launch(settings.redacted(), args, env | spec.env, tuple(notes), folders=folders)
@@ -117,9 +117,7 @@ def _with_model_defaults(spec: RunSpec) -> tuple[Settings, list[str]]:
     if is_config and settings.load_format is None:
         settings = settings.replace(load_format="dummy")
         notes.append("The model is a config file alone, so its weights are random (dummy).")
-    lacks_tokenizer = is_config or (
-        path.is_dir() and not any(any(path.glob(name)) for name in _TOKENIZER_FILES)
-    )
+    lacks_tokenizer = is_config or (path.is_dir() and not has_tokenizer(path))
     if lacks_tokenizer and settings.skip_tokenizer_init is None:
         settings = settings.replace(skip_tokenizer_init=True)
     return settings, notes

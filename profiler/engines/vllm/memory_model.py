@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from profiler.architecture.model import Architecture, ContextLimits
 from profiler.core.calibration import Calibration
-from profiler.core.errors import InputError
+from profiler.core.errors import InputError, NotModelledError
 from profiler.core.figures import Figures, Outcome
 from profiler.core.prediction import Prediction
 from profiler.core.request import CPU, Request, parse_request
@@ -129,7 +129,7 @@ def _refuse_what_is_not_modelled(request: Request) -> None:
         if flag == "--config":
             raise InputError("--config is not read. Give the file's settings as flags.")
         if row and row.support is REFUSED:
-            raise InputError(
+            raise NotModelledError(
                 f"{flag} changes how memory is laid out, and is not modelled. "
                 "Leave it out to see the plain layout."
             )

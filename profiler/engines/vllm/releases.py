@@ -13,6 +13,8 @@ OLDEST_RELEASE = "0.6.0"
 NEWEST_RELEASE = "0.35.0"
 CPU_RELEASES = ("0.34.0", "0.35.0")
 """Those whose source the patches in `install/cpu_source.py` are known to fit."""
+SIMULATED_RELEASES = ("0.19", "0.34", "0.35")
+"""Those on which the patches in `simulation/child` have been checked."""
 
 _Row = TypeVar("_Row", bound=NamedTuple)
 GraphModeOptions = tuple[tuple[str, dict[str, Any] | None], ...]

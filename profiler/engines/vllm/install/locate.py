@@ -61,7 +61,7 @@ def locate(spec: EngineSpec, backend: Backend) -> Program:
             bin_dir=None if shutil.which("vllm") == program else Path(program).parent,
             package=(build.python, "vllm") if build else None,
         )
-    return _managed(spec.version or NEWEST_RELEASE, backend, tuple(skipped))
+    return managed_program(spec.version or NEWEST_RELEASE, backend, tuple(skipped))
 
 
 def locate_source(source: Source, backend: Backend) -> Program:
@@ -93,14 +93,14 @@ def _from_command(command: tuple[str, ...], asked: str | None, backend: Backend)
         notes = _unconfirmed(command[0], build, asked)
         return Program(command, asked, notes=notes)
     if asked and (reason := _other_version(build, asked)):
-        return _managed(asked, backend, (f"Not using engine.command: {reason}.",))
+        return managed_program(asked, backend, (f"Not using engine.command: {reason}.",))
     # The user named this command, so a build for other hardware is flagged and not replaced.
     reason = _other_hardware(build, backend)
     notes = (f"engine.command may not measure what you expect: {reason}.",) if reason else ()
     return Program(command, build.version, notes=notes, package=(build.python, "vllm"))
 
 
-def _managed(version: str, backend: Backend, notes: tuple[str, ...]) -> Program:
+def managed_program(version: str, backend: Backend, notes: tuple[str, ...] = ()) -> Program:
     return _installed_in(managed_environment(version, backend), version, notes)
 
 

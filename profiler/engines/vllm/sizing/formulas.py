@@ -79,7 +79,7 @@ def build_formulas(request: Request, model: Architecture, gpu: Gpu | None) -> St
         )
         for weights in stage_weights(model, loading)
     )
-    return Start(request, model, resolved, layout, stages, _setup(resolved))
+    return Start(request, model, resolved, layout, stages, setup_of(resolved))
 
 
 def assumes_cold_cache(start: Start, formula: Linear) -> bool:
@@ -102,7 +102,7 @@ def best_case(start: Start) -> Start:
     return start._replace(stages=tuple(stages))
 
 
-def _setup(resolved: Resolved) -> Setup:
+def setup_of(resolved: Resolved) -> Setup:
     gpu, tp, pp = resolved.gpu, resolved.tensor_parallel_size, resolved.pipeline_parallel_size
     return Setup(
         version=resolved.version,

@@ -7,7 +7,7 @@ from math import ceil
 from typing import NamedTuple
 
 from profiler.architecture.model import Architecture, LatentAttention, Mixer, StateSpace
-from profiler.core.errors import InputError
+from profiler.core.errors import InputError, NotModelledError
 from profiler.engines.vllm.releases import first_release_with, traits_of
 from profiler.engines.vllm.sizing.defaults import Resolved
 
@@ -127,7 +127,7 @@ def _pages(model: Architecture, options: CacheOptions) -> KvLayout:
 
     kinds = _without_unsupported_rules(kinds_at(options.tensor_parallel_size), options)
     if not kinds:
-        raise InputError(f"{model.name} keeps no cache, so there is no pool to predict.")
+        raise NotModelledError(f"{model.name} keeps no cache, so there is no pool to predict.")
     has_latent = any(isinstance(layer.mixer, LatentAttention) for layer in model.distinct_layers)
     if has_latent and not traits_of(options.version).has_latent_cache:
         raise InputError(
@@ -165,7 +165,9 @@ def _head_bytes(elements: int, options: CacheOptions) -> int:
         return int(elements * _SCALED_ELEMENT_BYTES[dtype]) + 8  # a float32 scale for K and for V
     if dtype == "nvfp4":
         return elements // 2 + elements // 16
-    raise InputError(f"kv_cache_dtype {dtype} is not modelled here. Measure it with `kvscope run`.")
+    raise NotModelledError(
+        f"kv_cache_dtype {dtype} is not modelled here. Measure it with `kvscope run`."
+    )
 
 
 def _latent_bytes(mixer: LatentAttention, options: CacheOptions) -> int:

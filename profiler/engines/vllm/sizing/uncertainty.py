@@ -5,8 +5,9 @@ below are judgement, for what no measurement covers.
 """
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from profiler.core.calibration import SAME_SETUP, Calibration
+from profiler.core.calibration import SAME_SETUP, Calibration, Constant, Linear, Setup
 from profiler.core.figures import Figures, Outcome
 from profiler.core.prediction import Risk, RiskKind
 from profiler.core.units import GIB, counted, format_bytes
@@ -15,13 +16,14 @@ from profiler.engines.base.model import FRAGMENTED_SHARE_OF_PEAK
 from profiler.engines.vllm.command_line import unmodelled
 from profiler.engines.vllm.releases import NEWEST_RELEASE, release_of
 from profiler.engines.vllm.sizing.budget import Sizing, pool_bytes
+from profiler.engines.vllm.sizing.defaults import Resolved
 
 CALIBRATION_SCENARIO = "gpu-calibrate"
 
 _DOUBLING_DISTANCE = 3.0
 """A margin has doubled at this distance from the nearest calibrated set-up, and then stays."""
-_UNMEASURED_WARMUP_BYTES = GIB // 2
-_UNMEASURED_PEAK_SHARE = 0.3
+UNMEASURED_WARMUP_BYTES = GIB // 2
+UNMEASURED_PEAK_SHARE = 0.3
 _UNKNOWN_FLAG_SHARE = 0.05
 _LEFT_OUT_FLAG_SHARE = 0.3
 _NEWER_RELEASE_SHARE = 0.05
@@ -51,6 +53,7 @@ def uncertainty_of(sizing: Sizing, best: Sizing | None, calibration: Calibration
     weights = stage.formulas.weights
     uncertainty = Uncertainty(warnings=[*start.model.warnings, *weights.warnings])
     if start.resolved.gpu is not None:
+        uncertainty.warnings += start.resolved.gpu.caveats
         _add_measured_margins(uncertainty, sizing, calibration)
         _add_unmeasured_parts(uncertainty, sizing, calibration)
         if start.resolved.batch_limits_are_assumed:
@@ -76,30 +79,46 @@ def uncertainty_of(sizing: Sizing, best: Sizing | None, calibration: Calibration
     return uncertainty
 
 
-def _add_measured_margins(
-    uncertainty: Uncertainty, sizing: Sizing, calibration: Calibration
-) -> None:
-    setup, stage = sizing.start.setup, sizing.limiting_stage
-    (non_torch,) = stage.formulas.overheads["non_torch_bytes"]
+class Margins(NamedTuple):
+    margins: dict[str, float]
+    is_calibrated: bool
+    is_own_setup: bool
+    constants: list[tuple[Constant, float] | None]
+    """Those of the non-torch memory, each with its distance from this set-up."""
+
+
+def calibrated_margins(
+    non_torch: Linear, setup: Setup, resolved: Resolved, calibration: Calibration
+) -> Margins:
     found = [calibration.nearest(name, setup) for name in non_torch.fitted]
     distance = max(each[1] if each else _DOUBLING_DISTANCE for each in found)
-    resolved = sizing.start.resolved
     is_own_setup = distance <= SAME_SETUP and 1 in (
         resolved.tensor_parallel_size,
         resolved.pipeline_parallel_size,
     )
-    models = found[0][0].models if found[0] else 0
-    uncertainty.is_calibrated = is_own_setup and models >= FEWEST_MODELS
+    is_calibrated = is_own_setup and (found[0][0].models if found[0] else 0) >= FEWEST_MODELS
     growth = 1 + min(distance / _DOUBLING_DISTANCE, 1)
+    margins = {}
     for figure in MARGIN_FIGURES:
         own = calibration.nearest(f"margin.{figure}", setup)
-        if own and own[1] <= SAME_SETUP and uncertainty.is_calibrated:
-            uncertainty.margins[figure] = own[0].value
+        if own and own[1] <= SAME_SETUP and is_calibrated:
+            margins[figure] = own[0].value
             continue
         margin = calibration.value(f"transfer_margin.{figure}", setup)
         if setup.layout:
             margin = max(margin, calibration.value(f"parallel_transfer_margin.{figure}", setup))
-        uncertainty.margins[figure] = growth * margin
+        margins[figure] = growth * margin
+    return Margins(margins, is_calibrated, is_own_setup, found)
+
+
+def _add_measured_margins(
+    uncertainty: Uncertainty, sizing: Sizing, calibration: Calibration
+) -> None:
+    setup, stage, resolved = sizing.start.setup, sizing.limiting_stage, sizing.start.resolved
+    (non_torch,) = stage.formulas.overheads["non_torch_bytes"]
+    uncertainty.margins, uncertainty.is_calibrated, is_own_setup, found = calibrated_margins(
+        non_torch, setup, resolved, calibration
+    )
     if "cuda_graph_estimate_bytes" in stage.charges and not uncertainty.is_calibrated:
         uncertainty.margins["kv_cache_bytes"] += uncertainty.margins["cuda_graph_estimate_bytes"]
     # A batch far larger than any measured has an error in proportion.
@@ -114,7 +133,7 @@ def _add_measured_margins(
     nearest = max(filter(None, found), key=lambda each: each[1])[0].setup
     state = f"has not been calibrated. The nearest set-up is {nearest.version} on {nearest.gpu}"
     if is_own_setup:
-        state = f"is calibrated on {counted(models, 'model')} only"
+        state = f"is calibrated on {counted(found[0][0].models, 'model')} only"
     uncertainty.warnings.append(
         f"vLLM {setup.version} on {setup.gpu}{layout if setup.layout else ''} {state}, "
         "so the interval is wider."
@@ -126,7 +145,7 @@ def _add_unmeasured_parts(
 ) -> None:
     start, stage = sizing.start, sizing.limiting_stage
     resolved, margins = start.resolved, uncertainty.margins
-    peak_margin = _UNMEASURED_PEAK_SHARE * stage.sizes["activation_bytes"]
+    peak_margin = UNMEASURED_PEAK_SHARE * stage.sizes["activation_bytes"]
     if resolved.gpu is not None:
         uncertainty.more_room += resolved.gpu.total_spread_bytes * resolved.gpu_memory_utilization
     if resolved.is_extensible:
@@ -137,7 +156,7 @@ def _add_unmeasured_parts(
             margins["kv_cache_bytes"] += peak_margin
             graphs = stage.sizes.get("cuda_graph_bytes", 0)
             uncertainty.more_room += graphs / 2
-            uncertainty.less_room += _UNMEASURED_WARMUP_BYTES + (
+            uncertainty.less_room += UNMEASURED_WARMUP_BYTES + (
                 graphs and margins["cuda_graph_bytes"]
             )
             uncertainty.warnings.append(
