@@ -49,6 +49,13 @@ ALIASES = {
     "ep": "enable_expert_parallel",
     "kv_cache_memory": "kv_cache_memory_bytes",
 }
+FORMER_FLAGS = (
+    "data_parallel_size",
+    "decode_context_parallel_size",
+    "prefill_context_parallel_size",
+    "enable_expert_parallel",
+)
+"""Scenarios and requests passed these as flags before they were fields of `Settings`."""
 GRAPH_SETTINGS = ("cudagraph_mode", "cudagraph_capture_sizes", "max_cudagraph_capture_size")
 GRAPH_MODES = ("NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE")
 KV_CACHE_DTYPES = (

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from profiler.core.errors import InputError
 from profiler.core.request import Request, parse_request
-from profiler.core.settings import AUTO_FIT, Settings
+from profiler.core.settings import AUTO_FIT, FORMER_FLAGS, SETTING_NAMES, Settings
 from profiler.engines.registry import get_engine
 from profiler.engines.tgi.releases import first_release_with, launch_traits
 
@@ -159,6 +159,10 @@ def with_every_setting(request: Request) -> Request:
     from_env = engine.parse_command([word for pair in variables for word in pair])
     line = engine.parse_command([request.model, *request.extra_args])
     settings = from_env.settings | request.settings.given() | line.settings
+    # As flags, vLLM's further arguments get a warning, so that one request can serve both engines.
+    further = [name for name in settings if name in FORMER_FLAGS or name not in SETTING_NAMES]
+    flags = [f"--{name.replace('_', '-')}" for name in further if settings.pop(name) is not False]
     return parse_request(
-        dict(request) | {"settings": settings, "extra_args": line.extra_args}, [request.engine]
+        dict(request) | {"settings": settings, "extra_args": [*line.extra_args, *flags]},
+        [request.engine],
     )

@@ -18,14 +18,11 @@ _SUPPORTED = (
     *("dtype", "quantization", "cudagraph_capture_sizes", "max_cudagraph_capture_size"),
     *("enforce_eager", "revision", "hf_overrides", "trust_remote_code", "skip_tokenizer_init"),
 )
-# Any other setting is refused, unless it has one of these values.
+# Any other setting is refused, unless it is turned off or has one of these values.
 _SUPPORTED_VALUES: dict[str, tuple[object, ...]] = {
     "kv_cache_dtype": ("auto",),
     "tensor_parallel_size": (1,),
     "pipeline_parallel_size": (1,),
-    "enable_prefix_caching": (False,),
-    "enable_chunked_prefill": (False,),
-    "enable_extensible_kv_cache": (False,),
     "load_format": ("auto", "dummy"),
     "cudagraph_mode": ("NONE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE"),
 }
@@ -81,7 +78,7 @@ def _refuse_what_is_lacking(settings: Settings, extra_args: Sequence[str]) -> No
     lacking = [
         name if name in settings.others else f"{name}={value}"  # such a value may be a secret
         for name, value in settings.given().items()
-        if name not in _SUPPORTED and value not in _SUPPORTED_VALUES.get(name, ())
+        if not (name in _SUPPORTED or value is False or value in _SUPPORTED_VALUES.get(name, ()))
     ]
     if lacking := [*lacking, *extra_args[:1]]:
         raise InputError(

@@ -10,6 +10,7 @@ from typing import Any
 from profiler.core.errors import InputError, did_you_mean
 from profiler.core.settings import (
     AUTO_FIT,
+    FORMER_FLAGS,
     GRAPH_SETTINGS,
     SETTING_NAMES,
     SWITCHES,
@@ -51,13 +52,6 @@ _OWNED_FLAGS = {
     "worker_extension_cls": "kvscope loads its memory probe that way",
     "config": "its contents would be missing from the record; move them into this file",
 }
-_ALSO_EXTRA_ARGS = (
-    "data_parallel_size",
-    "decode_context_parallel_size",
-    "prefill_context_parallel_size",
-    "enable_expert_parallel",
-)
-"""Scenarios passed these as flags before they were fields of `Settings`."""
 _FORMER_NAMES = {"cuda_graph_sizes": "cudagraph_capture_sizes"}
 
 
@@ -402,7 +396,7 @@ def why_not_an_extra_arg(word: str) -> str | None:
         # vLLM takes any unambiguous start of a flag, such as --tensor-parallel.
         longer = [known for known in (*SETTING_NAMES, *_OWNED_FLAGS) if known.startswith(name)]
         name = longer[0] if len(longer) == 1 else name
-    if name in SETTING_NAMES and name not in _ALSO_EXTRA_ARGS:
+    if name in SETTING_NAMES and name not in FORMER_FLAGS:
         return f"{flag} is a setting. Write it under `settings` or `sweep`, as `{name}`."
     if reason := _LOOPBACK if name.startswith("ssl_") else _OWNED_FLAGS.get(name):
         return f"{flag} is not allowed: {reason}."

@@ -72,13 +72,29 @@ def test_a_prediction_says_what_it_makes_of_each_argument():
         ({"max_lora_rnak": 8}, "Unknown setting 'max_lora_rnak'. Did you mean 'max_lora_rank'"),
         ({"speculative_config": {"methd": "x"}}, "Did you mean 'speculative_config.method'"),
         ({"max_lora_rank": 48}, "max_lora_rank: '48' is not a valid value"),
-        ({"engine": "tgi", "enable_lora": True}, "TGI has no enable_lora"),
+        ({"engine": "tgi", "block_size": 32}, "TGI has no block_size"),
         ({"engine": "transformers", "hf_token": "abcdefgh"}, r"nothing like hf_token\. "),
     ],
 )
 def test_a_wrong_request(given, message):
     with pytest.raises(InputError, match=message):
         profiler.predict(MODEL, "h100", **given)
+
+
+@pytest.mark.parametrize("given", [{"swap_space": 4}, {"enable_lora": True}, {"dp": 2}])
+def test_tgi_is_predicted_with_a_warning_about_an_argument_of_vllm(given):
+    plain = profiler.predict(MODEL, "h100", engine="tgi")
+    prediction = profiler.predict(MODEL, "h100", engine="tgi", **given)
+    assert prediction.predicted == plain.predicted
+    (warning,) = set(prediction.warnings) - set(plain.warnings)
+    assert "is not modelled" in warning
+
+
+@pytest.mark.parametrize("engine", ["tgi", "transformers"])
+def test_a_feature_that_is_turned_off_suits_any_engine(engine):
+    off = profiler.predict(MODEL, "h100", engine=engine, enable_lora=False, ep=False)
+    plain = profiler.predict(MODEL, "h100", engine=engine)
+    assert (off.predicted, off.warnings) == (plain.predicted, plain.warnings)
 
 
 def test_compare_can_ignore_one_value_of_an_argument():
