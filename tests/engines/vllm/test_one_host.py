@@ -35,6 +35,18 @@ def test_a_start_takes_a_card_for_each_rank(settings, extra_args, cards):
     assert (prediction, "not modelled" in why_not) == (None, True)
 
 
+@pytest.mark.parametrize(
+    ("settings", "extra_args"),
+    [
+        ({}, "--node-rank 0 --master-addr head-node --data-parallel-backend ray"),
+        ({"tp": 2}, "--device-ids 0,1"),
+        ({"dp": 2}, "--data-parallel-address localhost"),
+    ],
+)
+def test_arguments_that_keep_the_ranks_in_place_are_passed_on(settings, extra_args):
+    assert extra_args in " ".join(planned(settings=settings, extra_args=extra_args).launch.args)
+
+
 def test_a_size_is_the_same_run_as_a_flag_and_as_a_setting():
     assert planned(extra_args="-dp 2").id == planned(settings={"data_parallel_size": 2}).id
 
@@ -49,6 +61,8 @@ def test_a_size_is_the_same_run_as_a_flag_and_as_a_setting():
         ({"extra_args": "--data-parallel-rank 0"}, "data_parallel_rank 0 leaves some engines"),
         ({"extra_args": "--data-parallel-external-lb"}, "data_parallel_external_lb leaves"),
         ({"extra_args": "--data-parallel-backend ray"}, "lets vLLM choose the GPUs"),
+        ({"extra_args": "--device-ids 1,0"}, "device_ids 1,0 lets vLLM choose"),
+        ({"extra_args": "--master-addr head-node"}, "master_addr head-node belongs"),
         ({"sweep": {"nnodes": 2}}, "nnodes 2 belongs"),
         ({"sweep": {"data_parallel_hybrid_lb": True}}, "data_parallel_hybrid_lb leaves"),
         ({"env": {"VLLM_DP_SIZE": "2"}}, "VLLM_DP_SIZE leaves"),
