@@ -23,8 +23,9 @@ _SECRET_SHAPES = re.compile(
     r"|(?<=api_key['\"]: \[)[^\]]{1,2000}"
     r"|(?<=api_key=\[)[^\]]{1,2000}"
     r"|(?:(?<=api_key: Some\()|(?<=authtoken: Some\())[^)]{1,2000}"
+    r"|(?:(?<=['\"]key['\"]:)|(?<=['\"]key['\"]: )|(?<=\bkey=))\d+"
 )
-_SIGNS_OF_SHAPES = ("hf_", "Bearer ", "://", "api_key", "authtoken")
+_SIGNS_OF_SHAPES = ("hf_", "Bearer ", "://", "key", "authtoken")
 """Each shape has one of these, which are far quicker to look for."""
 _QUOTED_FIELD = re.compile(
     r"\b(?P<name>[\w-]{1,80})(?:['\"]: ?|=)(?P<quote>['\"])(?P<value>[^'\"]{1,2000})(?P=quote)"
@@ -107,7 +108,8 @@ class Redactor:
             return [self._value(name, each) for each in value]
         if isinstance(value, str):
             return REDACTED if _is_secret(name, value) else self.text(value)
-        return value
+        # Most numbers under a name such as experts_per_token or num_keys are no secret.
+        return REDACTED if type(value) is int and name.rpartition(".")[2] == "key" else value
 
     def args(self, args: Sequence[str]) -> tuple[str, ...]:
         shown = list(args)
