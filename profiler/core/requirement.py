@@ -35,6 +35,8 @@ _FIRST_OPTION = re.compile(r"(?:^|\s)--?[A-Za-z]")
 _NAMED_LOCATION = re.compile(r"([A-Za-z][\w.-]*(?:\[[^\]]*\])?)\s*@\s*(.+)")
 _WHEEL_VERSION = re.compile(r"(?:^|/)[\w.]+-([^-/]+)-[^/]+\.whl$")
 _COMMIT = re.compile(r"[0-9a-f]{7,40}")
+_NAME_OF_A_BUILD = re.compile(r"(?:\w+[-_])?nightly|latest|stable|dev|main|master|head", re.I)
+"""uv would install whatever package has that name."""
 _LOGIN = re.compile(r"(?<=://)(?!git@)[^/\s]+(?=@)")
 _QUERY_VALUE = re.compile(r"(?<=[?&])(?!(?:ref|job|versionId|subdirectory)=)([\w.-]+=)[^&#\s`')]+")
 
@@ -61,6 +63,11 @@ class Install:
             return cls("", wanted, options)
         if _COMMIT.fullmatch(wanted):
             raise ValueError(f"a commit needs its repository. Write git+URL@{wanted}")
+        if _NAME_OF_A_BUILD.fullmatch(wanted) and not options:
+            raise ValueError(
+                f"'{wanted}' would install a package of that name. Write a nightly as PACKAGE "
+                "--pre --extra-index-url URL, and a branch as git+URL@BRANCH"
+            )
         if release := as_release(wanted):
             raise ValueError(f"{release} is a version. Give it as engine.version")
         try:

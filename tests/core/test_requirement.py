@@ -42,6 +42,9 @@ def test_credentials_reach_uv_and_are_not_shown(text, version):
     [
         ("5013de39", "needs its repository"),
         ("0.35.0", "engine.version"),
+        ("nightly", "--pre --extra-index-url"),
+        ("vllm-nightly", "a package of that name"),
+        ("main", "@BRANCH"),
         ("https://host/vllm.git@main", r"git\+https"),
         ("vllm torch", "not one requirement"),
         ("vllm --extra-index x", "--extra-index-url"),
