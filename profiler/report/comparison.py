@@ -39,6 +39,7 @@ CAUSE_LABELS = {
     "drafter_kv_cache": "drafter KV",
     "unexplained": "unexplained",
 }
+_SAME_CAPACITY = "same KV capacity"
 _NOTABLE_SHARE = 0.1
 """A summary leaves out causes below this share of the largest. The JSON has them all."""
 _MOST_IN_MARKDOWN = 100
@@ -71,7 +72,8 @@ def headline(comparison: Comparison) -> str:
         for name, each in comparison.changes.items()
         if name != CAPACITY and each.status is not Status.UNCHANGED
     )
-    return "; ".join([*parts, *_describe_workloads(comparison.workloads)])
+    parts += _describe_workloads(comparison.workloads)
+    return "no change" if parts == [_SAME_CAPACITY] else "; ".join(parts)
 
 
 def _describe_workloads(changes: Sequence[WorkloadChange]) -> Iterator[str]:
@@ -145,7 +147,8 @@ def _describe_capacity(comparison: Comparison) -> Iterator[str]:
     causes = ", ".join(_cause(comparison, cause) for cause in notable)
     share = abs(change) / (capacity.base or 1)
     percent = signed(f"{share:.1%}" if share >= 0.00995 else f"{share:.2%}", change)
-    amount = f"{signed(f'{abs(change):,}', change)} tokens ({percent})" if change else "no change"
+    moved = f"{signed(f'{abs(change):,}', change)} tokens ({percent})"
+    amount = moved if change else _SAME_CAPACITY
     yield f"{amount}: {causes}" if causes else amount
 
 

@@ -69,7 +69,7 @@ def test_a_narrower_kv_dtype_is_bytes_per_token_beside_what_else_moved():
 
 def test_causes_that_cancel_are_named():
     assert headline(only(sized(), sized(weights=14, activation=3))) == (
-        "no change: weights −1.00 GiB, peak activation +1.00 GiB"
+        "same KV capacity: weights −1.00 GiB, peak activation +1.00 GiB"
     )
 
 

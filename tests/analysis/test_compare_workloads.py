@@ -66,7 +66,7 @@ def test_a_workload_that_worked_and_now_fails_is_a_regression(outcome):
     new = loaded(*ramp(2), *ramp(4, outcome=outcome, reason="why"))
     comparison = only(loaded(*ramp(2, 4)), new)
     assert comparison.status == "regressed"
-    assert headline(comparison) == f"no change; workload 4×(256+16): ok → {outcome}"
+    assert headline(comparison) == f"same KV capacity; workload 4×(256+16): ok → {outcome}"
     assert list(remarks_on(comparison)) == ["Reason: why"]
 
 
