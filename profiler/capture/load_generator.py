@@ -1,7 +1,6 @@
 """Runs another program's load against a server, and keeps what that program writes."""
 
 import asyncio
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -16,14 +15,13 @@ from profiler.core.errors import MachineError
 from profiler.core.evidence import LoadTrace
 from profiler.core.figures import Phase
 from profiler.core.redaction import Redactor
+from profiler.core.workload import PLACEHOLDER
 from profiler.store.workloads import COMMAND_LOG
 
 
 def fill_in(command: Sequence[str], values: Mapping[str, str]) -> list[str]:
     """Replace each `{name}` that `values` has. Other braces stay, since an argument may be JSON."""
-    return [
-        re.sub(r"\{(\w+)\}", lambda found: values.get(found[1], found[0]), word) for word in command
-    ]
+    return [PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), word) for word in command]
 
 
 class _LastLine:

@@ -1,6 +1,7 @@
 """The types of the values that people write, for pydantic, and the messages for a wrong value."""
 
 import re
+import shlex
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cache
 from typing import Annotated, Any
@@ -113,6 +114,15 @@ def one_of(*names: str, aliases: Mapping[str, str] | None = None) -> GetPydantic
 def as_list(value: object) -> list[Any] | tuple[Any, ...]:
     """Take a scalar for a list of one item."""
     return value if isinstance(value, list | tuple) else [value]
+
+
+def split_words(text: str) -> list[str]:
+    """Split a line that may have been pasted from a shell. Raises ValueError."""
+    try:
+        # YAML may already have folded a pasted backslash and line break into "\ ".
+        return shlex.split(re.sub(r"\\\n|(?<=\s)\\ ", " ", text))
+    except ValueError as error:
+        raise ValueError(f"cannot split it into words: {str(error).lower()}.") from None
 
 
 def _any_case(words: Collection[str]) -> str:

@@ -1,6 +1,6 @@
 """The load that a server is put under: a burst of requests, or another program's traffic."""
 
-import shlex
+import re
 from collections.abc import Mapping
 from itertools import cycle, islice
 from pathlib import PurePath
@@ -21,10 +21,16 @@ from profiler.core.value_types import (
     as_list,
     parse_as,
     read_with,
+    split_words,
     typed_or_text,
 )
 
+PLACEHOLDER = re.compile(r"\{(\w+)\}")
+PLACEHOLDER_NAMES = ("url", "host", "port", "model", "output_dir")
+
 _Lengths = Annotated[tuple[Count, ...], Field(min_length=1), BeforeValidator(as_list)]
+_QUOTED = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\\S""", re.DOTALL)
+_SHELL_SYNTAX = re.compile(r"^\s*\w+=|[|&;<>`]+|\$[\w{(]|(?<!\S)[~#]")
 
 
 def _one_or_several(value: object) -> int | tuple[int, ...]:
@@ -46,7 +52,16 @@ def _word(value: object) -> str:
 
 
 def _words(value: object) -> object:
-    return shlex.split(value) if isinstance(value, str) else value
+    """What only a shell understands would fail after the start, which takes minutes."""
+    words = split_words(value) if isinstance(value, str) else value
+    if isinstance(value, str) and (found := _SHELL_SYNTAX.search(_QUOTED.sub("_", value))):
+        raise ValueError(
+            f"no shell runs it, so `{found[0].strip()}` would have no effect. Put the line in "
+            "sh -c '...', or quote that word to pass it as it is"
+        )
+    if isinstance(words, list) and words[:1] in ([], [""]):
+        raise ValueError("it is empty. Give a program and its arguments")
+    return words
 
 
 class Workload(StrictData):
@@ -118,6 +133,11 @@ class CommandWorkload(StrictData):
         description="The program and its arguments. {url}, {host}, {port}, {model} and "
         "{output_dir} are filled in."
     )
+
+    @property
+    def placeholders(self) -> list[str]:
+        """The names in braces, known or not."""
+        return PLACEHOLDER.findall(" ".join(self.command))
 
     @property
     def summary(self) -> str:

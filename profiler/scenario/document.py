@@ -343,18 +343,16 @@ class Document:
             self._reported.add(at[:2])
             label = ".".join(shorten(name) for name in location if isinstance(name, str))
             self.fault(self._entries[at[:2]].line, sentence(f"{label}: {cause}"))
+        elif isinstance(node, Items) and (advice := _advice_on_a_list(at)):
+            self._refuse(at, node.line, f"expected one value, got a list. {advice}")
         elif fault["type"] in ("model_type", "dict_type"):
             form = "a mapping (`key: value`, with a space after the colon)"
             self.fault(node.line, f"{_label(at)} must be {form}, not {kind}.")
-        elif at[:1] in (("workload",), ("workloads",)) and isinstance(node, Entries):
+        elif _is_in_workload(at) and isinstance(node, Entries):
             self._refuse(at, node.line, cause if _valid_keys(at) else _why_no_mapping(at))
-        elif isinstance(node, Items) and _is_axis_value(at) and _SEVERAL.isdisjoint(at):
-            self._refuse(
-                at, node.line, "expected one value, got a list. `sweep` takes a flat list."
-            )
         elif fault["type"] == OF_VALUE:
             self.fault(node.line, f"{_label(at)}: {cause}")
-        elif not isinstance(node, Scalar) or fault["input"] is None:
+        elif fault["input"] is None or not (isinstance(node, Scalar) or _is_a_load_command(at)):
             self._refuse(at, node.line, f"expected text, got {kind}.")
         else:
             self._refuse(at, node.line, cause)
@@ -405,13 +403,31 @@ def _is_axis_value(at: Location) -> bool:
 
 def _takes_list(at: Location) -> bool:
     is_axis = len(at) == 2 and at[0] == "sweep" and isinstance(at[1], str)
-    is_lengths = len(at) > 1 and at[0] in ("workload", "workloads") and at[-1] in _LENGTHS
+    is_lengths = _is_in_workload(at) and at[-1] in _LENGTHS
     is_sizes = _is_axis_value(at) and not {_SIZES, *_LENGTHS}.isdisjoint(at)
     return is_axis or is_lengths or is_sizes
 
 
 def _may_be_secret(name: str) -> bool:
     return name.startswith(ENV_PREFIX) or name == "extra_args" or is_secret_name(name)
+
+
+def _is_in_workload(at: Location) -> bool:
+    return at[:1] in (("workload",), ("workloads",))
+
+
+def _is_a_load_command(at: Location) -> bool:
+    return _is_in_workload(at) and at[-1] == "command"
+
+
+def _advice_on_a_list(at: Location) -> str | None:
+    """None where a list is in its place."""
+    if at == ("workload",):
+        return "List several under `workloads`."
+    if _is_in_workload(at) and at[-1] == "concurrency":
+        return "List several under `sweep`."
+    is_single = _is_axis_value(at) and _SEVERAL.isdisjoint(at)
+    return "`sweep` takes a flat list." if is_single else None
 
 
 def _why_no_mapping(at: Location) -> str:

@@ -32,6 +32,7 @@ _AMONG_SETTINGS = {
 }
 _AMONG_AXES = _AMONG_SETTINGS | {
     "env": "Each variable is an axis of its own, as in `env.NAME`.",
+    "command": "List each load generator's command under `workloads`.",
     **dict.fromkeys(("workload", "workloads"), f"The load's axes are {', '.join(LOAD_AXES)}."),
 }
 
@@ -51,8 +52,8 @@ def advice_on_unknown(key: str, valid: Collection[str], table: ArgumentTable) ->
     name = table.name_of(key)
     takes_settings = SETTING_NAMES[0] in valid
     special = _AMONG_AXES if valid is AXES else _AMONG_SETTINGS
-    if takes_settings and name in special:
-        return special[name]
+    if takes_settings and (advice := special.get(name.partition(".")[0])):
+        return advice
     if name in valid:
         return "A workload is either a `command` or requests that kvscope sends, not both."
     if name.startswith(ENV_PREFIX):

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from profiler.core.errors import sentence
+from profiler.core.errors import did_you_mean, sentence
 from profiler.core.settings import AUTO_FIT, GRAPH_SETTINGS
 from profiler.core.spec import EngineSpec, RunSpec, Search
 from profiler.core.value_types import cause_of
-from profiler.core.workload import AnyWorkload, CommandWorkload, Workload
+from profiler.core.workload import PLACEHOLDER_NAMES, AnyWorkload, CommandWorkload, Workload
 from profiler.engines.base import Engine
 from profiler.engines.base.arguments import ArgumentTable
 from profiler.engines.registry import get_engine
@@ -112,6 +112,7 @@ def _read(name: str, document: Document, folder: Path) -> Scenario:
     file = document.validate(folder)
     sweep = _sweep_of(file, document)
     _check_size(sweep, document)
+    _check_commands(sweep, document)
     document.raise_faults()
     runs = tuple(map(_with_sizes_as_settings, _expand(sweep, document)))
     document.raise_faults()
@@ -159,7 +160,9 @@ def _sweep_of(file: ScenarioFile, document: Document) -> _Sweep:
         common=RunSpec(model="", engine=EngineSpec(**dict(file.engine)), timeouts=file.timeouts),
         base={name: replace(choice, is_shared=True) for name, choice in shared.items()},
         workloads=[
-            Choice(each, document.line("workloads", n), is_shared=True)
+            Choice(
+                each, document.line("workload" if file.workload else "workloads", n), is_shared=True
+            )
             for n, each in enumerate([file.workload] if file.workload else file.workloads)
         ],
         axes={
@@ -183,6 +186,29 @@ def _check_size(sweep: _Sweep, document: Document) -> None:
             f"{', with `include`' if sweep.include else ''}); the limit is {MAX_RUNS:,}. "
             "Use fewer values or split the scenario.",
         )
+
+
+def _check_commands(sweep: _Sweep, document: Document) -> None:
+    commands = [each for each in sweep.workloads if isinstance(each.value, CommandWorkload)]
+    for command in commands:
+        used = command.value.placeholders
+        for name in (name for name in used if name not in PLACEHOLDER_NAMES):
+            advice = did_you_mean(name, PLACEHOLDER_NAMES)
+            document.note(command.line, f"command: {{{name}}} is not filled in. {advice}")
+        if not {"url", "port"}.intersection(used):
+            document.note(
+                command.line,
+                "command: it has neither {url} nor {port}, so its requests will miss the server, "
+                "whose port changes with each start.",
+            )
+    if commands and len(commands) == len(sweep.workloads):
+        axes = [{name: choices[0] for name, choices in sweep.axes.items() if choices}]
+        for point in (*axes, *(point for _, point in sweep.include)):
+            for name in filter(point.__contains__, LOAD_AXES):
+                document.fault(
+                    point[name].line,
+                    f"{name} has no effect on a `command`. List the command once for each value.",
+                )
 
 
 def _check_search(search: Search, runs: tuple[RunSpec, ...], document: Document) -> None:

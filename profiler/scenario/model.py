@@ -5,7 +5,6 @@ Arguments and variables may hold secrets, so messages name them and never show t
 
 import json
 import re
-import shlex
 from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
@@ -47,6 +46,7 @@ from profiler.core.value_types import (
     Switch,
     as_list,
     one_of,
+    split_words,
 )
 from profiler.core.workload import AnyWorkload, CommandWorkload, Workload
 from profiler.engines.registry import ENGINES, all_engines, get_engine
@@ -165,10 +165,9 @@ def _read_install(text: str, info: ValidationInfo) -> str:
 
 def _split(text: str) -> list[str]:
     try:
-        # YAML may already have folded a pasted backslash and line break into "\ ".
-        return shlex.split(re.sub(r"\\\n|(?<=\s)\\ ", " ", text))
+        return split_words(text)
     except ValueError as error:
-        raise _error(f"cannot split it into words: {str(error).lower()}.") from None
+        raise _error(str(error)) from None
 
 
 def _extra_args(

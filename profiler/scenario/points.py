@@ -62,9 +62,8 @@ def on_top_of(shared: Point, own: Point) -> Point:
 
 def choice_of(point: Point, name: str) -> Choice:
     """What `exclude` compares. A key that the point lacks may be in an object or the workload."""
-    found = point.get(name)
-    if found and (found.value is not None or name not in LOAD_AXES):
-        return found
+    if name in point:
+        return point[name]
     if name in LOAD_AXES:
         return Choice(getattr(value_in(point, WORKLOAD), name, None))
     parent, _, key = name.rpartition(".")
@@ -87,7 +86,11 @@ def keys_without_an_object(point: Point, table: ArgumentTable) -> list[str]:
 
 def with_whole_objects(point: Point, table: ArgumentTable) -> Point:
     """Put each dotted key into its object, and leave out the defaults. Raises ValueError."""
-    given = {name: choice for name, choice in point.items() if choice.value is not None}
+    given = {
+        name: choice
+        for name, choice in point.items()
+        if choice.value is not None or name in LOAD_AXES  # null undoes a workload's own value
+    }
     nested = [
         name
         for name, choice in point.items()
@@ -116,7 +119,8 @@ def workload_of(point: Point) -> AnyWorkload | None:
     varied = {name: point[name].value for name in LOAD_AXES if name in point}
     if isinstance(entry, CommandWorkload) or not varied:
         return entry
-    return Workload.model_validate(dict(entry or {}) | varied)
+    values = dict(entry or {}) | varied
+    return Workload.model_validate({name: v for name, v in values.items() if v is not None})
 
 
 def start_of(point: Point) -> Hashable:

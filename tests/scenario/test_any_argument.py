@@ -124,6 +124,19 @@ def test_a_drafter_that_is_off_takes_no_keys(load):
         ("workloads:\n- {}\n- {concurency: 2}", 4, "Did you mean 'concurrency'?"),
         ("workloads:\n- {command: x, concurrency: 2}", 3, "either a `command` or"),
         ("workloads:\n- command: [x, {url}]", 3, "a placeholder needs quotes"),
+        ("workloads:\n- command: ''", 3, "it is empty"),
+        ("workload:\n  command: []", 3, "it is empty"),
+        ("workloads:\n- command: x 'y {url}", 3, "no closing quotation"),
+        ("workloads:\n- command: x {url} >out", 3, "no shell runs it, so `>` would"),
+        ("workloads:\n- command: x {url} && y", 3, "`&&`"),
+        ("workloads:\n- command: A=1 x {url}", 3, "`A=`"),
+        ("workloads:\n- command: x {url} --data ~/d", 3, "`~`"),
+        ("workloads:\n- command: x {url} --data $HOME", 3, "no shell runs it"),
+        ("workload: {command: 'x {url}'}\nsweep: {concurrency: [1, 2]}", 3, "no effect on a"),
+        ("sweep:\n  command: [x, y]", 3, "under `workloads`"),
+        ("sweep:\n  workload.concurrency: [1, 2]", 3, "The load's axes are concurrency"),
+        ("workload: [{}, {}]", 2, "List several under `workloads`"),
+        ("workload: {concurrency: [1, 2]}", 2, "List several under `sweep`"),
         ("workloads:\n- {}\n- {shared_prefix_tokens: 1K}", 4, "must be below prompt_tokens"),
         ("sweep:\n  shared_prefix_tokens: [0, 1K]", 3, "must be below prompt_tokens"),
         ("sweep:\n  concurrency: [20000]", 3, "10000"),
@@ -233,6 +246,32 @@ def test_points_that_differ_only_in_their_load_share_a_start(load):
 def test_an_axis_of_the_load_needs_no_workload(load):
     scenario = load("sweep: {prompt_tokens: [8, [1, 2]]}\ninclude: {concurrency: 1}\nrepeats: 2")
     assert loads_of(scenario) == [["4×(8+16)", "4×(1,2+16)", "1×(256+16)"]] * 2
+
+
+@pytest.mark.parametrize("shared", ["", "workload: {shared_prefix_tokens: 8}"])
+def test_null_on_an_axis_of_the_load_is_the_default(load, shared):
+    scenario = load(f"sweep: {{shared_prefix_tokens: [null, 64]}}\n{shared}")
+    assert loads_of(scenario) == [["4×(256+16)", "4×(256+16, 64 shared)"]]
+
+
+@pytest.mark.parametrize("style", ["|", ">", ""])
+def test_a_command_may_be_pasted_with_its_backslashes(load, style):
+    scenario = load(f"""
+        workload:
+          command: {style}
+            bench --url {{url}} \\
+            --only 'a|b' \\
+            --run "x > $y"
+    """)
+    (workload,) = scenario.runs[0].workloads
+    assert workload.command == ("bench", "--url", "{url}", "--only", "a|b", "--run", "x > $y")
+    assert scenario.notes == ()
+
+
+def test_a_command_that_cannot_reach_the_server_gets_a_note(load):
+    typo, address = load("workload: {command: 'bench {base_url} {model}'}").notes
+    assert typo.startswith("s.yaml:2: command: {base_url} is not filled in. Choose from: host")
+    assert "neither {url} nor {port}" in address
 
 
 def test_a_list_of_one_workload_is_that_workload(load):
