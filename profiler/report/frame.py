@@ -131,15 +131,16 @@ def workload_frame(records: Sequence[Record]) -> pd.DataFrame:
 def _workload_row(workload: AnyWorkload, result: WorkloadResult | None) -> dict[str, Any]:
     used = "kv_cache_used_peak_bytes"
     observed, predicted = (getattr(result, name, None) for name in (used, f"predicted_{used}"))
+    outcome = result.outcome if result else Outcome.SKIPPED
     return {
         "workload": workload.summary,
         **_burst_columns(workload),
         "shared_prefix_tokens": getattr(workload, "shared_prefix_tokens", None),
         "command": None if isinstance(workload, Workload) else shlex.join(workload.command),
-        "outcome": (result.outcome if result else Outcome.SKIPPED).value,
+        "outcome": outcome.value,
         f"observed_{used}": observed,
         f"predicted_{used}": predicted,
-        f"error_{used}": relative_error(observed, predicted),
+        f"error_{used}": relative_error(observed, predicted) if outcome is Outcome.OK else None,
         **{name: getattr(result, name, None) for name in (*_LOAD_COLUMNS, *_WORKLOAD_COLUMNS)},
     }
 

@@ -11,6 +11,7 @@ from profiler.report.layout import Section
 from profiler.report.text import numbered_remarks, show_number, show_seconds, show_size
 
 NOTATION = "A burst is written requests×(prompt tokens+output tokens)."
+_PARTIAL = "A workload that failed shows what was seen until then, which may be far below its peak."
 
 
 class Load(NamedTuple):
@@ -96,7 +97,8 @@ def _where_the_pool_fills(
         return
     pool = record.observed.kv_cache_bytes
     batch_size = record.prediction.settings.get("max_num_seqs") if record.prediction else None
-    if not (pool and batch_size) or record.setting("data_parallel_size") not in (None, 1):
+    # Where a workload failed, something other than the pool may be the limit.
+    if not (pool and batch_size) or record.outcome is not Outcome.OK:
         return
     for load in reversed(lightest_first(loads)):
         burst, needed = load.workload, load.result.predicted_kv_cache_needed_bytes
@@ -148,6 +150,7 @@ def workload_sections(numbered: Sequence[tuple[int, Record]], labels: Labels) ->
             rows=memory,
             lines=[
                 *numbered_remarks(failures),
+                *([_PARTIAL] if failures else []),
                 *([NOTATION] if any(bursts) else []),
                 "of pool: the engine's own share, of the blocks that requests can use.",
             ],

@@ -72,6 +72,14 @@ def test_the_report_opens_with_where_preemption_begins(results, sentence):
     assert opening(loaded(*results, prediction=BATCH_OF_64)).endswith(sentence)
 
 
+def test_a_failed_workload_is_no_ground_for_a_capacity_or_an_error():
+    record = loaded(*ramp(2), *ramp(4, outcome="oom_serving"), prediction=BATCH_OF_64)
+    assert "predicted to hold" not in opening(record)
+    assert "shows what was seen until then" in text(record)
+    errors = workload_frame([record])["error_kv_cache_used_peak_bytes"]
+    assert errors.isna().tolist() == [False, True]
+
+
 def test_each_workload_has_its_figures_within_80_columns():
     burst = {"concurrency": 512, "prompt_tokens": "2K", "output_tokens": [64, 512]}
     figures = {"peak_running": 200, "peak_waiting": 312, "prefix_hit_rate": 0.498}
