@@ -35,9 +35,9 @@ _MOST_EARLY_CAPTURE_BYTES = 128 * MIB
 
 def interpret(folder: RunFolder, calibration: Calibration | None = None) -> Record:
     """The record has the figures of the first start, and the workloads of every start."""
-    starts = [_read_start(folder)]
-    evidence, readings, missing = starts[0]
-    starts += [_read_start(start_folder(folder, n + 1)) for n in range(evidence.restarts)]
+    starts = [_read_start(folder, 0)]
+    evidence, readings, missing, _ = starts[0]
+    starts += [_read_start(folder, n + 1) for n in range(evidence.restarts)]
     spec = evidence.spec
     timelines = _timelines(evidence, folder.samples)
     if evidence.sampling is not None:
@@ -76,12 +76,14 @@ def interpret(folder: RunFolder, calibration: Calibration | None = None) -> Reco
     return with_workloads(record, spec.workloads, results)
 
 
-def _read_start(folder: RunFolder) -> StartReadings:
+def _read_start(run: RunFolder, number: int) -> StartReadings:
+    folder = start_folder(run, number)
     evidence = read_evidence(folder.evidence)
     reader = get_engine(evidence.spec.engine.name).reader
     paths = {name: folder.path / name for name in reader.documents}
     documents = {name: path.read_text("utf-8") for name, path in paths.items() if path.exists()}
-    return StartReadings(evidence, *reader.read_sources(evidence, _lines(folder.log), documents))
+    readings, missing = reader.read_sources(evidence, _lines(folder.log), documents)
+    return StartReadings(evidence, readings, missing, number)
 
 
 def _add_the_highest_kv_use(

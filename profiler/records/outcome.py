@@ -1,6 +1,7 @@
 """How a start or a workload failed."""
 
 import signal
+from pathlib import Path
 
 from profiler.core.evidence import Ending, Evidence, LoadTrace
 from profiler.core.figures import Outcome, Phase
@@ -8,8 +9,8 @@ from profiler.core.readings import Failure
 from profiler.store.workloads import COMMAND_LOG, command_folder
 
 
-def server_failure(evidence: Evidence, logged: Failure | None) -> Failure | None:
-    """Return why the server failed, if it did. `logged` is the failure in the engine's log."""
+def server_failure(evidence: Evidence, logged: Failure | None, log: Path) -> Failure | None:
+    """Return why the server failed, if it did. `logged` is the failure in the engine's `log`."""
     if evidence.ending is Ending.NOT_STARTED:
         return Failure(Outcome.SKIPPED, evidence.problems["start"])
     if "port" in evidence.problems:
@@ -19,8 +20,8 @@ def server_failure(evidence: Evidence, logged: Failure | None) -> Failure | None
     if logged is not None and logged.outcome is not Outcome.ERROR:
         return logged  # this holds for a timeout too: the other ranks hang when one runs out
     if evidence.ending is Ending.TIMED_OUT:
-        return _timeout(evidence)
-    return logged or Failure(Outcome.ERROR, _unexplained_exit(evidence))
+        return _timeout(evidence, log)
+    return logged or Failure(Outcome.ERROR, f"{_unexplained_exit(evidence)} See {log}.")
 
 
 def load_failure(load: LoadTrace, position: int) -> Failure | None:
@@ -43,13 +44,13 @@ def last_phase(evidence: Evidence) -> Phase | None:
     return next((phase for phase in phases if phase is not Phase.SHUTDOWN), None)
 
 
-def _timeout(evidence: Evidence) -> Failure:
+def _timeout(evidence: Evidence, log: Path) -> Failure:
     key = "workload" if evidence.was_ready else "startup"
     limit = f"{getattr(evidence.spec.timeouts, key):g} s"
     if evidence.loads and (command := evidence.loads[-1].command_error):
         what = f"{command} within {limit}. See its {COMMAND_LOG}"
     else:
-        what = f"Still in phase {last_phase(evidence)} after {limit}. See engine.log"
+        what = f"Still in phase {last_phase(evidence)} after {limit}. See {log}"
     return Failure(Outcome.TIMEOUT, f"{what}, or raise timeouts.{key}.")
 
 
@@ -63,4 +64,4 @@ def _unexplained_exit(evidence: Evidence) -> str:
         how = f"died of signal {-status}"
     else:
         how = f"exited with status {status}"
-    return f"The server {how} in phase {last_phase(evidence)}. See engine.log."
+    return f"The server {how} in phase {last_phase(evidence)}."

@@ -1,7 +1,9 @@
 """What each workload of a run showed, over the starts that it took."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, repeat
+from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -14,7 +16,8 @@ from profiler.core.workload import AnyWorkload, CommandWorkload
 from profiler.records.outcome import load_failure, server_failure
 from profiler.records.pools import add_up_pools
 from profiler.records.reconcile import used_bytes
-from profiler.store.workloads import command_folder
+from profiler.store import RunFolder
+from profiler.store.workloads import command_folder, start_folder
 
 _MOST_MOMENTS_KEPT = 60
 
@@ -26,10 +29,16 @@ class StartReadings(NamedTuple):
     readings: dict[str, Readings]
     missing: dict[str, str]
     """The reason for each source that gave nothing."""
+    number: int
+    """Counted from 0."""
 
     @property
     def failure(self) -> Failure | None:
-        return server_failure(self.evidence, self.readings["log"].failure)
+        log = start_folder(RunFolder(Path()), self.number).log
+        failure = server_failure(self.evidence, self.readings["log"].failure, log)
+        if failure and self.number and not self.evidence.loads:
+            return replace(failure, message=f"Its new start failed first: {failure.message}")
+        return failure
 
 
 class Turn(NamedTuple):
@@ -52,8 +61,8 @@ def turns_of(starts: Sequence[StartReadings]) -> list[Turn]:
     if not first.was_ready or "port" in first.problems:
         return []
     taken = (
-        (number, trace, failure)
-        for number, start in enumerate(starts)
+        (start.number, trace, failure)
+        for start in starts
         for trace, failure in _traces_and_failures(start)
     )
     skipped = None, None, Failure(Outcome.SKIPPED, "The server was not started again for it.")
@@ -79,7 +88,7 @@ def failure_of(turns: Sequence[Turn]) -> Failure | None:
         return None
     turn, failure = min(failed, key=lambda each: each[1].outcome.is_result)
     message = f"{turn.title}: {failure.message}" if len(turns) > 1 else failure.message
-    return Failure(failure.outcome, message, failure.phase, failure.details)
+    return replace(failure, message=message)
 
 
 def result_of(turn: Turn, starts: Sequence[StartReadings]) -> WorkloadResult:

@@ -122,6 +122,15 @@ def test_the_workloads_after_one_that_kills_the_server_get_a_new_start(workspace
     workspace.assert_left_clean()
 
 
+def test_a_new_start_that_fails_is_not_blamed_on_its_workload(workspace):
+    env = {"STAND_IN_MOST_RUNNING": 4, "STAND_IN_FAULT": "killed_second", "STAND_IN_PIDS": "pids"}
+    workspace.scenario(env=env, workloads=[LARGE, SMALL, SMALL])
+    (record,) = workspace.run(status=3)
+    assert of_each(record, "outcome") == ["oom_serving", "error", "skipped"]
+    assert record["reason"].startswith("Workload 2: Its new start failed first: The server was")
+    assert record["reason"].endswith("See restarts/1/engine.log.")
+
+
 def test_a_server_that_cannot_serve_the_warm_up_is_not_started_again(workspace):
     workspace.scenario(env={"STAND_IN_FAULT": "oom_serving"}, workloads=[SMALL, SMALL, LARGE])
     (record,) = workspace.run()

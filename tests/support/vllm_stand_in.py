@@ -376,17 +376,24 @@ def serve(args, engines):
     threading.Thread(target=server.serve_forever).start()
 
 
+def note_start(pids):
+    worker = subprocess.Popen(["sleep", "600"], start_new_session=True)
+    with pids.open("a") as file:
+        print(os.getpid(), worker.pid, file=file)
+    starts = len(pids.read_text().splitlines())
+    if fault("port_taken_once") and starts == 1:
+        sys.exit("OSError: [Errno 98] Address already in use")
+    if fault("hang_second") and starts == 2:
+        time.sleep(3600)
+    if fault("killed_second") and starts == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
 def main():
     args = parse_args()
     offer_port(args.port)
     if pids := os.environ.get("STAND_IN_PIDS"):
-        worker = subprocess.Popen(["sleep", "600"], start_new_session=True)
-        with Path(pids).open("a") as file:
-            print(os.getpid(), worker.pid, file=file)
-        if fault("port_taken_once") and len(Path(pids).read_text().splitlines()) == 1:
-            sys.exit("OSError: [Errno 98] Address already in use")
-        if fault("hang_second") and len(Path(pids).read_text().splitlines()) == 2:
-            time.sleep(3600)
+        note_start(Path(pids))
     if fault("ignore_term"):
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if fault("crash"):
