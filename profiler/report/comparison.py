@@ -106,6 +106,8 @@ def _describe_workload(change: WorkloadChange) -> Iterator[str]:
         yield _describe_figure(change.gated)
     if change.begins_to_preempt:
         yield "requests are now preempted"
+    if change.lost_its_requests:
+        yield "the server no longer runs any of its requests"
 
 
 def capacity_change(comparison: Comparison) -> str:

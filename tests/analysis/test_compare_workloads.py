@@ -70,6 +70,13 @@ def test_a_workload_that_worked_and_now_fails_is_a_regression(outcome):
     assert list(remarks_on(comparison)) == ["Reason: why"]
 
 
+def test_a_command_that_exits_well_but_no_longer_gets_a_request_served_is_a_regression():
+    busy = loaded(served({"command": ["bench"]}, peak_running=8))
+    idle = loaded(served({"command": ["bench"]}, kv_cache_used_peak_bytes=None, peak_running=0))
+    assert "bench: the server no longer runs any of its requests" in headline(only(busy, idle))
+    assert [gate(base, idle).passes for base in (busy, idle)] == [False, True]
+
+
 def test_a_workload_that_fails_on_both_sides_hides_nothing_else():
     top = ramp(99, **KILLED)
     base = loaded(*ramp(2, 4), *top)

@@ -11,7 +11,7 @@ from profiler.analysis.compare.status import FigureChange, Status
 from profiler.core.figures import Outcome
 from profiler.core.record import WorkloadResult
 from profiler.core.thresholds import Threshold
-from profiler.core.workload import AnyWorkload
+from profiler.core.workload import AnyWorkload, Workload
 
 KV_USED = "kv_cache_used_peak_bytes"
 
@@ -80,6 +80,15 @@ class WorkloadChange:
             return False
         return {each.preemptions for each in self.base.served} == {0}
 
+    @property
+    def lost_its_requests(self) -> bool:
+        """A load generator may exit with 0 although the server refused all of its requests."""
+        base, new = self.base, self.new
+        if isinstance(self.workload, Workload) or not (base and base.served and new and new.served):
+            return False
+        seen_now = {(each.peak_running, each.prefix_hit_rate) for each in new.served}
+        return all(each.peak_running for each in base.served) and seen_now == {(0, None)}
+
     @cached_property
     def status(self) -> Status:
         base, new = self.base, self.new
@@ -93,7 +102,8 @@ class WorkloadChange:
         gain = new.share_served - len(base.served) / len(results)
         by_figure = self.gated.status if self.gated else Status.UNCHANGED
         # KV used cannot rise above the pool, so preemption is the only sign of a rise beyond it.
-        if gain < 0 or by_figure is Status.REGRESSED or (self.threshold and self.begins_to_preempt):
+        has_risen = by_figure is Status.REGRESSED or (self.threshold and self.begins_to_preempt)
+        if gain < 0 or has_risen or self.lost_its_requests:
             return Status.REGRESSED
         return Status.IMPROVED if gain > 0 else by_figure
 
