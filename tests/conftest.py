@@ -7,7 +7,7 @@ from tests.support.cli import Workspace
 from tests.support.nvml import StandInNvml
 
 STARTS_VLLM = ("real", "gpu")
-MAY_INSTALL_AN_ENGINE = (*STARTS_VLLM, "real_transformers")
+MAY_INSTALL_AN_ENGINE = (*STARTS_VLLM, "real_transformers", "simulated")
 INSTALL_TIMEOUT_S = 1800
 
 

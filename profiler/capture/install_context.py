@@ -2,11 +2,12 @@
 
 import fcntl
 import os
+import re
 import shlex
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import cached_property
@@ -19,6 +20,7 @@ from uv import find_uv_bin
 from profiler.capture.package_index import IndexSettings, download, find_release
 from profiler.core.errors import MachineError
 from profiler.core.requirement import without_credentials
+from profiler.core.units import format_bytes, parse_bytes
 from profiler.engines.base.install import Command, Environment, Source
 
 Progress = Callable[[str], None]
@@ -27,6 +29,7 @@ Progress = Callable[[str], None]
 # kvscope ends. It shares the lock, so the next install cannot begin while a child still writes.
 _WATCHDOG = ("/bin/sh", "-c", "read _; kill -KILL 0")
 # These would point the new environment's Python at the packages of another.
+_PROGRESS_S = 15
 _NOT_INHERITED = ("PYTHONPATH", "PYTHONHOME", "PYTHONPYCACHEPREFIX", "VIRTUAL_ENV")
 _QUOTED_LOG_LINES = 8
 # A release's last dependencies are sometimes published hours after it.
@@ -150,7 +153,24 @@ class UvInstallContext:
         command = [find_uv_bin(), "--color", "never", *arguments]
         source = self.environment.source
         options = source.install.options if source else ()
-        return self.succeeds(command, self._settings.variables_with(options))
+        begins_at = self.environment.log.stat().st_size
+        process = self.start(command, self._settings.variables_with(options))
+        while True:
+            with suppress(subprocess.TimeoutExpired):
+                return process.wait(_PROGRESS_S) == 0
+            output = self.environment.log.read_bytes()[begins_at:].decode(errors="replace")
+            if progress := download_progress(output):
+                self.progress(progress)
+
+
+def download_progress(uv_output: str) -> str | None:
+    """uv names each large package, with its size, when its download begins and when it ends."""
+    begun = re.findall(r"^Downloading (\S+) \(([\d.]+[KMG]iB)\)", uv_output, re.M)
+    ended = set(re.findall(r"^ Download(?:ed|ing) (\S+)$", uv_output, re.M))
+    sizes = {name: parse_bytes(size) for name, size in begun}
+    done = sum(size for name, size in sizes.items() if name in ended)
+    total = sum(sizes.values())
+    return f"Downloaded {format_bytes(done)} of at least {format_bytes(total)}" if total else None
 
 
 @contextmanager

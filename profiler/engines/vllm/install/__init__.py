@@ -95,7 +95,9 @@ def _install_official_wheel(context: InstallContext) -> None:
         context.record(str(error))
         released = None
     context.create_environment()
-    context.announce(f"Downloading vLLM {environment.version} and its packages, several GB")
+    context.announce(
+        f"Downloading vLLM {environment.version} and its packages: about 5 GB, and 10 GB on disk"
+    )
     wanted = ("--only-binary", "vllm", f"vllm=={environment.version}")
     _install_for_backend(context, partial(context.install_as_of, released, *wanted))
 

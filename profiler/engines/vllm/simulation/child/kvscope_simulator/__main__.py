@@ -24,6 +24,7 @@ _OFTEN_NEEDED = (
     "v1.attention.backends.flashinfer",
     "v1.attention.backends.triton_attn",
     "model_executor.models.llama",
+    "model_executor.models.transformers",
 )
 
 

@@ -84,7 +84,9 @@ class SimulatedOperations(TorchDispatchMode):  # type: ignore[misc]
                 return skip_kernel(op, operator.name, args, kwargs)
             if op.namespace == "c10d" and reads_gpu:
                 return _skip_collective(op, args, kwargs)
-            if operator.is_view or not (writes_gpu or reads_gpu) or _is_meta(inputs, kwargs):
+            # Large buffers of zeros on the host, too, should take no memory until they are used.
+            is_simulated = writes_gpu or reads_gpu or op is _aten.zeros.default
+            if operator.is_view or not is_simulated or _is_meta(inputs, kwargs):
                 return op(*args, **kwargs)
             if op.overloadpacket in _MATRIX_PRODUCTS:
                 gpu.take_blas_workspace()

@@ -6,6 +6,7 @@ It guards against vLLM's ordinary behaviour, and is no sandbox for a model's own
 import os
 import re
 import sys
+from pathlib import Path
 from typing import Any
 
 _VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
@@ -16,9 +17,20 @@ def isolate() -> None:
     # Compiled libraries see that no GPU may be used. vLLM reads Python's copy, and sees no limit.
     os.environ.pop(_VISIBLE_DEVICES, None)
     os.putenv(_VISIBLE_DEVICES, "")
-    # Whether this host has a CUDA toolkit must not change which kernels vLLM chooses.
-    os.environ["CUDA_HOME"] = os.environ["PATH"] = os.environ["HOME"]
+    _replace_the_toolkit()
     sys.addaudithook(_refuse)
+
+
+def _replace_the_toolkit() -> None:
+    """vLLM chooses kernels by which compilers it finds, and the official image has both.
+
+    Empty files stand for them, so that the result is the same with or without a CUDA toolkit.
+    """
+    programs = Path.home() / "cuda" / "bin"
+    programs.mkdir(parents=True)
+    for name in ("nvcc", "ninja"):
+        (programs / name).touch(mode=0o700)
+    os.environ.update(CUDA_HOME=str(programs.parent), PATH=str(programs))
 
 
 def _refuse(event: str, args: tuple[Any, ...]) -> None:

@@ -94,7 +94,7 @@ def _skip_cute(cute: Any) -> None:
 @after_import("vllm.third_party.fmha_sm100.jit")
 def _skip_sparse_attention(jit: Any) -> None:
     """vLLM builds these attention kernels for Blackwell with nvcc when they are first used."""
-    jit._load_module = _SkippedLibrary
+    jit._load_module = jit.get_fmha_variant = _SkippedLibrary
 
 
 @after_import("tilelang")
