@@ -68,15 +68,13 @@ class Builds:
         if (now and then and now.is_complete) or (environment and not environment.source):
             return True
         started = self._started.get(key_of(run))
-        if started is None:
-            return True if self._is_fresh(stored) else None
-        if self.has_changed_unnoticed(run) or are_other_builds(stored, started):
+        if started and (self.has_changed_unnoticed(run) or are_other_builds(stored, started)):
             return False
-        both_state_a_version = all(each.engine in each.versions for each in (stored, started))
-        return True if both_state_a_version or key_of(run) in self._confirmed else None
+        # An equal version proves nothing, since a patch or another commit may keep it.
+        return True if key_of(run) in self._confirmed or self._is_fresh(stored) else None
 
     def _is_fresh(self, record: Record) -> bool:
-        """Whether another kvscope finished it while this one was running."""
+        """Whether it was finished while this kvscope was running."""
         return bool(
             record.started_at
             and record.started_at.timestamp() + (record.duration_s or 0) > self._began

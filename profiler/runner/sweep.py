@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+from bisect import insort
 from collections import defaultdict, deque
 from collections.abc import Generator, Iterator
 from contextlib import suppress
@@ -13,6 +14,7 @@ from queue import Empty, SimpleQueue
 from profiler.capture.leases import GpuPool, Lease
 from profiler.core.errors import InputError, KvscopeError
 from profiler.core.evidence import Evidence, LoadTrace
+from profiler.core.figures import Outcome
 from profiler.core.record import Record
 from profiler.core.spec import SearchStep
 from profiler.records.interpret import interpret
@@ -201,6 +203,8 @@ class _Sweep:
     builds: Builds
     unchecked: dict[int, Record]
     """The finished runs, by position, that may or may not be of today's build."""
+    _repeated: set[int] = field(default_factory=set)
+    """The finished runs that are started again."""
     _without_a_start: set[int] = field(default_factory=set)
     _stop: threading.Event = field(default_factory=threading.Event)
     _waiting: dict[int, deque[int]] = field(default_factory=lambda: defaultdict(deque))
@@ -243,14 +247,18 @@ class _Sweep:
         if run.skip_reason:
             self._without_a_start.add(index)
         else:
-            self._waiting[len(run.machine.devices) if self.width > 1 else 0].append(index)
+            insort(self._waiting[len(run.machine.devices) if self.width > 1 else 0], index)
 
     def _check_finished_runs(self) -> None:
-        """Where only a start can tell, one that is due anyway does, or else one finished run's."""
+        """Where only a start can tell, one finished run is started again for all of its build."""
         if not self.unchecked:
             return
-        due = {key_of(self.plan.runs[i]) for i in chain(self._running, *self._waiting.values())}
-        for index, stored in list(self.unchecked.items()):
+        pending = self._repeated.intersection(chain(self._running, *self._waiting.values()))
+        due = {key_of(self.plan.runs[index]) for index in pending}
+        # A run that started has figures to compare, so it goes first.
+        for index, stored in sorted(
+            self.unchecked.items(), key=lambda e: e[1].outcome is not Outcome.OK
+        ):
             run = self.builds.identified(self.plan.runs[index])
             is_current = self.builds.is_current(run, stored)
             if is_current is None and key_of(run) in due:
@@ -264,6 +272,7 @@ class _Sweep:
                     if draft:
                         hide(self.results, run.id)
             self._schedule(index)
+            self._repeated.add(index)
             due |= set() if run.skip_reason else {key_of(run)}
 
     def _advance(self) -> None:

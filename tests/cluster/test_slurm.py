@@ -111,7 +111,7 @@ def test_a_task_that_is_ended_loses_nothing_and_resumes(cluster, ending):
         cluster.assert_left_clean()
         assert len(list(cluster.out.glob("*/record.json"))) == 1
         cluster.kvscope(*SUBMIT, "--wait")
-    assert (status(cluster), starts(cluster)) == ({"done": 1}, 3)
+    assert (status(cluster), starts(cluster)) == ({"done": 1}, 4)  # one checks the build
     cluster.assert_left_clean()
 
 

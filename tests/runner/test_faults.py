@@ -165,7 +165,7 @@ def test_a_signal_leaves_no_process_and_loses_no_finished_run(gpu_workspace, num
 
     first, second = gpu_workspace.run()
     assert (first, second["outcome"]) == (kept, "ok")
-    assert len(pids_in(pids)) == 6
+    assert len(pids_in(pids)) == 2 * 4  # one start checks the build
 
 
 def test_two_sweeps_on_one_folder_measure_each_run_once(workspace):

@@ -19,6 +19,7 @@ def count_starts(workspace):
 @pytest.fixture
 def host(gpu_workspace):
     gpu_workspace.env |= {"STAND_IN_PIDS": "pids", "STAND_IN_VERSION": "0.19.0"}
+    gpu_workspace.env["STAND_IN_START_S"] = "0"
     gpu_workspace.scenario(repeats=3)
     return gpu_workspace
 
@@ -27,7 +28,7 @@ def test_one_start_vouches_for_the_rest_and_an_upgrade_is_measured(host):
     host.run("--shard", "0/2")
     count_starts(host)
     before = host.run()
-    assert count_starts(host) == 1  # the missing run
+    assert count_starts(host) == 2  # the missing run, and a check
     assert (host.run(), count_starts(host)) == (before, 1)
     shutil.copytree(host.out, host.path / "base")
 
@@ -44,10 +45,10 @@ def test_one_start_vouches_for_the_rest_and_an_upgrade_is_measured(host):
 
 
 def test_other_figures_under_the_same_version_are_another_build(host):
-    host.run()
+    host.run("--shard", "0/2")  # the unfinished run's version must not vouch for the others
     host.env["STAND_IN_FAULT"] = "oom_profile"
     after = host.run()
     assert [each["outcome"] for each in after] == ["oom_profile"] * 3
     assert len(json_lines(host.kvscope("report", "out", "--json"))) == 3
     earlier = json_lines(host.kvscope("report", "out/.earlier", "--json"))
-    assert [each["outcome"] for each in earlier] == ["ok"] * 3
+    assert [each["outcome"] for each in earlier] == ["ok"] * 2
