@@ -263,7 +263,10 @@ def _visible_choices(cards: Sequence[_Card], visible: str | None) -> list[_Choic
 
 def _pick(cards: Sequence[_Card], visible: Sequence[_Choice], gpus: str) -> list[_Choice]:
     if not visible:
-        raise InputError(f"--gpus {gpus}: no GPU is visible here. `kvscope doctor` says why.")
+        raise InputError(
+            f"--gpus {gpus}: no GPU is visible here. `kvscope doctor` says why. "
+            "To plan for another machine, use --dry-run --gpu NAME."
+        )
     unrestricted = _VISIBLE not in os.environ
     picked: list[_Choice] = []
     for entry in gpus.split(","):

@@ -101,7 +101,11 @@ def plan_sweep(
             run = first_try(run, scenario.search)
         elif scenario.skip_hopeless and not run.skip_reason:
             run = replace(run, skip_reason=certain_failure(run.request(), run.config, calibration))
-        runs.setdefault(run.id, run)
+        first = runs.setdefault(run.id, run)
+        if first.spec != run.spec and first.shown_spec == run.shown_spec:
+            notes["Points that differ only in a secret, such as a key or a token, are one run."] = (
+                None
+            )
         notes |= dict.fromkeys(filter(None, (collapse_note, *choice.notes, *run.launch.notes)))
     notes |= dict.fromkeys(_unused_gpu_notes(machine, runs.values()))
     return Plan(

@@ -82,3 +82,10 @@ def test_a_model_that_we_cannot_predict_is_still_run(plan):
     (run,) = plan(config={"model_type": "something_new"}).runs
     prediction, reason = run.predict()
     assert (prediction, reason.startswith("No prediction")) == (None, True)
+
+
+def test_points_that_differ_only_in_a_secret_are_one_run_with_a_note(plan):
+    planned = plan(sweep={"env.ROUTING_KEY": ["first", "second"]})
+    assert len(planned.runs) == 1
+    assert any("only in a secret" in note for note in planned.notes)
+    assert not any("secret" in note for note in plan(sweep={"env.ROUTE": ["a", "b"]}).notes)

@@ -127,7 +127,7 @@ class ArgumentTable:
 
     def _object(self, name: str, value: object, checks_choices: bool) -> dict[str, Any]:
         if not isinstance(value, Mapping):
-            raise WrongArgumentError("expected a mapping of keys to values, or its JSON.")
+            raise WrongArgumentError("expected a mapping of keys to values, its JSON, or null.")
         if name not in self._keys:
             try:
                 return dict(json_value(dict(value)))
