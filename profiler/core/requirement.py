@@ -31,6 +31,7 @@ _ALIASES = {
 }
 _ALWAYS_IN_EFFECT = ("-U", "--upgrade")
 _ARCHIVES = (".whl", ".tar.gz", ".zip")
+_PASTED_COMMAND = re.compile(r"^(?:uv\s+)?pip3?\s+install\s+")
 _FIRST_OPTION = re.compile(r"(?:^|\s)--?[A-Za-z]")
 _NAMED_LOCATION = re.compile(r"([A-Za-z][\w.-]*(?:\[[^\]]*\])?)\s*@\s*(.+)")
 _WHEEL_VERSION = re.compile(r"(?:^|/)[\w.]+-([^-/]+)-[^/]+\.whl$")
@@ -52,7 +53,7 @@ class Install:
     @classmethod
     def parse(cls, text: str) -> Self:
         """Raises ValueError."""
-        wanted, options = _split(text.strip())
+        wanted, options = _split(_PASTED_COMMAND.sub("", text.strip()))
         if not wanted:
             raise ValueError("names nothing to install. Give a wheel, a git URL or a requirement")
         if wanted.startswith(("git@", "ssh://")) or re.match(r"http.*\.git(@|$)", wanted):

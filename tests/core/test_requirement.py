@@ -28,7 +28,7 @@ def test_a_version_keeps_its_commit_and_not_its_hardware(stated, kept):
         ("https://me:hunter2@host/vllm-0.36.0.dev1%2Bgabc-cp38-abi3-any.whl", "0.36.0.dev1+gabc"),
         ("https://host/vllm-0.35.0-py3-none-any.whl?X-Amz-Signature=hunter2", "0.35.0"),
         ("vllm @ git+https://hunter2@host/vllm.git@main", None),
-        ("-U vllm --pre --index=https://me:hunter2@host/nightly", None),
+        ("uv pip install -U vllm --pre --index=https://me:hunter2@host/nightly", None),
     ],
 )
 def test_credentials_reach_uv_and_are_not_shown(text, version):

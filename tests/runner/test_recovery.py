@@ -27,10 +27,12 @@ def outcomes(records):
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("kills", [5, pytest.param(50, marks=pytest.mark.extended)])
 def test_kvscope_is_killed_at_random_moments(gpu_workspace, kills):
-    # So many runs that the kills fall in every phase, and none after the end.
-    gpu_workspace.scenario(repeats=200, workload=WORKLOAD, timeouts={"shutdown": 1})
     finished = {}
     for seed in range(kills):
+        # A new point now and then, since a sweep that resumes begins with a check of the build.
+        point = {"settings": {"max_num_seqs": 2 + seed // 3}, "workload": WORKLOAD}
+        # So many runs that the kills fall in every phase, and none after the end.
+        gpu_workspace.scenario(repeats=200, timeouts={"shutdown": 1}, **point)
         chance = random.Random(seed)
         with gpu_workspace.start(*RUN, stdout=subprocess.DEVNULL) as child:
             if seed % 10:  # else while it starts up
@@ -42,10 +44,10 @@ def test_kvscope_is_killed_at_random_moments(gpu_workspace, kills):
         now = {path: path.read_text() for path in gpu_workspace.out.glob("*/record.json")}
         assert now.items() >= finished.items()
         finished = now
-    gpu_workspace.scenario(repeats=len(finished) + 4, workload=WORKLOAD)
+    gpu_workspace.scenario(repeats=4, **point)
     records = gpu_workspace.run()
     assert {(each["outcome"], *each["warnings"]) for each in records} == {("ok",)}
-    assert len(records) == len(finished) + 4
+    assert len(records) == 4
 
 
 @pytest.mark.parametrize(

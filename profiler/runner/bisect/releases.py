@@ -82,7 +82,7 @@ def _read(option: str, text: str) -> Build:
 
 def _split(text: str) -> list[str]:
     """A requirement may have commas of its own."""
-    words = [word for word in text.split(",") if word.strip()]
+    words = text.replace(",", " ").split()
     return words if all(map(as_release, words)) else [text]
 
 
