@@ -34,15 +34,24 @@ def run(
     force: bool = False,
     calibration: str | Path | None = None,
     quiet: bool = False,
+    simulate: bool = False,
+    gpu: str | None = None,
 ) -> "pd.DataFrame":
-    """Measure a scenario, given as a file or a mapping, as `kvscope run` does."""
+    """Measure a scenario, given as a file or a mapping, as `kvscope run` does.
+
+    With `simulate`, each start is simulated on the GPU that `gpu` names.
+    """
     from profiler.report.frame import run_frame  # a cluster's task has no pandas
 
+    if gpu is not None and not simulate:
+        raise InputError("gpu names a GPU to simulate, so it needs simulate=True.")
     sweep = plan_runs(
         scenario if isinstance(scenario, Mapping) else Path(scenario).expanduser(),
         optional_path(out),
         gpus=gpu_list(gpus),
+        gpu=gpu,
         calibration=optional_path(calibration),
+        simulate=simulate,
     )
     return run_frame(measure(sweep, jobs=jobs, force=force, quiet=quiet))
 
@@ -55,24 +64,31 @@ def plan_runs(
     gpu: str | None = None,
     shard: str | None = None,
     calibration: Path | None = None,
+    simulate: bool = False,
 ) -> Sweep:
     """The dry run: check a scenario and list its runs, without starting or writing anything.
 
     `gpu` describes another machine, such as `h100` or `8xh100`, to plan for in place of this one.
     """
-    if gpu is not None and gpus is not None:
-        raise InputError(
-            "--gpu describes another machine, and --gpus chooses among this one's GPUs. "
-            "Give one of them; --gpu takes a count, as in 2xh100."
-        )
+    check_gpu_options(gpus, gpu, simulate)
     part = Shard.parse(shard or "0/1")
     loaded = read_scenario(scenario)
     constants = load_calibration(calibration) if calibration else None
     if gpu is None:
         plan = plan_sweep(loaded, find_machine(gpus), constants)
     else:
-        plan = plan_for_gpu(loaded, gpu, constants)
+        plan = plan_for_gpu(loaded, gpu, constants, simulate)
     return Sweep(plan.only(part), out or default_results_path(loaded))
+
+
+def check_gpu_options(gpus: str | None, gpu: str | None, simulate: bool) -> None:
+    if simulate and gpu is None:
+        raise InputError("--simulate needs the GPU to simulate, as in --gpu h100.")
+    if gpu is not None and gpus is not None:
+        raise InputError(
+            "--gpu describes another machine, and --gpus chooses among this one's GPUs. "
+            "Give one of them; --gpu takes a count, as in 2xh100."
+        )
 
 
 def read_scenario(scenario: Path | Mapping[str, Any]) -> Scenario:

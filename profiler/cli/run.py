@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from profiler.cli.options import CalibrationFile, GpuList, Json, ScenarioFile, SweepFolder
+from profiler.cli.options import CalibrationFile, GpuList, Json, ScenarioFile, Simulate, SweepFolder
 from profiler.cli.output import (
     explain_resuming,
     print_json,
@@ -27,11 +27,12 @@ def run(
         bool,
         Option("--dry-run", help="List the runs, commands and predictions, and start nothing."),
     ] = False,
+    simulate: Simulate = False,
     gpu: Annotated[
         str | None,
         Option(
             metavar="NAME",
-            help="With --dry-run: plan for a host with this GPU, such as h100 or 8xh100.",
+            help="With --dry-run or --simulate: a host with this GPU, such as h100 or 8xh100.",
         ),
     ] = None,
     gpus: GpuList = None,
@@ -54,13 +55,13 @@ def run(
     """
     from profiler.api import sweeps
 
-    if gpu is not None and not dry_run:
+    if gpu is not None and not (dry_run or simulate):
         raise InputError(
-            "--gpu names a GPU to predict for, so it needs --dry-run. To measure, leave it out; "
-            "--gpus chooses among this machine's GPUs."
+            "--gpu names a GPU to predict for, so it needs --dry-run or --simulate. To measure, "
+            "leave it out; --gpus chooses among this machine's GPUs."
         )
     sweep = sweeps.plan_runs(
-        scenario, out, gpus=gpus, gpu=gpu, shard=shard, calibration=calibration
+        scenario, out, gpus=gpus, gpu=gpu, shard=shard, calibration=calibration, simulate=simulate
     )
     if not sweep.plan.runs:
         say(f"Shard {shard} has no runs, because the scenario has fewer runs than shards.")
@@ -92,6 +93,9 @@ def _print_dry_run(sweep: "Sweep", as_json: bool) -> None:
             print_json(describe_run(each))
         return
     print_sections(dry_run_sections(sweep.plan.runs), end="\n")
-    print("Commands (each also gets a free port on loopback)")
+    if sweep.plan.is_simulated:
+        print("Commands that would be simulated")
+    else:
+        print("Commands (each also gets a free port on loopback)")
     for number, command in enumerate(command_lines(sweep.plan.runs), start=1):
         print(f"{number}  {printable(command)}")

@@ -31,7 +31,7 @@ from profiler.core.figures import (
     RankFigures,
 )
 from profiler.core.machine import Machine, Sampling
-from profiler.core.prediction import Prediction
+from profiler.core.prediction import FigureSource, KvGroup, Prediction
 from profiler.core.request import Request
 from profiler.core.spec import SearchStep
 from profiler.core.value_types import Data
@@ -39,6 +39,7 @@ from profiler.core.workload import AnyWorkload
 
 SIMULATED_LOG_MARK = "[simulated by kvscope]"
 """It is in each line that an engine logs during a simulated start."""
+MadeBy = Literal["run", "import", "attach", "simulation"]
 _MOST_MOMENTS_KEPT = 300
 
 
@@ -175,6 +176,20 @@ class WorkloadResult(Data):
     """Times run from the workload's start. A long one is thinned as a watch's is."""
 
 
+class SimulationDetails(Data):
+    """What a simulated start gave besides the limiting rank's figures. A log gives only `ranks`."""
+
+    ranks: tuple[RankFigures, ...] = ()
+    sources: dict[str, FigureSource] = Field(default_factory=dict)
+    interval: dict[str, tuple[int | float, int | float]] = Field(default_factory=dict)
+    """For each figure, the range that should hold nine in ten measurements."""
+    is_calibrated: bool = False
+    kv_layout: tuple[KvGroup, ...] = ()
+    attention_backends: tuple[str, ...] = ()
+    inputs: str | None = None
+    """A digest of kvscope's version and the calibration. A sweep reuses it only with the same."""
+
+
 class Record(Data):
     schema_version: int = SCHEMA_VERSION
     id: str
@@ -193,6 +208,9 @@ class Record(Data):
     """The numbers in the engine's error message. None if there is no message."""
     observed: Figures
     predicted: Figures | None
+    simulated: Figures | None = None
+    """Those of a simulated start, which has no observed figure, rank, source or witness."""
+    simulation: SimulationDetails | None = None
 
     sources: dict[str, str] = Field(default_factory=dict)
     """The source of each observed figure."""
@@ -222,7 +240,7 @@ class Record(Data):
     prediction: Prediction | None = None
     diagnosis: Diagnosis | None = None
 
-    made_by: Literal["run", "import", "attach"] = "run"
+    made_by: MadeBy = "run"
     origin: str | None = None
     """The log that was imported, or the server that was watched."""
     backend: str | None = None
@@ -281,9 +299,25 @@ class Record(Data):
             fields |= {"workload_result": result, "workload_results": [result]}
         return fields
 
-    @field_serializer("observed", mode="wrap")
-    def _with_every_figure(self, figures: Figures, serialize: SerializerFunctionWrapHandler) -> Any:
-        return dict.fromkeys(FIGURE_NAMES) | serialize(figures)
+    @field_serializer("observed", "simulated", mode="wrap")
+    def _with_every_figure(
+        self, figures: Figures | None, serialize: SerializerFunctionWrapHandler
+    ) -> Any:
+        return figures and dict.fromkeys(FIGURE_NAMES) | serialize(figures)
+
+    @property
+    def is_simulated(self) -> bool:
+        return self.made_by == "simulation"
+
+    @property
+    def figures(self) -> Figures:
+        """The observed figures, or the simulated ones. Whatever shows them must say which."""
+        return self.simulated or self.observed
+
+    def is_unrounded(self, figure: str) -> bool:
+        """Whether the figure is the engine's own number, and not one from its log."""
+        simulated = self.simulation.sources if self.simulation else {}
+        return self.sources.get(figure) == "probe" or figure in simulated
 
     def setting(self, name: str) -> JsonValue:
         """Return a setting as the engine resolved it, or else as it was asked for."""
@@ -301,7 +335,7 @@ class Record(Data):
     @property
     def pool(self) -> Pool | Figures:
         """The figures that have the whole server's blocks, tokens and concurrency."""
-        return self.server_pool or self.observed
+        return self.server_pool or self.figures
 
     @property
     def release(self) -> Version | None:

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from profiler.core.record import Record
     from profiler.engines.base import Engine
     from profiler.engines.base.model import Accounting
+    from profiler.engines.base.simulation import Simulator
 
 ENGINES = {
     "vllm": "profiler.engines.vllm.engine:Vllm",
@@ -29,6 +30,14 @@ def get_engine(name: str) -> "Engine":
 
 def all_engines() -> "list[Engine]":
     return [get_engine(name) for name in ENGINES]
+
+
+def simulator_of(engine_name: str) -> "Simulator":
+    engine = get_engine(engine_name)
+    if engine.simulator is None:
+        able = " and ".join(each.title for each in all_engines() if each.simulator)
+        raise InputError(f"Only {able} can be simulated, not {engine.title}. Leave out --simulate.")
+    return engine.simulator
 
 
 def accounting_of(record: "Record") -> "Accounting":

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
-from typing import Any, Literal, Required, TypedDict, Unpack
+from typing import Any, Required, TypedDict, Unpack
 
 from profiler.analysis.diagnose import diagnose
 from profiler.core.build import EngineBuild
@@ -11,7 +11,7 @@ from profiler.core.figures import FIGURE_NAMES, Figures, Outcome, Phase, RankFig
 from profiler.core.machine import Machine, Sampling
 from profiler.core.prediction import Prediction
 from profiler.core.readings import Deployment, Failure, Readings
-from profiler.core.record import PhaseMemory, Record, Watch
+from profiler.core.record import MadeBy, PhaseMemory, Record, SimulationDetails, Watch
 from profiler.core.units import format_bytes
 from profiler.core.version import VERSION
 from profiler.estimate.prediction import predict_run
@@ -23,7 +23,7 @@ class CaptureFields(TypedDict, total=False):
     """The fields that tell how the evidence was captured. They go into the record as they are."""
 
     id: Required[str]
-    made_by: Required[Literal["run", "import", "attach"]]
+    made_by: Required[MadeBy]
     origin: str
     last_phase: Phase | None
     started_at: datetime | None
@@ -46,6 +46,7 @@ def build_record(
     calibration: Calibration | None = None,
     kvscope_version: str | None = VERSION,
     capture_warnings: tuple[str, ...] = (),
+    simulation: SimulationDetails | None = None,
     **capture: Unpack[CaptureFields],
 ) -> Record:
     """Reconcile the readings, predict the same start, and diagnose the outcome.
@@ -120,8 +121,26 @@ def build_record(
         ),
         **capture,
     )
+    if record.is_simulated:
+        record = _without_observations(record, simulation or SimulationDetails())
     diagnosis = diagnose(record, request if prediction else None, config, calibration)
     return record.model_copy(update={"diagnosis": diagnosis})
+
+
+def _without_observations(record: Record, details: SimulationDetails) -> Record:
+    """Move a simulation's figures out of every field that a program reads as a measurement."""
+    return record.model_copy(
+        update={
+            "simulated": record.observed,
+            "simulation": details.model_copy(update={"ranks": record.ranks}),
+            "observed": Figures(),
+            "unknown": dict.fromkeys(FIGURE_NAMES, "the start was simulated; see `simulated`"),
+            "ranks": (),
+            "sources": {},
+            "witnesses": {},
+            "peak_kv_usage": None,
+        }
+    )
 
 
 def _assumptions(deployment: Deployment) -> Iterator[str]:

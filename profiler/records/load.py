@@ -80,6 +80,8 @@ def load_measured_starts(paths: Iterable[Path]) -> Iterator[MeasuredStart | str]
 
 def _stored_start(folder: RunFolder) -> MeasuredStart | str:
     record = read_record(folder.record)
+    if record.is_simulated:
+        return "it was simulated, and constants are fitted only to measurements."
     if record.was_shared:
         return "another process was using the GPU."
     request = load_request(folder, record)

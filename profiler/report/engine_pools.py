@@ -5,6 +5,7 @@ from typing import Any
 
 from profiler.core.figures import LABELS, POOL_COUNTS, Pool
 from profiler.core.record import Record
+from profiler.report.labels import run_number
 from profiler.report.layout import Section
 from profiler.report.text import show_figure
 
@@ -22,7 +23,11 @@ def engine_pools_section(numbered: Sequence[tuple[int, Record]]) -> Section:
         "Data-parallel engines",
         header=["#", "engine", *map(LABELS.__getitem__, _SHOWN)],
         rows=[
-            [str(number), str(engine), *(show_figure(name, getattr(pool, name)) for name in _SHOWN)]
+            [
+                run_number(number, record),
+                str(engine),
+                *(show_figure(name, getattr(pool, name)) for name in _SHOWN),
+            ]
             for number, record in numbered
             if record.server_pool and record.server_pool != Pool()
             for engine, pool in [("all", record.server_pool), *enumerate(record.engine_pools)]
@@ -36,5 +41,6 @@ def engine_pools_section(numbered: Sequence[tuple[int, Record]]) -> Section:
 
 def server_columns(record: Record) -> dict[str, Any]:
     """The whole server's capacity, so that runs with any number of engines can be compared."""
-    counts = {f"server_{name}": getattr(record.pool, name) for name in POOL_COUNTS}
+    measured = Pool() if record.is_simulated else record.pool
+    counts = {f"server_{name}": getattr(measured, name) for name in POOL_COUNTS}
     return {"engine_count": record.engine_count} | counts

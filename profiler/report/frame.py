@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from profiler.core.figures import FIGURE_NAMES, Figures, Outcome, RankFigures
+from profiler.core.figures import FIGURE_NAMES, POOL_COUNTS, Figures, Outcome, RankFigures
 from profiler.core.prediction import Baselines
 from profiler.core.record import Record, WorkloadResult
 from profiler.core.settings import SETTING_NAMES
@@ -93,11 +93,12 @@ def baseline_errors(record: Record) -> dict[str, float | None]:
 
 def run_frame(records: Sequence[Record]) -> pd.DataFrame:
     """One row per run: its settings, then observed, predicted and error for every figure."""
-    settings = _settings_used(records)
+    settings, has_simulated = _settings_used(records), any(each.is_simulated for each in records)
     rows = [
         _identity(record)
         | {name: _cell(record.settings.get(name)) for name in settings}
         | _figures(record)
+        | (_simulated_figures(record) if has_simulated else {})
         | {
             "graph_engine_bytes": overhead.engine_bytes,
             "graph_sampled_bytes": overhead.sampled_bytes,
@@ -215,6 +216,14 @@ def _figures(record: Record) -> dict[str, Any]:
         "unexplained_bytes": record.unexplained_bytes,
         "observed_need_bytes": observed_need_bytes(record),
         **{f"error_need_{name}": errors.get(name) for name in Baselines.__dataclass_fields__},
+    }
+
+
+def _simulated_figures(record: Record) -> dict[str, Any]:
+    figures = record.simulated or Figures()
+    pool = record.pool if record.is_simulated else figures
+    return {f"simulated_{name}": getattr(figures, name) for name in FIGURE_NAMES} | {
+        f"simulated_server_{name}": getattr(pool, name) for name in POOL_COUNTS
     }
 
 

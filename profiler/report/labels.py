@@ -19,7 +19,7 @@ def run_attributes(record: Record) -> dict[str, object]:
         "model": record.model,
         "engine": f"{record.engine}-{record.engine_version or 'unknown'}",
         **({"build": source} if (source := record.build_name.source) else {}),
-        "device": record.device,
+        "device": device_label(record),
         **({"from": _show_origin(record.origin)} if record.origin else {}),
         **record.settings,
         **record.env,
@@ -27,6 +27,15 @@ def run_attributes(record: Record) -> dict[str, object]:
         **({"extra_args": " ".join(record.extra_args)} if record.extra_args else {}),
         **({"compile_cache": record.compile_cache} if record.compile_cache else {}),
     }
+
+
+def run_number(number: int, record: Record) -> str:
+    """For a table of figures that names a run by its number alone."""
+    return f"{number} (simulated)" if record.is_simulated else str(number)
+
+
+def device_label(record: Record) -> str:
+    return f"simulated {record.gpu or 'GPU'}" if record.is_simulated else record.device
 
 
 def spec_attributes(spec: RunSpec) -> dict[str, object]:

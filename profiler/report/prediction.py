@@ -35,13 +35,13 @@ _OWN_LABELS = {
     "device_peak_bytes": "total in NVML",
     "max_concurrency": "full-length requests",
 } | {part: f"of which {LABELS[part]}" for part in PART_OF}
-_SOURCES = {
+SOURCES = {
     "simulation": "vLLM's code",
     "calibration": "calibration",
     "both": "both",
     "model": "kvscope's model",
 }
-_ABOUT_BOTH = (
+ABOUT_BOTH = (
     "both: vLLM's code worked it out, with kvscope's figures for what cannot be simulated: the "
     "CUDA context, NCCL, CUDA graphs and compilation. Nothing here was measured."
 )
@@ -103,9 +103,9 @@ def _figures(prediction: Prediction) -> Section:
         low, high = (show_figure(name, end) for end in prediction.interval[name])
         interval = "" if low == high else f"{low} to {high}"
         rows.append([_OWN_LABELS.get(name, LABELS[name]), show_figure(name, known[name]), interval])
-        rows[-1] += [_SOURCES[prediction.sources[name]]] if prediction.sources else []
+        rows[-1] += [SOURCES[prediction.sources[name]]] if prediction.sources else []
     header = ["figure", "predicted", "90% interval", *(["from"] if prediction.sources else [])]
-    lines = [_ABOUT_BOTH] if "both" in prediction.sources.values() else []
+    lines = [ABOUT_BOTH] if "both" in prediction.sources.values() else []
     if (engines := _engine_count(prediction)) > 1:
         lines.append(f"The counts are those of each of the {engines} data-parallel engines.")
     return Section("Per device", header, rows, lines, text_columns=frozenset({0, 2, 3}))

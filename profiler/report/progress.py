@@ -52,7 +52,7 @@ class _ConsoleProgress(Progress):
         attributes = flattened(spec_attributes(run.shown_spec))
         settings = (f"{name}={show_value(each)}" for name, each in attributes.items())
         cards = ",".join(device.visible_as for device in run.machine.devices)
-        place = f" on GPU {cards}" if cards and not run.skip_reason else ""
+        place = f" on GPU {cards}" if cards and not (run.skip_reason or run.is_simulated) else ""
         with self._lock:
             self._starts[run.id] = _Start(time.monotonic())
             self._begun.add(position)
@@ -88,12 +88,14 @@ class _ConsoleProgress(Progress):
         detail = record.reason or (f"{tokens:,} KV tokens" if tokens else "KV capacity unknown")
         if tokens and not record.reason and record.engine_count > 1:
             detail += f" in {record.engine_count} engines"
+        how = "simulated" if record.is_simulated else "measured"
         with self._lock:
             self._starts.pop(record.id, None)
             if not was_measured_now:
-                self.message(f"{record.id} was measured before: {record.outcome}")
+                self.message(f"{record.id} was {how} before: {record.outcome}")
                 return
-            self.message(f"  {record.id} {record.outcome}: {detail}")
+            mark = " (simulated)" * record.is_simulated
+            self.message(f"  {record.id} {record.outcome}{mark}: {detail}")
             for warning in record.warnings:
                 self.message(f"  warning: {warning}")
 

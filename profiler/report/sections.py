@@ -12,8 +12,9 @@ from profiler.core.units import GIB, MIB
 from profiler.report.engine_pools import engine_pools_section
 from profiler.report.frame import baseline_errors, figure_frame, observed_need_bytes, relative_error
 from profiler.report.graph_overhead import graph_overheads
-from profiler.report.labels import labels_in, run_attributes
+from profiler.report.labels import labels_in, run_attributes, run_number
 from profiler.report.layout import Section, runs_section, with_content
+from profiler.report.simulation import about_simulations, simulated_section
 from profiler.report.text import (
     numbered_remarks,
     show_error,
@@ -35,6 +36,7 @@ def report_sections(records: Sequence[Record]) -> list[Section]:
     numbered = list(enumerate(records, start=1))
     labels = labels_in(records) if any(map(lists_workloads, records)) else None
     sections = [
+        Section("Simulated, not measured", lines=about_simulations(numbered)),
         *([preemption_section(numbered, labels)] if labels else []),
         _runs(records),
         _remarks("Limits", limits_found(numbered)),
@@ -42,6 +44,7 @@ def report_sections(records: Sequence[Record]) -> list[Section]:
         _memory_split(numbered),
         _drafter_and_lora(numbered),
         _against_prediction(records),
+        simulated_section(numbered),
         _pool_by_source(numbered),
         *(workload_sections(numbered, labels) if labels else [burst_section(numbered)]),
         watch_section(numbered),
@@ -64,14 +67,15 @@ def _runs(records: Sequence[Record]) -> Section:
 def _memory_split(numbered: Numbered) -> Section:
     sizes = {
         number: [
-            *(getattr(record.observed, name) for name in RESIDENT),
+            *(getattr(record.figures, name) for name in RESIDENT),
             record.unexplained_bytes,
-            record.observed.device_peak_bytes,
-            record.observed.activation_bytes,
+            record.figures.device_peak_bytes,
+            record.figures.activation_bytes,
         ]
         for number, record in numbered
-        if record.observed.known().keys() & {*RESIDENT, "device_peak_bytes"}
+        if record.figures.known().keys() & {*RESIDENT, "device_peak_bytes"}
     }
+    records = dict(numbered)
     largest = max((size or 0 for row in sizes.values() for size in row), default=0)
     unit, scale, pattern = ("GiB", GIB, ",.2f") if largest >= 8 * GIB else ("MiB", MIB, ",.1f")
     on_host = [n for n, r in numbered if n in sizes and r.sampling and r.sampling.kind == "host"]
@@ -85,7 +89,10 @@ def _memory_split(numbered: Numbered) -> Section:
         f"Where the memory went ({unit} per device)",
         header=["#", *(LABELS[name] for name in RESIDENT), "other", "peak", "activation"],
         rows=[
-            [str(number), *(show_number(size and size / scale, pattern) for size in row)]
+            [
+                run_number(number, records[number]),
+                *(show_number(size and size / scale, pattern) for size in row),
+            ]
             for number, row in sizes.items()
         ],
         lines=lines,
@@ -93,7 +100,7 @@ def _memory_split(numbered: Numbered) -> Section:
 
 
 def _drafter_and_lora(numbered: Numbered) -> Section:
-    if not any(getattr(record.observed, name) for _, record in numbered for name in PART_OF):
+    if not any(getattr(record.figures, name) for _, record in numbered for name in PART_OF):
         return Section("")
     columns = {
         "weights_bytes": "model weights",
@@ -106,9 +113,12 @@ def _drafter_and_lora(numbered: Numbered) -> Section:
         "The weights and the KV pool, by owner (per device)",
         header=["#", *columns.values()],
         rows=[
-            [str(number), *(show_size(record.observed.less_its_parts(name)) for name in columns)]
+            [
+                run_number(number, record),
+                *(show_size(record.figures.less_its_parts(name)) for name in columns),
+            ]
             for number, record in numbered
-            if record.observed.known().keys() & PART_OF.keys()
+            if record.figures.known().keys() & PART_OF.keys()
         ],
     )
 
@@ -216,7 +226,14 @@ def remark_sections(numbered: Numbered) -> list[Section]:
 
 
 def _notes(record: Record) -> tuple[str, ...]:
-    return (*record.notes, *(record.prediction.warnings if record.prediction else ()))
+    of_prediction = record.prediction.warnings if record.prediction else ()
+    if record.is_simulated:  # they do not hold for the simulated figures
+        of_prediction = tuple(
+            f"Of the prediction only: {text}"
+            for text in of_prediction
+            if text not in record.warnings
+        )
+    return (*record.notes, *of_prediction)
 
 
 def _remarks(title: str, remarks: Iterable[tuple[int, str]]) -> Section:
@@ -230,7 +247,7 @@ def diagnosis_sections(numbered: Sequence[tuple[int, Record]]) -> list[Section]:
         if record.outcome is not Outcome.OK:
             failures[_heading(record), *_findings(record)].append((number, record))
         elif record.diagnosis:
-            pools.append((number, record.diagnosis.summary))
+            pools.append((number, "Simulated. " * record.is_simulated + record.diagnosis.summary))
     sections = [Section("What fits in the KV pool", lines=numbered_remarks(pools))] if pools else []
     for (heading, *findings), runs in failures.items():
         reasons = dict.fromkeys(f"Reason: {each.reason}" for _, each in runs if each.reason)
@@ -242,7 +259,8 @@ def diagnosis_sections(numbered: Sequence[tuple[int, Record]]) -> list[Section]:
 
 def _heading(record: Record) -> str:
     stage = record.diagnosis.stage if record.diagnosis else record.last_phase
-    return f"{record.outcome}{f', in phase {stage}' if stage else ''}"
+    mark = " (simulated)" * record.is_simulated
+    return f"{record.outcome}{f', in phase {stage}' if stage else ''}{mark}"
 
 
 def _findings(record: Record) -> list[str]:

@@ -138,7 +138,7 @@ def _hint(run: PlannedRun, record: Record, setting: str) -> int | None:
 
 
 def _longest_in_pool(run: PlannedRun, record: Record) -> int | None:
-    blocks, memory_model = record.observed.kv_cache_blocks, run.engine.memory_model
+    blocks, memory_model = record.figures.kv_cache_blocks, run.engine.memory_model
     if not (blocks and run.config):
         return None
     with suppress(InputError):

@@ -17,6 +17,7 @@ from profiler.hardware.machines import described_machine
 from profiler.runner.host_checks import fitted_to_host
 from profiler.runner.limit import first_try
 from profiler.runner.planned_run import PlannedRun
+from profiler.runner.simulated_plan import choose_simulated, simulated_scenario
 from profiler.scenario import Scenario
 
 
@@ -48,15 +49,21 @@ class Plan:
     is_shard: bool = False
     is_here: bool = True
     """False if the machine is only described, in which case nothing can be measured."""
+    is_simulated: bool = False
 
     def only(self, shard: Shard) -> "Plan":
         return replace(self, runs=self.runs[shard.index :: shard.count], is_shard=shard.count > 1)
 
 
-def plan_for_gpu(scenario: Scenario, gpu: str, calibration: Calibration | None = None) -> Plan:
+def plan_for_gpu(
+    scenario: Scenario, gpu: str, calibration: Calibration | None = None, simulate: bool = False
+) -> Plan:
     """The plan of a host with this GPU: `8xh100`, or `h100` for as many as a start needs."""
     widest = max(spec.settings.device_count for spec in scenario.runs)
-    return plan_sweep(scenario, described_machine(gpu, widest), calibration, is_here=False)
+    machine = described_machine(gpu, widest)
+    if simulate:
+        scenario = simulated_scenario(scenario, machine, gpu)
+    return plan_sweep(scenario, machine, calibration, is_here=False, simulate=simulate)
 
 
 def plan_sweep(
@@ -64,6 +71,7 @@ def plan_sweep(
     machine: Machine,
     calibration: Calibration | None = None,
     is_here: bool = True,
+    simulate: bool = False,
 ) -> Plan:
     """Raises InputError for any run that is wrong, so that no sweep stops half way for a typo."""
     notes = dict.fromkeys(scenario.notes)
@@ -85,7 +93,11 @@ def plan_sweep(
         engine = get_engine(asked.engine.name)
         spec, collapse_note = engine.launcher.without_inert_settings(asked, machine)
         needed = spec.settings.device_count
-        choice = choose(spec.engine, machine.backend, is_here)
+        choice = (
+            choose_simulated(spec.engine)
+            if simulate
+            else choose(spec.engine, machine.backend, is_here)
+        )
         run = PlannedRun(
             spec=spec,
             machine=machine.model_copy(update={"devices": machine.devices[:needed]}),
@@ -94,6 +106,7 @@ def plan_sweep(
             config=find_config(spec.model_source, spec.settings.revision),
             skip_reason=_too_few_devices(spec, machine),
             calibration=calibration,
+            is_simulated=simulate,
         )
         if is_here:
             run = fitted_to_host(run, machine)
@@ -106,7 +119,8 @@ def plan_sweep(
             notes["Points that differ only in a secret, such as a key or a token, are one run."] = (
                 None
             )
-        notes |= dict.fromkeys(filter(None, (collapse_note, *choice.notes, *run.launch.notes)))
+        launch_notes = () if simulate else run.launch.notes
+        notes |= dict.fromkeys(filter(None, (collapse_note, *choice.notes, *launch_notes)))
     notes |= dict.fromkeys(_unused_gpu_notes(machine, runs.values()))
     return Plan(
         tuple(runs.values()),
@@ -115,6 +129,7 @@ def plan_sweep(
         scenario.thresholds,
         scenario.search,
         is_here=is_here,
+        is_simulated=simulate,
     )
 
 

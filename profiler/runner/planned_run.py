@@ -51,6 +51,7 @@ class PlannedRun:
     host_fit: HostFit = field(default_factory=HostFit)
     build: EngineBuild | None = None
     """None until the sweep has looked at what is installed."""
+    is_simulated: bool = False
 
     @property
     def engine(self) -> Engine:
@@ -88,6 +89,8 @@ class PlannedRun:
             "gpus": [device.name for device in self.machine.devices],
             "local_config": self.config if self.spec.model_path else None,
         }
+        if self.is_simulated:
+            definition["simulated"] = True
         if image := self.spec.engine.image:  # moving a .sif file must not change the id
             definition["image"] = Path(image).name if image.startswith("/") else image
         install = self.spec.engine.install
@@ -165,8 +168,12 @@ class PlannedRun:
         )
 
     def request(self) -> Request:
+        version = self.choice.version
+        if self.is_simulated:  # nothing of this host counts, not even its variables
+            settings = self.shown_spec.settings
+            return request_of_run(self.spec, settings, version, self.machine, self.spec.env)
+        settings = self.launch.settings
         env = self.engine.launcher.memory_variables(self.environment())
-        settings, version = self.launch.settings, self.choice.version
         return request_of_run(self.spec, settings, version, self.machine, env)
 
     def predict(self) -> tuple[Prediction | None, str | None]:

@@ -16,18 +16,11 @@ from profiler.core.errors import InputError, SimulationError
 from profiler.core.prediction import Prediction
 from profiler.core.record import SIMULATED_LOG_MARK
 from profiler.core.request import Request
-from profiler.engines.base.simulation import ForkServer, Message, Simulation, Simulator
-from profiler.engines.registry import all_engines, get_engine
+from profiler.engines.base.install import Program
+from profiler.engines.base.simulation import ForkServer, Message, Simulation
+from profiler.engines.registry import get_engine, simulator_of
 from profiler.estimate.calibration_file import shipped_calibration
 from profiler.estimate.prediction import gpu_of
-
-
-def simulator_of(engine_name: str) -> Simulator:
-    engine = get_engine(engine_name)
-    if engine.simulator is None:
-        able = " and ".join(each.title for each in all_engines() if each.simulator)
-        raise InputError(f"Only {able} can be simulated, not {engine.title}. Leave out --simulate.")
-    return engine.simulator
 
 
 class Simulations(ExitStack):
@@ -55,7 +48,13 @@ class Simulations(ExitStack):
             shutil.copyfile(log, kept)
             raise SimulationError(f"{error}\nThe whole output is in {kept}") from error
 
-    def simulate(self, request: Request, calibration: Calibration | None, log: Path) -> Simulation:
+    def simulate(
+        self,
+        request: Request,
+        calibration: Calibration | None,
+        log: Path,
+        program: Program | None = None,
+    ) -> Simulation:
         """`log` gets the engine's output. Raises SimulationError if the simulation itself fails."""
         simulator, gpu = simulator_of(request.engine), gpu_of(request)
         if gpu is None:
@@ -66,7 +65,8 @@ class Simulations(ExitStack):
                 "not tell it. Name a GPU of that generation, and give the size with "
                 "--gpu-total-bytes."
             )
-        self.log, self._program = log, simulator.locate(request.engine_version)
+        self.log, self._program = log, program or simulator.locate(request.engine_version)
+        self._title = f"{get_engine(request.engine).title} {self._program.version or ''}".strip()
         log.write_text(
             f"{SIMULATED_LOG_MARK} The {gpu.name} is not real, and nothing was measured.\n"
         )
@@ -105,7 +105,7 @@ class Simulations(ExitStack):
             self._stop_server()
             # Not sooner: a wrong model or flag must not cost a download of several GB.
             ensure_installed(EngineChoice(**vars(self._program)), self._on_message)
-            self._on_message(f"Importing version {self._program.version} for a simulated start")
+            self._on_message(f"Importing {self._title} for a simulated start")
             self._running = RunningForkServer(server)
         return self._running
 

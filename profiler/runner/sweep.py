@@ -16,15 +16,14 @@ from profiler.core.errors import InputError, KvscopeError
 from profiler.core.evidence import Evidence, LoadTrace
 from profiler.core.figures import Outcome
 from profiler.core.record import Record
-from profiler.core.spec import SearchStep
 from profiler.records.interpret import interpret
 from profiler.runner.builds import Builds, key_of
 from profiler.runner.commands import check_programs
 from profiler.runner.host_checks import ensure_startable
-from profiler.runner.limit import search_limit
 from profiler.runner.measure import Progress, Supervision, measure
 from profiler.runner.plan import Plan
 from profiler.runner.planned_run import PlannedRun
+from profiler.runner.point import finished_record, records_of_point, with_scenario_options
 from profiler.scenario import Scenario
 from profiler.store import (
     ResultsFolder,
@@ -32,7 +31,6 @@ from profiler.store import (
     hide,
     hide_kept_result,
     keep_earlier,
-    read_record,
 )
 
 _GPU_CHECK_S = 0.2
@@ -58,6 +56,11 @@ def run_sweep(
         progress.message(note)
     builds = builds or Builds(progress.message)
     plan = replace(plan, runs=tuple(map(builds.pinned, plan.runs)))
+    if plan.is_simulated:
+        from profiler.runner.simulated_sweep import simulate_sweep
+
+        yield from simulate_sweep(plan, results, progress, force, builds)
+        return
     stored = {} if force else dict(enumerate(finished_record(results, run) for run in plan.runs))
     finished = {index: record for index, record in stored.items() if record and not plan.search}
     width = min(jobs or len(plan.runs), len(plan.machine.devices) or 1)
@@ -70,14 +73,6 @@ def run_sweep(
     for model in (Evidence, LoadTrace, Record):  # not safe to leave to several threads
         model.model_rebuild()
     yield from sweep.records()
-
-
-def finished_record(results: ResultsFolder, run: PlannedRun) -> Record | None:
-    try:
-        record = read_record(results.finished(run.id).record)
-    except InputError:  # absent or damaged
-        return None
-    return record if record.is_final else None
 
 
 @dataclass(frozen=True)
@@ -93,25 +88,8 @@ class _PointRunner:
 
     def run_point(self, run: PlannedRun) -> list[Record]:
         """Empty if another kvscope is measuring it."""
-        if self.plan.search is None:
-            return list(filter(None, [self._reuse_or_measure(run)]))
-        steps = search_limit(run, self.plan.search, self._reuse_or_measure)
-        for record, step in steps:
-            self._save_step(record.id, step, record)
-            if step.conclusion:
-                self.supervision.progress.message(step.conclusion)
-                point = run.with_setting(step.setting, None).id
-                if superseded := self.results.swap_answer(point, record.id):
-                    self._save_step(superseded, SearchStep(setting=step.setting), record)
-        return [record.model_copy(update={"search": step}) for record, step in steps]
-
-    def _save_step(self, run_id: str, step: SearchStep, like: Record) -> None:
-        """Another build's search keeps its own conclusion."""
-        folder = self.results.finished(run_id)
-        with self.results.claim(run_id) as draft, suppress(InputError):
-            stored = read_record(folder.record)
-            if draft and stored.search != step and stored.build_name == like.build_name:
-                folder.write_record(stored.model_copy(update={"search": step}))
+        progress = self.supervision.progress
+        return records_of_point(self.plan, run, self._reuse_or_measure, self.results, progress)
 
     def _reuse_or_measure(self, run: PlannedRun) -> Record | None:
         progress = self.supervision.progress
@@ -131,7 +109,7 @@ class _PointRunner:
                     "is still the build that was measured."
                 )
             progress.run_started(run, self.position, len(self.plan.runs))
-            record = self._with_scenario_options(self._measure(run, draft))
+            record = with_scenario_options(self.plan, self._measure(run, draft))
             self.builds.note_start(run, record, earlier if is_check else None)
             if earlier and is_check and record.is_final and self.builds.is_current(run, earlier):
                 shutil.rmtree(draft.path, ignore_errors=True)
@@ -173,16 +151,11 @@ class _PointRunner:
             record = interpret(draft, run.calibration)
         return record
 
-    def _with_scenario_options(self, record: Record, step: SearchStep | None = None) -> Record:
-        search = self.plan.search
-        step = (step or SearchStep(setting=search.largest)) if search else None
-        return record.model_copy(update={"thresholds": dict(self.plan.thresholds), "search": step})
-
     def _refreshed(self, stored: Record, run: PlannedRun) -> Record:
         """A new calibration or threshold needs no new start."""
         folder = self.results.finished(run.id)
         record = interpret(folder, run.calibration) if run.calibration else stored
-        record = self._with_scenario_options(record, stored.search)
+        record = with_scenario_options(self.plan, record, stored.search)
         if record != stored:
             folder.write_record(record)
         if self.plan.search and record.reason and record.failure is None:

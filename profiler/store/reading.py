@@ -39,7 +39,7 @@ def parse_record(data: object, where: Path | str) -> Record:
         raise InputError(
             f"{where} names an unknown engine, {record.engine[:60]!r}. Upgrade kvscope."
         )
-    for figures in filter(None, (record.observed, record.predicted)):
+    for figures in filter(None, (record.observed, record.predicted, record.simulated)):
         for name, value in figures.known().items():
             if not abs(value) < _BEYOND_ANY_FIGURE:
                 raise _damaged(where, f"{name} is not a possible figure")

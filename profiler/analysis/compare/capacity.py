@@ -25,19 +25,19 @@ def full_length(record: Record) -> int | None:
 
 
 def capacity_of(record: Record) -> Capacity | None:
-    observed, length = record.pool, full_length(record)
+    figures, length = record.pool, full_length(record)
     if count_is_capacity(record):
-        return Capacity(observed.kv_cache_tokens or 0)
-    if observed.max_concurrency and length:
-        return _from_concurrency(record, observed.max_concurrency, length, _is_rounded(observed))
-    if observed.kv_cache_blocks and counts_only_blocks(record):
-        return Capacity(observed.kv_cache_blocks * _block_size(record))
+        return Capacity(figures.kv_cache_tokens or 0)
+    if figures.max_concurrency and length:
+        return _from_concurrency(record, figures.max_concurrency, length, _is_rounded(figures))
+    if figures.kv_cache_blocks and counts_only_blocks(record):
+        return Capacity(figures.kv_cache_blocks * _block_size(record))
     return None
 
 
 def counts_only_blocks(record: Record) -> bool:
     """The oldest releases log nothing else, and give every layer the same blocks."""
-    return accounting_of(record).states_only_blocks and not record.observed.kv_cache_tokens
+    return accounting_of(record).states_only_blocks and not record.figures.kv_cache_tokens
 
 
 def like_capacities(base: Record, new: Record) -> tuple[Capacity | None, Capacity | None]:
@@ -60,8 +60,8 @@ def count_is_capacity(record: Record) -> bool:
 
     The prediction shows that too, where the log has rounded the concurrency or lost it.
     """
-    both = filter(None, (record.observed, record.predicted))
-    return bool(record.observed.kv_cache_tokens) and all(_agrees(each, record) for each in both)
+    both = filter(None, (record.figures, record.predicted))
+    return bool(record.figures.kv_cache_tokens) and all(_agrees(each, record) for each in both)
 
 
 def _agrees(figures: Figures, record: Record) -> bool:

@@ -55,7 +55,7 @@ class Split(NamedTuple):
 
 def shifts_between(base: Record, new: Record) -> Shifts:
     if _fixed_pool(base) or _fixed_pool(new):
-        old, now = base.observed.kv_cache_bytes, new.observed.kv_cache_bytes
+        old, now = base.figures.kv_cache_bytes, new.figures.kv_cache_bytes
         if _fixed_pool(base) == _fixed_pool(new) and "kv_cache_memory_bytes" in _fixed_pool(new):
             return Shifts({})
         return (
@@ -65,7 +65,7 @@ def shifts_between(base: Record, new: Record) -> Shifts:
     sides = {
         "budget": budgets,
         **{
-            cause: tuple(getattr(each.observed, f"{cause}_bytes") for each in (base, new))
+            cause: tuple(getattr(each.figures, f"{cause}_bytes") for each in (base, new))
             for cause in ("weights", "activation", "non_torch")
         },
         "cuda_graph": (_graph_charge(base, budgets[0]), _graph_charge(new, budgets[1])),
@@ -84,7 +84,7 @@ def shifts_between(base: Record, new: Record) -> Shifts:
 
 def _known_parts(base: Record, new: Record, figure: str) -> tuple[int, int]:
     """Unless both sides give a part, it stays in its whole."""
-    old, now = (getattr(each.observed, figure) for each in (base, new))
+    old, now = (getattr(each.figures, figure) for each in (base, new))
     return (0, 0) if old is None or now is None else (old, now)
 
 
@@ -94,7 +94,7 @@ def split_change(base: Record, new: Record, old: Capacity, now: Capacity, shifts
     if added := new.engine_count - base.engine_count:
         larger, capacity = (new, now) if added > 0 else (base, old)
         tokens["engines"] = round(added * capacity.tokens / larger.engine_count)
-    before, after = _of_observed_engine(base, old), _of_observed_engine(new, now)
+    before, after = _of_limiting_engine(base, old), _of_limiting_engine(new, now)
     rates = _rates(base, new, before, after)
     if rates:
         for cause, size in shifts.sizes.items():
@@ -109,9 +109,9 @@ def split_change(base: Record, new: Record, old: Capacity, now: Capacity, shifts
     return Split(tokens, rates if rates and rates[0] != rates[1] else None)
 
 
-def _of_observed_engine(record: Record, capacity: Capacity) -> Capacity:
-    """The part of a server's capacity that goes with its observed bytes."""
-    counts = ((getattr(record.observed, name), getattr(record.pool, name)) for name in POOL_COUNTS)
+def _of_limiting_engine(record: Record, capacity: Capacity) -> Capacity:
+    """The part of a server's capacity that goes with its bytes per device."""
+    counts = ((getattr(record.figures, name), getattr(record.pool, name)) for name in POOL_COUNTS)
     share = next((own / whole for own, whole in counts if own and whole), 1 / record.engine_count)
     return Capacity(max(round(capacity.tokens * share), 1), capacity.resolution * share)
 
@@ -120,7 +120,7 @@ def _drafter_rate_change(base: Record, new: Record, rates: tuple[float, float]) 
     """How many more of a token's bytes are in the drafter's layers."""
     parts = _known_parts(base, new, "drafter_kv_cache_bytes")
     old, now = (
-        rate * part / (each.observed.kv_cache_bytes or inf)
+        rate * part / (each.figures.kv_cache_bytes or inf)
         for each, rate, part in zip((base, new), rates, parts, strict=True)
     )
     return now - old
@@ -138,8 +138,8 @@ def _share(record: Record) -> float | None:
 
 
 def _budgets(base: Record, new: Record) -> tuple[int | None, int | None]:
-    if base.observed.budget_bytes and new.observed.budget_bytes:
-        return base.observed.budget_bytes, new.observed.budget_bytes
+    if base.figures.budget_bytes and new.figures.budget_bytes:
+        return base.figures.budget_bytes, new.figures.budget_bytes
     return _budget(base, new), _budget(new, base)
 
 
@@ -152,24 +152,24 @@ def _budget(record: Record, other: Record) -> int | None:
 
 
 def _total(record: Record) -> float | None:
-    budget, share = record.observed.budget_bytes, _share(record)
+    budget, share = record.figures.budget_bytes, _share(record)
     return record.gpu_total_bytes or (budget / share if budget and share else None)
 
 
 def _graph_charge(record: Record, budget: int | None) -> int | None:
     """Graphs cost capacity only in releases that take them, or a guess at them, from the budget."""
-    observed, accounting = record.observed, accounting_of(record)
+    figures, accounting = record.figures, accounting_of(record)
     are_off = record.setting("enforce_eager") or record.setting("cudagraph_mode") == "NONE"
     if are_off or record.on_cpu:
         return 0
     if accounting.subtracts_graphs:
-        return observed.cuda_graph_bytes
-    estimate = observed.cuda_graph_estimate_bytes
+        return figures.cuda_graph_bytes
+    estimate = figures.cuda_graph_estimate_bytes
     parts = [
-        observed.weights_bytes,
-        observed.activation_bytes,
-        observed.non_torch_bytes,
-        observed.kv_cache_bytes,
+        figures.weights_bytes,
+        figures.activation_bytes,
+        figures.non_torch_bytes,
+        figures.kv_cache_bytes,
     ]
     if estimate and budget and None not in parts:  # a variable can switch it, so the sum decides
         return estimate if budget - sum(filter(None, parts)) > estimate / 2 else 0
@@ -188,14 +188,14 @@ def _rates(base: Record, new: Record, old: Capacity, now: Capacity) -> tuple[flo
 
 def _rate(record: Record, capacity: Capacity) -> tuple[float, float] | None:
     """The rate, and by what share it may be off."""
-    pool = record.observed.kv_cache_bytes
+    pool = record.figures.kv_cache_bytes
     if pool and pool > 0:
         error = capacity.resolution / 2 / capacity.tokens
-        if record.sources.get("kv_cache_bytes") != "probe":  # rounded, and not all of it in blocks
+        if not record.is_unrounded("kv_cache_bytes"):  # rounded, and not all of it in blocks
             error += LOG_STEP_BYTES / 2 / pool + _LARGEST_USUAL_BLOCK / capacity.tokens
         return pool / capacity.tokens, error
     # This much of a prediction is arithmetic on the config, with no fitted constant.
-    stated = record.observed.kv_bytes_per_token
+    stated = record.figures.kv_bytes_per_token
     per_token = stated or (record.predicted and record.predicted.kv_bytes_per_token)
     is_uniform = count_is_capacity(record) or counts_only_blocks(record)
     return (per_token, 0) if per_token and is_uniform else None

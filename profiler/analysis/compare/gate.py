@@ -13,6 +13,7 @@ from profiler.analysis.compare.causes import (
     split_change,
 )
 from profiler.analysis.compare.pairing import (
+    SIMULATED,
     Difference,
     Repeats,
     differences_between,
@@ -168,6 +169,7 @@ def run_gate(
     base: Sequence[Record], new: Sequence[Record], rules: GateRules, damage: Sequence[str] = ()
 ) -> Gate:
     """Raises InputError where passing would mean that nothing was checked."""
+    _require_like_kinds(base, new)
     listed = {start_key(each, rules.ignored) for each in (*base, *new) if lists_workloads(each)}
 
     def is_listed(record: Record) -> bool:
@@ -187,6 +189,18 @@ def run_gate(
     if gate.passes:
         _refuse_empty_pass(comparisons)
     return gate
+
+
+def _require_like_kinds(base: Sequence[Record], new: Sequence[Record]) -> None:
+    """What a simulation gets wrong would otherwise pass for a change, or hide one."""
+    old, now = ({each.is_simulated for each in side} for side in (base, new))
+    if old and now and not old & now:
+        kinds = ("simulated", "measured") if True in old else ("measured", "simulated")
+        raise InputError(
+            f"The base is {kinds[0]} and the new runs are {kinds[1]}. A simulation is compared "
+            "only with a simulation, since its own error would look like a change. Make both "
+            "sides with `kvscope run --simulate`, or measure both."
+        )
 
 
 def _thresholds(new: Repeats, rules: GateRules) -> dict[str, Threshold]:
@@ -243,7 +257,7 @@ def _why_no_pairs(olds: Sequence[Repeats], news: Sequence[Repeats], ignored: fro
         return [name for name in names if old.asked.get(name) != now.asked.get(name)]
 
     pairs = ((old, now) for old in olds[:_MOST_SEARCHED] for now in news[:_MOST_SEARCHED])
-    old, now = min(pairs, key=lambda pair: len(unequal(*pair)))
+    old, now = min(pairs, key=lambda pair: (SIMULATED in (found := unequal(*pair)), len(found)))
     names = unequal(old, now)
     shown = (
         f"{n} ({old.asked.get(n, 'unset')} against {now.asked.get(n, 'unset')})" for n in names

@@ -113,5 +113,5 @@ def _stepped(change: Comparison) -> tuple[str, ...]:
 
 def _least_step(figure: str, *records: Record) -> float:
     """Rounding alone can move a logged figure by its last digit."""
-    is_exact = all(each.sources.get(figure) == "probe" for each in records)
+    is_exact = all(each.is_unrounded(figure) for each in records)
     return MIB if is_exact else ROUNDING_BYTES

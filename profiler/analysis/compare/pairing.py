@@ -26,6 +26,8 @@ from profiler.hardware import find_gpu
 
 Asked = Mapping[str, object]
 
+SIMULATED = "simulated"
+"""The key that keeps simulated runs apart from measured ones. It cannot be ignored."""
 _OTHER_KEYS = ("model", "engine", "gpu", "env", "extra_args", "workload", "compile_cache")
 _SAME_AS_UNSET = {
     "tensor_parallel_size": 1,
@@ -82,6 +84,7 @@ def asked_of(record: Record) -> dict[str, object]:
         if lists_workloads(record)
         else record.workload and record.workload.summary,
         "compile_cache": record.compile_cache_requested,
+        SIMULATED: record.is_simulated or None,
     }
     if record.search:  # the value is then a result
         asked |= {record.search.setting: None, "find": record.search.setting}
@@ -203,15 +206,14 @@ def figure_of(record: Record, figure: str) -> float | None:
         return capacity.tokens if (capacity := capacity_of(record)) else None
     if figure == LIMIT:
         return record.search.limit if record.search else None
-    value: float | None = getattr(record.observed, figure)
+    value: float | None = getattr(record.figures, figure)
     return value
 
 
 def _variant(asked: Asked, record: Record) -> str:
     """A log may hide its settings and its GPU, but starts on other budgets are no repeats."""
-    sizes = (
-        () if record.made_by == "run" else (record.observed.budget_bytes, record.gpu_total_bytes)
-    )
+    is_ours = record.made_by == "run" or (record.is_simulated and record.origin is None)
+    sizes = () if is_ours else (record.figures.budget_bytes, record.gpu_total_bytes)
     return " ".join([run_key(asked), *(f"{(size or 0) / GIB:.1f}" for size in sizes if size)])
 
 

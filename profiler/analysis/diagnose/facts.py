@@ -22,18 +22,18 @@ def plausible(value: Any) -> Any:
 
 
 def facts_of(record: Record) -> Facts:
-    details, observed = record.failure or FailureDetails(), record.observed
+    details, figures = record.failure or FailureDetails(), record.figures
     settings = _valid(dict(details)) | _valid(record.settings) | _valid(record.effective_settings)
     pool = details.kv_available_bytes
-    pool = observed.kv_cache_bytes if pool is None else pool
+    pool = figures.kv_cache_bytes if pool is None else pool
     pool = pool if pool is not None and abs(pool) < _LARGEST else None
     request = plausible(details.kv_needed_bytes)
-    if request is None and plausible(pool) and (plausible(observed.max_concurrency) or 0) >= 0.01:
-        request = round((pool or 0) / (observed.max_concurrency or 1))
+    if request is None and plausible(pool) and (plausible(figures.max_concurrency) or 0) >= 0.01:
+        request = round((pool or 0) / (figures.max_concurrency or 1))
     accounting = accounting_of(record)
     longest = details.longest_request_tokens
     if longest is None and accounting.states_only_tokens:
-        longest = plausible(observed.kv_cache_tokens)
+        longest = plausible(figures.kv_cache_tokens)
     return Facts(
         outcome=record.outcome,
         accounting=accounting,
@@ -42,7 +42,7 @@ def facts_of(record: Record) -> Facts:
         settings=settings,
         details=details,
         total=plausible(details.device_total_bytes) or plausible(record.gpu_total_bytes),
-        weights=plausible(observed.weights_bytes),
+        weights=plausible(figures.weights_bytes),
         pool=pool,
         request=request,
         longest=longest,
@@ -61,7 +61,7 @@ def _valid(settings: dict[str, Any]) -> dict[str, Any]:
 
 def describe_pool(record: Record, facts: Facts) -> str | None:
     """None if the evidence says nothing of it."""
-    pool, used = plausible(facts.pool), plausible(record.observed.kv_cache_used_peak_bytes)
+    pool, used = plausible(facts.pool), plausible(record.figures.kv_cache_used_peak_bytes)
     if not facts.accounting.reserves_pool:
         return pool and f"No pool is reserved. The KV cache took {format_bytes(pool)}."
     sentences = []
@@ -91,8 +91,8 @@ def _about_engines(record: Record) -> str:
 
 
 def _capacity(record: Record, facts: Facts) -> str | None:
-    observed, length = record.observed, facts.settings.get("max_model_len")
-    tokens, requests = plausible(observed.kv_cache_tokens), plausible(observed.max_concurrency)
+    figures, length = record.figures, facts.settings.get("max_model_len")
+    tokens, requests = plausible(figures.kv_cache_tokens), plausible(figures.max_concurrency)
     if length and requests:
         full = f"{requests:,.2f} requests of {length:,}"
         # Logs round the requests to two decimals.
@@ -105,5 +105,5 @@ def _capacity(record: Record, facts: Facts) -> str | None:
     if tokens:
         full = f": {tokens / length:,.2f} requests of {length:,}" if length else ""
         return f"{tokens:,} tokens{full}"
-    blocks = plausible(observed.kv_cache_blocks)
+    blocks = plausible(figures.kv_cache_blocks)
     return f"{blocks:,} blocks" if blocks else None

@@ -43,6 +43,8 @@ def accuracy_panel(runs: Sequence[Run]) -> Panel:
     errors = {LABELS[name]: [error for _, error in errors_of(runs, name)] for name in FIGURE_NAMES}
     if not any(errors.values()):
         why = "No run that started has a prediction. A log may need --gpu and --model on import."
+        if all(run.record.is_simulated for run in runs):
+            why = "Every run was simulated, so nothing was observed."
         return Panel("accuracy", title, why)
     started = (run for run in runs if did_start(run.record))
     needs = [(run, found) for run in started if (found := baseline_errors(run.record))]

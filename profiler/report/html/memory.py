@@ -40,11 +40,11 @@ def device_total(record: Record) -> int | None:
 
 
 def _parts(record: Record) -> Mapping[str, float | None]:
-    known = {name: record.observed.less_its_parts(name) or 0 for name in record.observed.known()}
+    known = {name: record.figures.less_its_parts(name) or 0 for name in record.figures.known()}
     parts = {name: size if (size := known.get(name, 0)) > 0 else None for name in COLOURS}
     if record.unexplained_bytes is not None:  # torch has cached some of the activation by then
         parts["other"] = max(record.unexplained_bytes - known.get("activation_bytes", 0), 0)
-    elif record.outcome is Outcome.OK and (peak := record.observed.device_peak_bytes):
+    elif record.outcome is Outcome.OK and (peak := record.figures.device_peak_bytes):
         parts["other"] = max(peak - sum(filter(None, parts.values())), 0)
     return parts
 

@@ -26,6 +26,7 @@ from profiler.report.html.memory import device_total, memory_panel, sources_pane
 from profiler.report.html.parts import Panel, Run, number_runs
 from profiler.report.html.sweeps import Line, axes_panel, graphs_panel, history_panel, swept_axes
 from profiler.report.html.workloads import load_panel, preemption_findings, series_panel
+from profiler.report.labels import device_label
 from profiler.report.layout import Section, with_content
 from profiler.report.sections import (
     burst_section,
@@ -34,6 +35,7 @@ from profiler.report.sections import (
     remark_sections,
     watch_section,
 )
+from profiler.report.simulation import about_simulations, simulated_section
 from profiler.report.text import UNKNOWN, printable, show_error, show_figure, show_ranges
 from profiler.store import Found
 
@@ -57,6 +59,7 @@ def html_report(found: Sequence[Found], history_order: str | None, damage: Seque
     axes, past = swept_axes(runs), stepped_first(histories(found, history_order))
     has_lists = any(lists_workloads(run.record) for run in runs)
     has_series = any(each.timeline for run in runs for each in run.record.workload_results)
+    simulated = [run.record.is_simulated for run in runs]
     panels = [
         limits_panel(runs),
         *([load_panel(runs)] if has_lists else []),
@@ -64,6 +67,7 @@ def html_report(found: Sequence[Found], history_order: str | None, damage: Seque
         memory_panel(runs),
         history_panel(past),
         accuracy_panel(runs),
+        *([simulation_panel(runs)] if any(simulated) else []),
         axes_panel(axes),
         graphs_panel(runs),
         timeline_panel(runs),
@@ -74,6 +78,7 @@ def html_report(found: Sequence[Found], history_order: str | None, damage: Seque
         environment_panel(runs),
     ]
     models = list(dict.fromkeys(run.record.model for run in runs))
+    subject = f"{len(models)} models" if len(models) > _MOST_MODELS_NAMED else ", ".join(models)
     templates = Environment(
         loader=FileSystemLoader(_ASSETS),
         autoescape=True,
@@ -84,7 +89,7 @@ def html_report(found: Sequence[Found], history_order: str | None, damage: Seque
     )
     templates.filters["data"] = _as_data
     return templates.get_template("page.html").render(
-        subject=f"{len(models)} models" if len(models) > _MOST_MODELS_NAMED else ", ".join(models),
+        subject=f"{subject} (simulated)" if all(simulated) else subject,
         version=VERSION,
         findings=findings(runs, axes, past),
         damage=damage,
@@ -109,6 +114,7 @@ def findings(
 ) -> list[str]:
     started = [run for run in runs if did_start(run.record)]
     paragraphs = (
+        about_simulations([(run.number, run.record) for run in runs]),
         preemption_findings(runs),
         _outcomes(runs, started),
         _capacity(started, axes),
@@ -206,6 +212,14 @@ def limits_panel(runs: Sequence[Run]) -> Panel:
     return Panel("limits", "Limits", lead, sections=with_content([Section("", lines=lines)]))
 
 
+def simulation_panel(runs: Sequence[Run]) -> Panel:
+    section = simulated_section([(run.number, run.record) for run in runs])
+    lead = "" if section.rows else "No simulated start got as far as a figure."
+    return Panel(
+        "simulation", section.title, lead, sections=with_content([section._replace(title="")])
+    )
+
+
 def failures_panel(runs: Sequence[Run]) -> Panel:
     failed = [run for run in runs if run.record.outcome is not Outcome.OK]
     found = []
@@ -219,7 +233,7 @@ def failures_panel(runs: Sequence[Run]) -> Panel:
 
 
 def runs_panel(runs: Sequence[Run], common: Sequence[str], has_lists: bool) -> Panel:
-    sizes = [name for name in _SIZES if any(getattr(run.record.observed, name) for run in runs)]
+    sizes = [name for name in _SIZES if any(getattr(run.record.figures, name) for run in runs)]
     header = ["#", "run", "outcome", "KV capacity", "error", "requests"]
     table = Section(
         "",
@@ -241,16 +255,16 @@ def runs_panel(runs: Sequence[Run], common: Sequence[str], has_lists: bool) -> P
 
 
 def _row(run: Run, sizes: Sequence[str]) -> list[str]:
-    record, observed = run.record, run.record.observed
+    record = run.record
     predicted = record.predicted.kv_cache_tokens if record.predicted else None
     return [
         str(run.number),
         run.label,
         record.outcome,
         show_figure(CAPACITY, figure_of(record, CAPACITY)),
-        show_error(relative_error(observed.kv_cache_tokens, predicted)),
+        show_error(relative_error(record.observed.kv_cache_tokens, predicted)),
         show_figure("max_concurrency", record.pool.max_concurrency),
-        *(show_figure(name, getattr(observed, name)) for name in sizes),
+        *(show_figure(name, getattr(record.figures, name)) for name in sizes),
         record.id,
     ]
 
@@ -287,7 +301,9 @@ def _environment(record: Record) -> tuple[str, ...]:
     is_host = machine and record.on_cpu
     cells = (
         f"{record.engine} {record.engine_version or 'unknown'}",
-        f"{machine.cpu_count} cores of {machine.cpu}" if machine and is_host else record.device,
+        f"{machine.cpu_count} cores of {machine.cpu}"
+        if machine and is_host
+        else device_label(record),
         show_figure(
             "_bytes", machine.host_memory_bytes if machine and is_host else device_total(record)
         ),
