@@ -10,8 +10,9 @@ from statistics import mean
 
 from profiler.api.arguments import to_stderr
 from profiler.capture.install import EngineChoice, ensure_installed
+from profiler.engines.registry import simulator_of
 from profiler.estimate import load_calibration, read_request
-from profiler.runner.simulate import Simulations, simulator_of
+from profiler.runner.simulate import Simulations
 
 MOST_SHARE, MOST_BYTES = 1 / 3, 2 * 10**9
 POINTS = [

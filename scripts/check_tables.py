@@ -18,8 +18,9 @@ from profiler.architecture.families import FAMILIES
 from profiler.capture.install import EngineChoice, ensure_installed
 from profiler.core.errors import KvscopeError
 from profiler.core.figures import Figures
+from profiler.engines.registry import simulator_of
 from profiler.estimate import load_calibration, predict, read_request
-from profiler.runner.simulate import Simulations, simulator_of
+from profiler.runner.simulate import Simulations
 
 TOLERANCE = 0.01
 ROOM_FOR_ANY_MODEL = {

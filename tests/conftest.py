@@ -6,8 +6,8 @@ import pytest
 from tests.support.cli import Workspace
 from tests.support.nvml import StandInNvml
 
-STARTS_VLLM = ("real", "gpu")
-MAY_INSTALL_AN_ENGINE = (*STARTS_VLLM, "real_transformers", "simulated")
+GROUPS = {"real": "vllm", "gpu": "vllm", "simulated": "simulated"}
+MAY_INSTALL_AN_ENGINE = (*GROUPS, "real_transformers")
 INSTALL_TIMEOUT_S = 1800
 
 
@@ -52,9 +52,7 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item not in extended]
     for item in items:
         folder = item.path.parent.name
-        item.add_marker(
-            pytest.mark.xdist_group("vllm" if folder in STARTS_VLLM else str(item.path))
-        )
+        item.add_marker(pytest.mark.xdist_group(GROUPS.get(folder, str(item.path))))
         if folder in MAY_INSTALL_AN_ENGINE:
             item.add_marker(pytest.mark.timeout(INSTALL_TIMEOUT_S))
     # The longest files begin first, so that the workers end together.

@@ -9,6 +9,7 @@ from profiler.cli.options import (
     Json,
     MaxLoss,
     ScenarioFile,
+    Simulate,
     SweepFolder,
     Thresholds,
     split_thresholds,
@@ -33,6 +34,10 @@ def bisect(
     thresholds: Thresholds = None,
     out: SweepFolder = None,
     gpus: GpuList = None,
+    simulate: Simulate = False,
+    gpu: Annotated[
+        str | None, Option(metavar="NAME", help="With --simulate: the GPU, such as h100.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Find the first release that fails the gate, and why. Run it again to resume.
@@ -53,7 +58,7 @@ def bisect(
         thresholds=split_thresholds(thresholds),
     )
     with explain_resuming(plan.out):
-        found = bisection.search(plan, gpus=gpus)
+        found = bisection.search(plan, gpus=gpus, simulate=simulate, gpu=gpu)
     say(f"Results are in {plan.out}")
     if as_json:
         for line in (*map(trial_as_json, found.trials), bisection_as_json(found)):

@@ -1,6 +1,8 @@
-"""Builds the record of a simulated start."""
+"""Builds the record of a simulated start, from its answer or from its log."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import PurePath
 from typing import Unpack
 
 from profiler.architecture import Config
@@ -10,9 +12,17 @@ from profiler.core.readings import Deployment, Engines, Failure, Readings
 from profiler.core.record import Record, SimulationDetails
 from profiler.core.redaction import Redactor
 from profiler.core.request import Request
+from profiler.core.settings import GRAPH_SETTINGS
 from profiler.core.spec import RunSpec
 from profiler.engines.base.simulation import Simulation
 from profiler.records.build import CaptureFields, build_record
+from profiler.records.infer import Overrides, infer_deployment
+
+_SET_BY_A_SIMULATOR = ("enforce_eager", "load_format", "skip_tokenizer_init", *GRAPH_SETTINGS)
+_ABOUT_A_LOG = (
+    "The log of a simulated start lacks its warnings and some of its settings, so there is no "
+    "prediction. The record that `kvscope run --simulate` wrote has them."
+)
 
 
 def record_of_simulation(
@@ -65,6 +75,18 @@ def record_of_simulation(
         simulation=details,
         **capture,
     )
+
+
+def infer_simulated(
+    reported: Deployment, readings: Mapping[str, Readings], overrides: Overrides
+) -> Deployment:
+    """Its log names a temporary copy of the model, and settings that nobody asked for."""
+    for settings in (reported.settings, *(each.settings for each in readings.values())):
+        for name in _SET_BY_A_SIMULATOR:
+            settings.pop(name, None)
+    reported.model = reported.model and PurePath(reported.model).name
+    inferred = infer_deployment(reported, readings, overrides)
+    return replace(inferred, request=None, notes=(_ABOUT_A_LOG,))
 
 
 def _readings(found: Simulation, request: Request, redactor: Redactor) -> Readings:

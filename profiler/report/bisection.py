@@ -10,6 +10,10 @@ from profiler.runner.bisect import Bisection, Trial
 
 
 def answer_line(found: Bisection) -> str:
+    return "Simulated, not measured: " * found.is_simulated + _answer(found)
+
+
+def _answer(found: Bisection) -> str:
     if not found.candidates:
         return f"{found.builds[-1]} passes the gate against {found.builds[0]}."
     *skipped, last = found.candidates
@@ -17,7 +21,7 @@ def answer_line(found: Bisection) -> str:
         return f"{last} is the first that fails the gate. {found.last_good} passes."
     return (
         f"The first that fails the gate is one of {', '.join(found.candidates)}. "
-        f"{found.last_good} passes, {last} fails, and what lies between could not be measured."
+        f"{found.last_good} passes, {last} fails, and what lies between gave no result."
     )
 
 
@@ -29,9 +33,11 @@ def bisection_sections(found: Bisection) -> list[Section]:
         lines.append(f"Against {step.base.version}: {headline(step)}")
         if headline(failure) != headline(step):
             lines.append(f"Against {found.builds[0]}: {headline(failure)}")
-        lines += [f"Measured with {configuration_name(step.subject.asked)}.", *remarks_on(step)]
+        how = "Simulated" if found.is_simulated else "Measured"
+        lines += [f"{how} with {configuration_name(step.subject.asked)}.", *remarks_on(step)]
+    starts = counted(found.starts, "simulated start" if found.is_simulated else "start")
     tried = Section(
-        f"{counted(found.starts, 'start')} for {counted(len(found.builds), 'build')}",
+        f"{starts} for {counted(len(found.builds), 'build')}",
         header=["build", "run", "verdict", f"against {found.builds[0]}"],
         rows=[
             [each.build, each.records[0].id if each.records else "", each.verdict, _detail(each)]
@@ -60,6 +66,7 @@ def bisection_as_json(found: Bisection) -> dict[str, Any]:
         "is_exact": len(found.candidates) == 1,
         "candidates": list(found.candidates),
         "starts": found.starts,
+        "is_simulated": found.is_simulated,
         "comparison": _gate_as_json(bad.gate if bad else None),
         "step": _gate_as_json(found.step),
     }

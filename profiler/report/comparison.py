@@ -10,7 +10,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from profiler.analysis.compare import Comparison, Gate, Status
 from profiler.analysis.compare.causes import LOG_STEP_BYTES, ROUNDING_BYTES
-from profiler.analysis.compare.pairing import Difference, Repeats, release_order
+from profiler.analysis.compare.pairing import SIMULATED, Difference, Repeats, release_order
 from profiler.analysis.compare.status import FigureChange
 from profiler.analysis.compare.workloads import (
     KV_USED,
@@ -53,8 +53,17 @@ def signed(text: str, value: float) -> str:
     return f"{'−' if value < 0 else '+'}{text}"
 
 
+def as_shown(asked: Mapping[str, object]) -> dict[str, object]:
+    """That a run was simulated is shown with its GPU."""
+    shown = dict(asked)
+    if shown.pop(SIMULATED, None):
+        shown["gpu"] = f"simulated {shown.get('gpu', 'GPU')}"
+    return shown
+
+
 def configuration_name(asked: Mapping[str, object]) -> str:
     """The name does not depend on the engine's version, or on the other runs."""
+    asked = as_shown(asked)
     rest = (
         f"{name}={show_value(asked[name], in_full=True)}"
         for name in sorted(asked.keys() - {"model", "engine", "gpu"})
@@ -212,6 +221,25 @@ def remarks_on(comparison: Comparison) -> Iterator[str]:
     sides = filter(None, (comparison.base, new))
     if any(record.was_shared for side in sides for record in side.records):
         yield "Another process was using the GPU in one of these runs."
+    yield from _about_simulations(comparison)
+
+
+def _about_simulations(comparison: Comparison) -> Iterator[str]:
+    if not (comparison.base and comparison.new and comparison.new.typical.is_simulated):
+        return
+    old, now = comparison.base.typical.warnings, comparison.new.typical.warnings
+    for text in dict.fromkeys((*old, *now)):
+        side = "Both sides" if text in old and text in now else "Base" if text in old else "New"
+        yield f"{side}: {text}"
+
+
+def _describe_degradation(base: Repeats, new: Repeats) -> Iterator[str]:
+    old, now = (side.typical.simulation for side in (base, new))
+    if old and now and old.sources and now.sources and old.is_degraded != now.is_degraded:
+        yield (
+            f"only the {'base' if old.is_degraded else 'new run'} has its activation from "
+            "kvscope's model, so the sides were not simulated alike"
+        )
 
 
 def as_json(comparison: Comparison, fails: bool) -> dict[str, Any]:
@@ -223,6 +251,7 @@ def as_json(comparison: Comparison, fails: bool) -> dict[str, Any]:
         "name": configuration_name(asked),
         "model": record.model,
         "gpu": record.gpu,
+        "is_simulated": record.is_simulated,
         "settings": record.settings,
         "summary": headline(comparison),
         "kv_cache_tokens_change": comparison.token_change,
@@ -269,7 +298,9 @@ def verdict_line(gate: Gate) -> str:
     counts = Counter(each.status for each in gate.comparisons)
     parts = [f"{counts[status]:,} {status}" for status in Status if counts[status]]
     parts += [f"{len(gate.damage):,} damaged"] if gate.damage else []
-    return f"{'Passed' if gate.passes else 'Failed'}: {', '.join(parts)}"
+    simulated = [each.subject.typical.is_simulated for each in gate.comparisons]
+    how = (" (simulated)" if all(simulated) else " (partly simulated)") * any(simulated)
+    return f"{'Passed' if gate.passes else 'Failed'}{how}: {', '.join(parts)}"
 
 
 def gate_sections(gate: Gate, most: int | None = None) -> list[Section]:
@@ -305,7 +336,7 @@ def _runs(comparisons: Sequence[Comparison]) -> Section:
     trailing = {side: [tokens(each, side) for each in comparisons] for side in ("base", "new")}
     trailing["status"] = [each.status for each in comparisons]
     attributes = [
-        {**each.subject.asked, "version": each.subject.version}
+        {**as_shown(each.subject.asked), "version": each.subject.version}
         | ({"build": source} if (source := each.subject.build.source) else {})
         for each in comparisons
     ]

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 from profiler.analysis.compare.capacity import capacity_of
 from profiler.analysis.compare.history import History
-from profiler.analysis.compare.pairing import asked_of, did_start, release_order, run_key
+from profiler.analysis.compare.pairing import SIMULATED, asked_of, did_start, release_order, run_key
 from profiler.core.build import build_labels
 from profiler.core.figures import LABELS
 from profiler.core.record import Record
 from profiler.core.thresholds import CAPACITY
 from profiler.core.units import MIB, format_bytes
-from profiler.report.comparison import configuration_name
+from profiler.report.comparison import as_shown, configuration_name
 from profiler.report.graph_overhead import graph_overheads
 from profiler.report.history import has_stepped, shown_figures, steps_of
 from profiler.report.html.memory import COLOURS, MOST_VIEWS
@@ -69,6 +69,8 @@ def swept_axes(runs: Sequence[Run]) -> dict[str, list[Line]]:
     ]
     axes = {}
     for name in split_attributes([asked for asked, _ in sized])[0]:
+        if name == SIMULATED:  # it is no setting, and a line must not join the two kinds
+            continue
         lines: dict[str, Line] = {}
         for asked, tokens in sized:
             others = {key: value for key, value in asked.items() if key != name}
@@ -95,8 +97,10 @@ def _axis_chart(name: str, lines: Sequence[Line]) -> Chart:
     values = sorted({value for line in shown for value in line.tokens}, key=_order(name))
     is_numeric = name != "engine_version" and all(_number(each) is not None for each in values)
     ticks = _tick_labels(values)
-    varying = split_attributes([flattened(line.others) for line in lines])[0]
-    labels = [" ".join(attribute_labels(flattened(line.others), varying)) for line in shown]
+    varying = split_attributes([flattened(as_shown(line.others)) for line in lines])[0]
+    labels = [
+        " ".join(attribute_labels(flattened(as_shown(line.others)), varying)) for line in shown
+    ]
 
     def rows(line: Line, label: str) -> Iterator[tuple[Any, Any, str]]:
         for value in sorted(line.tokens, key=_order(name)):

@@ -48,6 +48,10 @@ class Bisection:
     """`first_bad` against the build that passed before it."""
 
     @property
+    def is_simulated(self) -> bool:
+        return any(record.is_simulated for trial in self.trials for record in trial.records)
+
+    @property
     def candidates(self) -> Sequence[str]:
         """The builds that may be the first to fail. All but the last were skipped."""
         if self.first_bad is None or self.last_good is None:

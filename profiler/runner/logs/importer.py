@@ -14,6 +14,7 @@ from profiler.engines.registry import get_engine
 from profiler.records.build import build_record
 from profiler.records.infer import Overrides, infer_deployment
 from profiler.records.load import store_record
+from profiler.records.simulation import infer_simulated
 from profiler.runner.logs.files import LogFile
 from profiler.runner.logs.prefilter import relevant_lines
 from profiler.runner.logs.startups import Splitter, Startup
@@ -89,7 +90,10 @@ def _record_of(
     startup: Startup, parser: LogParser, origin: str, damage: list[str], overrides: Overrides
 ) -> tuple[Record, Deployment]:
     readings = {"log": parser.readings()}
-    deployment = infer_deployment(parser.deployment(), readings, overrides)
+    if startup.is_simulated:
+        deployment = infer_simulated(parser.deployment(), readings, overrides)
+    else:
+        deployment = infer_deployment(parser.deployment(), readings, overrides)
     failure = readings["log"].failure
     if deployment.has_started and failure and failure.outcome is Outcome.ERROR:
         failure = None  # an error of the program that used the engine
@@ -104,7 +108,7 @@ def _record_of(
         calibration=overrides.calibration,
         capture_warnings=(*damage, *([_INTERLEAVED] if startup.is_interleaved else [])),
         id=startup.id,
-        made_by="import",
+        made_by="simulation" if startup.is_simulated else "import",
         origin=origin,
         last_phase=(failure and failure.phase) or parser.phase,
         started_at=_time(startup.started_at),

@@ -7,6 +7,7 @@ from itertools import chain, pairwise
 
 from ahocorasick_rs import AhoCorasick, Implementation
 
+from profiler.core.record import SIMULATED_LOG_MARK
 from profiler.engines.base.log_format import EXCEPTIONS, LogFormat, without_spaces
 from profiler.engines.base.log_lines import LONGEST_LINE
 from profiler.runner.logs.startups import Splitter
@@ -46,7 +47,8 @@ def _plain(block: str) -> str:
 
 def _keywords(formats: Sequence[LogFormat], with_signatures: bool) -> set[str]:
     signatures = [each.signature for each in formats if each.signature and with_signatures]
-    return {*signatures, *(keyword for each in formats for keyword in each.keywords)}
+    of_formats = (keyword for each in formats for keyword in each.keywords)
+    return {*signatures, *of_formats, SIMULATED_LOG_MARK}
 
 
 @cache

@@ -1,11 +1,13 @@
 """Tells apart the start-ups in one log, whether they follow each other or are interleaved."""
 
 import hashlib
+import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 
 from profiler.core.figures import Phase
+from profiler.core.record import SIMULATED_LOG_MARK
 from profiler.core.redaction import Redactor
 from profiler.core.units import MIB
 from profiler.engines.base.log_format import LineRule, StartupStep
@@ -17,6 +19,8 @@ _MOST_TRACKED = 1024
 _MOST_KEPT_CHARACTERS = MIB
 _LAST_LINES = 200
 _SAME_MOMENT_S = 10
+_MARK = re.compile(r"\s*".join(map(re.escape, SIMULATED_LOG_MARK.split())))
+"""A line that was wrapped and joined again may have lost a space."""
 
 
 class Startup:
@@ -35,6 +39,8 @@ class Startup:
         """Keyed by the process name, or by the pid where several processes share a name."""
         self.started_at: str | None = None
         self.is_interleaved = False
+        self.is_simulated = False
+        self._has_marked_steps = False
         self._steps: dict[tuple[str, str | None], str | None] = {}
         """The time of each step, keyed by its rule's keyword and its process."""
         self._has_first_steps = False
@@ -64,6 +70,10 @@ class Startup:
         parser = self.parser
         was_over = parser is not None and parser.reached is StartupStep.END
         were_relevant = [each.take(entry) for each in ([parser] if parser else self.parsers)]
+        if _MARK.search(entry.text):
+            were_relevant.append(not self.is_simulated)  # so that the stored lines have the mark
+            self.is_simulated = True
+            self._has_marked_steps |= rule is not None
         if entry.engine and entry.process and entry.pid and len(self.pids) < _MOST_TRACKED:
             is_unique = self._formats[entry.engine].is_unique_process(entry.process)
             self.pids[(self._writer(entry) if is_unique else None) or entry.pid] = entry.pid
@@ -86,10 +96,18 @@ class Startup:
         is_repeated = parser and entry.process and parser.may_repeat(entry.process)
         return entry.pid if is_repeated else entry.process
 
+    def _is_of_the_other_kind(self, entry: LogLine) -> bool:
+        """One file may hold both a real start and a simulated one."""
+        if _MARK.search(entry.text):
+            return not self.is_simulated and any(each.shows_a_start for each in self.parsers)
+        return self._has_marked_steps and entry.has_engine_prefix
+
     def excludes(self, entry: LogLine, engine: str | None, rule: LineRule | None) -> bool:
         """Whether the line must belong to another start-up."""
         parser = self.parser
         if self.pids.get(entry.process or "", entry.pid) != entry.pid:
+            return True
+        if self._is_of_the_other_kind(entry):
             return True
         if parser is None or rule is None or rule.step is None or "[repeated " in entry.text:
             return False
