@@ -84,7 +84,7 @@ ARGUMENTS = (
     # Other kinds of parallelism
     Argument("data_parallel_size", REFUSED, "dp", 1, enables_feature=True),
     Argument("prefill_context_parallel_size", REFUSED, "pcp", 1),
-    Argument("nnodes", REFUSED, neutral=1),
+    Argument("nnodes", REFUSED, "n", 1),
     Argument("decode_context_parallel_size", REFUSED, "dcp", 1, enables_feature=True),
     Argument("enable_expert_parallel", REFUSED, "ep", False, enables_feature=True),
     Argument(
@@ -144,7 +144,8 @@ ARGUMENTS = (
     Argument("quantization_(config|param_path)|pt_load_map_location|rope_theta", UNCERTAIN),
     Argument("(pooler|diffusion|engram|override_pooler|override_neuron)_config", UNCERTAIN),
     # Speculative decoding and LoRA
-    Argument("speculative_config|speculative_model", LEFT_OUT, enables_feature=True),
+    Argument("speculative_config", LEFT_OUT, "sc", enables_feature=True),
+    Argument("speculative_model", LEFT_OUT, enables_feature=True),
     Argument(r"speculative_\w+|num_speculative_tokens", LEFT_OUT),
     Argument(r"spec_\w+|ngram_prompt_lookup_\w+|typical_acceptance_sampler_\w+", LEFT_OUT),
     Argument(r"\w*prompt_adapter\w*", LEFT_OUT),

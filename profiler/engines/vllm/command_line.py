@@ -268,6 +268,15 @@ def values_of(args: Sequence[str], name: str) -> list[str] | None:
     return next((values for flag, values in flags if _name(flag) in names), None)
 
 
+def given_arguments(args: Sequence[str]) -> Iterator[tuple[list[str], object]]:
+    """Each flag's name with its dotted keys, and its value: a switch, a word or several words."""
+    for dotted, values in _flags(args)[1:]:
+        flag, *keys = dotted.split(".")
+        name = _name(flag)
+        path = [name.removeprefix("no_"), *(key.replace("-", "_") for key in keys)]
+        yield path, values[0] if len(values) == 1 else values or not name.startswith("no_")
+
+
 def parse_serve_line(words: Sequence[str]) -> CommandLine:
     """Take a model and flags, with or without `NAME=value vllm serve` before them."""
     line = CommandLine()

@@ -8,6 +8,7 @@ from profiler.core.request import Request
 from profiler.core.settings import AUTO_FIT, SETTING_NAMES, Settings
 from profiler.core.units import GIB
 from profiler.engines.vllm.command_line import values_of
+from profiler.engines.vllm.features import Features, features_of
 from profiler.engines.vllm.releases import NEWEST_RELEASE, BudgetRule, Traits, traits_of
 from profiler.engines.vllm.weights import context_limits
 from profiler.engines.vllm.weights.rules import rules_of
@@ -43,6 +44,7 @@ class Resolved(NamedTuple):
     """vLLM asks NVML for the card's memory, and on MIG gets it only with the right permissions."""
     is_compiled: bool
     schedules_ahead: bool
+    features: Features
 
     dtype: str
     kv_cache_dtype: str
@@ -126,6 +128,7 @@ def resolve(request: Request, model: Architecture, gpu: Gpu | None) -> Resolved:
         and None in (asked.max_num_batched_tokens, asked.max_num_seqs),
         schedules_ahead=gpu is not None
         and values_of(request.extra_args, "no_async_scheduling") is None,
+        features=features_of(request.extra_args),
         is_compiled=not (is_v0 or asked.enforce_eager),
         dtype=dtype,
         kv_cache_dtype=kv_cache_dtype,
