@@ -1,4 +1,4 @@
-"""The arguments that the memory model reads beside the fields of `Settings`, with their defaults."""
+"""The arguments that the memory model reads beside the fields of `Settings`."""
 
 import json
 from collections.abc import Mapping
