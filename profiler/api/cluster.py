@@ -22,8 +22,8 @@ from profiler.core.files import write_atomically
 from profiler.core.record import Record
 from profiler.core.request import CPU
 from profiler.estimate import load_calibration
+from profiler.hardware import split_count
 from profiler.hardware.machines import described_machine
-from profiler.hardware.offers import split_count
 from profiler.runner.plan import Plan, Shard, plan_for_gpu, plan_sweep
 from profiler.runner.sweep import default_results_path
 from profiler.scenario import Scenario, load_scenario

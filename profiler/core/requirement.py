@@ -15,6 +15,7 @@ from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from profiler.core.errors import did_you_mean
 from profiler.core.redaction import REDACTED
@@ -108,8 +109,9 @@ class Install:
 
 
 def as_release(text: str) -> str | None:
+    """A vendor's spelling is not taken here, since it may be the name of a file or an image."""
     with suppress(ValueError):
-        return str(parse_as(Release, text))
+        return str(parse_as(Release, str(Version(text))))
     return None
 
 

@@ -27,6 +27,11 @@ WORD_SCHEMA: dict[str, Any] = {"type": ["string", "number", "boolean"]}
 """In a scenario, any of these is taken as the text that was typed."""
 
 _LARGEST = 2**62
+_VENDOR_BUILD = re.compile(
+    r"(?P<release>v?\d+(?:\.\d+)+(?:[-.]?(?:a|b|rc|post|dev)\d+)*)"
+    r"(?P<build>(?:[-+_~]|\.(?=[a-z]{2}))[\w.+~-]*)",
+    re.I | re.A,
+)
 _NUMBER = r"^[0-9][0-9,_.]* ?"
 
 
@@ -150,12 +155,27 @@ def _utilization(value: object) -> float:
     return fraction
 
 
+def read_version(text: str) -> Version:
+    """Also reads a vendor's build that PEP 440 does not allow. Raises InvalidVersion.
+
+    What follows the release, as in `0.11.0-cu129` or `0.10.1+nv25.09+fix`, becomes its local part.
+    """
+    try:
+        return Version(text)
+    except InvalidVersion:
+        build = _VENDOR_BUILD.fullmatch(text.strip())
+        if build is None:
+            raise
+    local = ".".join(re.findall("[a-z0-9]+", build["build"].lower()))
+    return Version(f"{build['release']}+{local}" if local else build["release"])
+
+
 def _release(value: object) -> str:
     if not isinstance(value, str):
         # As a float, 0.20 has already become 0.2.
         raise ValueError(f'expected a version as text, such as "0.20.0"; got {value!r}')
     try:
-        version = Version(value)
+        version = read_version(value)
     except InvalidVersion:
         raise ValueError(f"expected a version such as 0.35.0, got {value[:60]!r}") from None
     is_short = len(version.release) == 2 and str(version) == version.base_version

@@ -1,20 +1,28 @@
 """From a GPU's name, as people write it, to the memory that CUDA sees on it.
 
-The totals in `gpus.csv` are those that PyTorch reports in public logs, and the compute capabilities
-are from the gpuhunt project's list. docs/planning.md credits the rates. An empty cell is unknown.
+docs/gpus.md credits the figures in `gpus.csv`. An empty cell is unknown.
 """
 
 import csv
 import re
+from difflib import get_close_matches
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from profiler.core.errors import InputError, did_you_mean
+from profiler.core.errors import InputError
 from profiler.core.units import GIB, parse_bytes
 
+MOST_GPUS = 64
+
+_COUNT_FIRST = re.compile(r"(?P<count>\d{1,9}) ?[x×*][ -]?(?P<name>.+)", re.I)
+_COUNT_LAST = re.compile(r"(?P<name>.+?) ?(?<![gr]t)[x×*:] ?(?P<count>\d{1,2})", re.I)
 _FILLER = frozenset({"nvidia", "geforce", "tesla", "rtx", "gpu", "edition", "blackwell"})
-_SIZE_OR_WORD = re.compile(r"\b(\d+) ?gi?b?\b|(sxm)\d?|(\b[a-z]\d+[a-z]?\b|hbm\w+|[a-z]+|\d+)")
+_WRITTEN_WITHOUT_A_SPACE = re.compile(r"(nvidia|rtx|sxm|pcie|nvl|dgx|ti\b)(?:(?<=sxm)\d(?!\d))?")
+_SIZE_OR_WORD = re.compile(r"\b(\d+) ?gi?b?\b|(\b(?:g[bh]|[a-z])\d+[a-z]?\b|hbm\w+|[a-z]+|\d+)")
+_MODEL = re.compile(r"(?:g[bh]|[a-z])\d+[a-z]?|\d{3,}|ti|ada|pro")
+"""The words without which a name means another card."""
+_NICKNAMES = {"spark": "gb10"}
 _SIZE = re.compile(r"[\d.]+ ?[mgt]i?b?", re.I)
 _UNIFIED_MEMORY_CAPABILITY = 12.1
 """Only the GB10 of a DGX Spark has it."""
@@ -33,6 +41,10 @@ class Gpu(NamedTuple):
     bf16_tflops: float | None = None
     fp16_tflops: float | None = None
     """Both are dense, on tensor cores."""
+    other_words: str = ""
+    """Those that its name may also hold."""
+    smaller_gb: int | None = None
+    """Of another card that NVML gives the same name."""
 
     @property
     def caveats(self) -> tuple[str, ...]:
@@ -65,15 +77,29 @@ def _from_row(row: dict[str, str]) -> Gpu:
         bandwidth_gb_s=float(row["bandwidth_gb_s"] or 0) or None,
         bf16_tflops=float(row["bf16_tflops"] or 0) or None,
         fp16_tflops=float(row["fp16_tflops"] or 0) or None,
+        other_words=row["other_words"],
+        smaller_gb=int(row["smaller_gb"] or 0) or None,
     )
+
+
+def split_count(text: str) -> tuple[int | None, str]:
+    """Split `8xh100` or `h100:8` into its count and its name. `h100` has no count."""
+    text = text.strip()
+    counted = _COUNT_FIRST.fullmatch(text) or _COUNT_LAST.fullmatch(text)
+    if counted is None:
+        return None, text
+    if not 0 < int(counted["count"]) <= MOST_GPUS:
+        raise InputError(f"--gpu {text}: give from 1 to {MOST_GPUS} GPUs.")
+    return int(counted["count"]), counted["name"]
 
 
 @lru_cache(maxsize=256)
 def find_gpu(name: str, total_bytes: int | None = None) -> Gpu:
-    """`name` may be loose (`h100`, `A100-80GB`), NVML's, or a size (`24GiB`).
+    """`name` may be loose (`h100`, `A100-80GB`), NVML's, or a size (`24GiB`). A count is skipped.
 
     With `total_bytes` any name will do, and the name only selects defaults and constants.
     """
+    _, name = split_count(name)
     matches = _matches(name)
     if total_bytes is not None:
         nearest = min(matches, key=lambda gpu: abs(gpu.total_bytes - total_bytes), default=None)
@@ -107,27 +133,42 @@ def _by_size(text: str) -> Gpu:
                 return Gpu(f"{text.strip()} GPU", size)
         except ValueError:
             pass
-    hint = did_you_mean(text.upper(), (gpu.name for gpu in catalogue()))
+    hint = f" Did you mean '{meant.name}'?" if (meant := _misspelt(text)) else ""
     raise InputError(
-        f"Unknown GPU '{text}'. {hint} For any other, give the total that CUDA sees, as in 23.5GiB."
+        f"Unknown GPU '{text}'.{hint} For a card that the catalogue lacks, give the total that "
+        "CUDA sees, as in 23.5GiB; torch.cuda.mem_get_info() shows it."
     )
+
+
+def _misspelt(text: str) -> Gpu | None:
+    """Only letters are corrected, since a card with a similar number is another card."""
+    known = {word for gpu in catalogue() for word in _words_of(gpu) if word.isalpha()} | _FILLER
+    corrected = (
+        next(iter(get_close_matches(word, known, 1, 0.7)), word) if word.isalpha() else word
+        for word in _words(text)
+    )
+    matches = _matches(" ".join(corrected))
+    return matches[0] if len({gpu.marketed_gb for gpu in matches}) == 1 else None
 
 
 def _words(name: str) -> frozenset[str]:
-    text = re.sub(r"[-_]", " ", name.lower())
-    found = (
-        f"{size}gb" if size else form or word for size, form, word in _SIZE_OR_WORD.findall(text)
-    )
-    return frozenset(found) - _FILLER
+    text = _WRITTEN_WITHOUT_A_SPACE.sub(r" \1 ", re.sub(r"[-_]", " ", name.lower()))
+    found = (f"{size}gb" if size else word for size, word in _SIZE_OR_WORD.findall(text))
+    return frozenset(_NICKNAMES.get(word, word) for word in found) - _FILLER
 
 
 @cache
 def _words_of(gpu: Gpu) -> frozenset[str]:
-    return _words(f"{gpu.name} {gpu.nvml_name} {gpu.marketed_gb}GB")
+    return _words(f"{gpu.name} {gpu.nvml_name} {gpu.marketed_gb}GB {gpu.other_words}")
+
+
+@cache
+def _model_of(gpu: Gpu) -> frozenset[str]:
+    return frozenset(filter(_MODEL.fullmatch, _words(gpu.name)))
 
 
 def _matches(name: str) -> list[Gpu]:
     asked = _words(name)
-    if not any(word[-2:] != "gb" and re.search(r"\d\d|^[a-z]\d", word) for word in asked):
-        return []  # no model number
-    return [gpu for gpu in catalogue() if asked <= _words_of(gpu)]
+    if "6000" in asked and (asked & {"server", "workstation"} or "blackwell" in name.lower()):
+        asked |= {"pro"}
+    return [gpu for gpu in catalogue() if _model_of(gpu) <= asked <= _words_of(gpu)]

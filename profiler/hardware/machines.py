@@ -3,8 +3,7 @@
 from profiler.core.errors import InputError
 from profiler.core.machine import Device, Machine
 from profiler.core.request import CPU
-from profiler.hardware.gpus import find_gpu
-from profiler.hardware.offers import split_count
+from profiler.hardware.gpus import find_gpu, split_count
 
 
 def described_machine(text: str, default_count: int) -> Machine:

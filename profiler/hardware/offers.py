@@ -12,11 +12,10 @@ from typing import NamedTuple
 
 from profiler.core.errors import InputError, did_you_mean
 from profiler.core.units import GIB
-from profiler.hardware.gpus import Gpu, catalogue, find_gpu
+from profiler.hardware.gpus import MOST_GPUS as MOST_GPUS
+from profiler.hardware.gpus import Gpu, catalogue, find_gpu, split_count
 
-MOST_GPUS = 64
 _USUAL_MOST_GPUS = 8
-_COUNTED = re.compile(r"(\d{1,9}) ?[x×*] ?(.+)", re.I)
 
 
 class Offer(NamedTuple):
@@ -83,16 +82,6 @@ class Hardware(NamedTuple):
         most = given or _USUAL_MOST_GPUS
         counts = sorted({most, *(2**power for power in range(most.bit_length()))})
         return [Offer(self.gpu_named(name), count) for count in counts]
-
-
-def split_count(text: str) -> tuple[int | None, str]:
-    """Split `8xh100` into its count and its name. `h100` has no count."""
-    counted = _COUNTED.fullmatch(text.strip())
-    if counted is None:
-        return None, text.strip()
-    if not 0 < int(counted[1]) <= MOST_GPUS:
-        raise InputError(f"--gpu {text}: give from 1 to {MOST_GPUS} GPUs.")
-    return int(counted[1]), counted[2]
 
 
 def plain_name(name: str) -> str:

@@ -1,7 +1,7 @@
 import pytest
 
 from profiler.core.errors import InputError
-from profiler.hardware import catalogue, find_gpu
+from profiler.hardware import catalogue, find_gpu, split_count
 
 GIB = 2**30
 
@@ -18,6 +18,19 @@ GIB = 2**30
         ("a10g", "A10G"),
         ("l4", "L4"),
         ("rtx4090", "RTX 4090"),
+        ("h100sxm5", "H100 SXM"),
+        ("h200", "H200 SXM"),
+        ("gh200", "GH200"),
+        ("NVIDIA GH200 120GB", "GH200"),
+        ("DGX Spark", "GB10"),
+        ("GB10 (DGX Spark)", "GB10"),
+        ("NVIDIA B300 SXM6 AC", "B300"),
+        ("L40", "L40"),
+        ("rtxa6000", "RTX A6000"),
+        ("rtx6000ada", "RTX 6000 Ada"),
+        ("RTX 6000 Blackwell", "RTX PRO 6000 Server"),
+        ("5060ti", "RTX 5060 Ti 16GB"),
+        ("2xh100", "H100 SXM"),
     ],
 )
 def test_loose_names(typed, name):
@@ -47,7 +60,8 @@ def test_a_given_total_settles_the_size_and_admits_any_name():
     ("typed", "message"),
     [
         ("a100", "several sizes"),
-        ("L40", "Did you mean 'L40S'"),
+        ("a100 pcie", "several sizes"),
+        ("h100 pice", "Did you mean 'H100 PCIe'"),
         ("0GiB", "Unknown GPU"),
         ("RTX 3050", "has not been published"),
     ],
@@ -55,3 +69,29 @@ def test_a_given_total_settles_the_size_and_admits_any_name():
 def test_we_never_guess_a_total(typed, message):
     with pytest.raises(InputError, match=message):
         find_gpu(typed)
+
+
+@pytest.mark.parametrize(
+    "typed",
+    ["RTX 5070", "RTX 5060", "RTX 4060 Ti 8GB", "RTX 3060 Ti", "RTX 6000", "GB300", "A30", "200"],
+)
+def test_an_unknown_card_is_not_answered_with_another(typed):
+    with pytest.raises(InputError, match="Unknown GPU") as raised:
+        find_gpu(typed)
+    rest = str(raised.value).replace(typed, "")
+    assert not [gpu.name for gpu in catalogue() if gpu.name in rest]
+
+
+@pytest.mark.parametrize(
+    ("typed", "parts"),
+    [
+        ("2xh100", (2, "h100")),
+        ("8 × H100 NVL", (8, "H100 NVL")),
+        ("l40sx4", (4, "l40s")),
+        ("A100-80GB:8", (8, "A100-80GB")),
+        ("RTX 50", (None, "RTX 50")),
+        ("2x24GiB", (2, "24GiB")),
+    ],
+)
+def test_a_count_may_come_first_or_last(typed, parts):
+    assert split_count(typed) == parts

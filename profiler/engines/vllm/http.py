@@ -5,13 +5,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from packaging.version import Version
-
 from profiler.architecture.model import Architecture, Attention
 from profiler.core.build import whole_version
 from profiler.core.errors import InputError
 from profiler.core.evidence import LoadReading
 from profiler.core.readings import Deployment, Engines, Readings, valid_settings
+from profiler.core.value_types import read_version
 from profiler.engines.base import CommandLine
 from profiler.engines.base.reading import Pages, StatusPages, prometheus_samples
 from profiler.engines.vllm.command_line import bearing_on_memory, parse_serve_line
@@ -229,7 +228,7 @@ def _stated(labels: Mapping[str, str]) -> dict[str, str]:
 
 def served_version(text: str) -> str | None:
     try:
-        return whole_version(Version(json.loads(text)["version"]))
+        return whole_version(read_version(json.loads(text)["version"]))
     except (ValueError, LookupError, TypeError):
         return None
 

@@ -1,17 +1,17 @@
 """Reads vLLM's log: its phases, figures and failure."""
 
 import re
-from contextlib import suppress
 from dataclasses import replace
 from math import inf, log2
 from typing import Any
 
-from packaging.version import InvalidVersion, Version
+from packaging.version import InvalidVersion
 
 from profiler.core.build import whole_version
 from profiler.core.figures import Outcome, Phase, RankFigures
 from profiler.core.readings import Deployment, Engines, Failure, Readings, valid_settings
 from profiler.core.units import GIB
+from profiler.core.value_types import read_version
 from profiler.engines.base.log_format import LineRule, LogFormat, StartupStep
 from profiler.engines.base.log_lines import LogLine
 from profiler.engines.base.log_parser import LogParser
@@ -123,13 +123,10 @@ class VllmLogParser(LogParser):
 
     @property
     def version(self) -> str | None:
-        stated = self.facts.get("version", "")
         try:
-            version = Version(stated.partition("+")[0])
+            version = read_version(self.facts.get("version", ""))
         except InvalidVersion:
             return None
-        with suppress(InvalidVersion):  # a damaged commit leaves the rest of the version
-            version = Version(stated)
         return None if version.release[:2] <= _UNTAGGED_BUILD else whole_version(version)
 
     @property
