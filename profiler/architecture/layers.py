@@ -123,7 +123,8 @@ def read_latent_attention(keys: Keys) -> tuple[LatentAttention, Tensors]:
         tensors += linear(ATTENTION, queries, query_input, ("self_attn.indexer.wq_b",))
         tensors += linear(ATTENTION, whole(indexer + indexer_heads), hidden)
         tensors += (Tensor(NORMS, whole(indexer), float32=True),) * 2
-    return LatentAttention(heads, rank, rope, nope, value, indexer), tensors
+    selected = keys.count("index_topk") or None
+    return LatentAttention(heads, rank, rope, nope, value, indexer, selected), tensors
 
 
 def _mlp_projections(

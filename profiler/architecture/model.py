@@ -1,10 +1,10 @@
 """A model's structure, whatever engine serves it."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from profiler.architecture.tensors import Dim, Tensors
+from profiler.architecture.tensors import Dim, Scheme, Tensors
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class Attention:
     """The chunk size of chunked local attention, in tokens."""
     shares_kv: bool = False
     """The layer reads an earlier layer's KV cache, and has none of its own."""
+    indexer_head_size: int | None = None
+    """Sparse attention also caches one unquantized key of this size for a token, on every rank."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,9 @@ class LatentAttention:
     nope_head_size: int
     value_head_size: int
     indexer_head_size: int | None = None
-    """The head size of the indexer, in models with sparse attention."""
+    """The head size of the layer's own indexer, which has a cache too."""
+    selected_tokens: int | None = None
+    """How many tokens sparse attention reads. A layer with no indexer reuses an earlier choice."""
 
 
 @dataclass(frozen=True)
@@ -128,6 +132,10 @@ class VisionTower:
     """The patch embedding and the projector."""
     unused_layers: int = 0
     """Layers of the checkpoint that come after the feature layer, and are never loaded."""
+    modalities: frozenset[str] = frozenset({"image"})
+    """What it encodes: image, and perhaps video."""
+    deepstack_levels: int = 0
+    """How many further embeddings of each token it hands to the first decoder layers."""
 
 
 @dataclass(frozen=True)
@@ -137,6 +145,7 @@ class Quantization:
     weight_bits: int
     kv_cache_dtype: str | None = None
     """The dtype that `kv_cache_dtype=auto` means for this checkpoint."""
+    head_scheme: Scheme | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,6 +170,10 @@ class Architecture:
     input_tensors: Tensors
     output_tensors: Tensors
     """The final norm, and the output head unless it is tied."""
+    audio_tensors: Tensors = ()
+    """The whole audio tower with its projector. It encodes only audio."""
+    config: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """As it was read, with the overrides applied."""
 
     def __hash__(self) -> int:
         return hash((self.name, self.parameter_count, self.max_model_len, self.quantization))
@@ -172,7 +185,7 @@ class Architecture:
     def _comparison_key(self) -> tuple[object, ...]:
         """Every field, with each kind of layer once, so that a cache look-up stays quick."""
         numbers = {id(layer): number for number, layer in enumerate(self.distinct_layers)}
-        others = (getattr(self, field.name) for field in fields(self) if field.name != "layers")
+        others = (getattr(self, f.name) for f in fields(self) if f.compare and f.name != "layers")
         return (*others, self.distinct_layers, [numbers[id(layer)] for layer in self.layers])
 
     @cached_property

@@ -1,21 +1,15 @@
 """Reads a checkpoint's `quantization_config`, and marks the matrices that it covers."""
 
-import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from profiler.architecture.keys import Keys
 from profiler.architecture.model import Layer, Quantization
-from profiler.architecture.tensors import Scheme, Tensor
-from profiler.core.errors import InputError
+from profiler.architecture.module_names import ModuleMatcher, decoder_layer_paths
+from profiler.architecture.tensors import Scheme
+from profiler.core.errors import NotModelledError
 
-_LAYER_PATHS = ("model", "model.language_model", "language_model.model", "backbone")
-_IN_LAYER = re.compile(r"(?:^|\.)(?:layers|h)\.(\d{1,9})(?:\.|$)")
-_OUTSIDE_DECODER = re.compile(r"vis(?:ion|ual)|audio|^mtp")
-_REPEATED_GROUP = re.compile(r"\)[*+{]")
-_MOST_EXPRESSIONS = 2000
 FP8_PER_TENSOR = Scheme("fp8", 8, block_rows=None, scale_bytes=4, weight_only=False)
 FP8_PER_CHANNEL = FP8_PER_TENSOR._replace(block_rows=1)
 FP8_PER_BLOCK = FP8_PER_TENSOR._replace(block_rows=128, group_size=128)
@@ -25,6 +19,7 @@ MXFP4 = Scheme("mxfp4", 4, 32, scale_bytes=1)
 NVFP4 = Scheme("nvfp4", 4, 16, scale_bytes=1)
 NF4 = Scheme("nf4", 4, 64, scale_bytes=4)
 
+_HEAD_PATHS = ("", "language_model")
 _IGNORE_KEYS = (
     "ignore",
     "ignored_layers",
@@ -42,62 +37,9 @@ _MODELOPT = {
 }
 
 
-class _ModuleMatcher:
-    """The modules that a list of names, globs and regular expressions selects."""
-
-    def __init__(self, entries: Iterable[str], key: str) -> None:
-        self._parts: defaultdict[int | None, list[str]] = defaultdict(list)
-        self._expressions: list[re.Pattern[str]] = []
-        for entry in entries:
-            self._add(entry, key)
-        numbered = any(re.search(r"\d", pattern.pattern) for pattern in self._expressions)
-        self.varies_by_layer = numbered or any(layer is not None for layer in self._parts)
-
-    def _add(self, entry: str, key: str) -> None:
-        if entry.startswith("re:"):
-            self._add_expression(entry.removeprefix("re:"), key)
-        elif _OUTSIDE_DECODER.search(entry):
-            return
-        elif "*" in entry:
-            self._add_expression(re.escape(entry).replace(r"\*", ".*") + r"(?:\.|$)", key)
-        elif in_layer := _IN_LAYER.search(entry):
-            self._parts[int(in_layer[1])].append(f".{entry[in_layer.end() :]}.".replace("..", "."))
-        else:
-            self._parts[None].append(f".{entry}.")
-
-    def _add_expression(self, expression: str, key: str) -> None:
-        try:
-            if len(self._expressions) >= _MOST_EXPRESSIONS or _is_too_complex(expression):
-                raise re.error("too complex")
-            self._expressions.append(re.compile(expression))
-        except (re.error, OverflowError) as error:
-            raise InputError(
-                f"In the model's config, '{key}' has the pattern {expression[:60]!r}, which "
-                f"cannot be used ({error}). Replace it with a simpler one."
-            ) from error
-
-    def selects(self, layer: int, modules: tuple[str, ...]) -> bool:
-        parts = self._parts.get(None, []) + self._parts.get(layer, [])
-        if any(part in f".{module}." for part in parts for module in modules):
-            return True
-        return any(
-            pattern.match(f"{path}.layers.{layer}.{module}")
-            for pattern in self._expressions
-            for path in _LAYER_PATHS
-            for module in modules
-        )
-
-
-def _is_too_complex(expression: str) -> bool:
-    """Repeated groups, or many wildcards, can make matching backtrack almost without end."""
-    repeats = sum(map(expression.count, "*+{"))
-    choices = sum(map(expression.count, "(?"))
-    return repeats > 4 or choices > 10 or bool(_REPEATED_GROUP.search(expression))
-
-
 class _Rule(NamedTuple):
     scheme: Scheme | None
-    targets: _ModuleMatcher | None = None
+    targets: ModuleMatcher | None = None
     """None for every linear layer."""
 
 
@@ -106,9 +48,22 @@ class _Recipe(NamedTuple):
     rules: tuple[_Rule, ...]
     """A module takes the scheme of the first rule that selects it."""
     kv_cache_dtype: str | None = None
+    covers_head: bool = False
+    """A rule for every linear layer applies to the output head too."""
 
 
-def quantize(keys: Keys, layers: tuple[Layer, ...]) -> tuple[Quantization, tuple[Layer, ...]]:
+def quantize(
+    keys: Keys, layers: tuple[Layer, ...], paths: Sequence[str] | None = None
+) -> tuple[Quantization, tuple[Layer, ...]]:
+    """`paths` name the layers, such as "mtp.layers.0", if they are not those of the decoder."""
+    recipe = _read_recipe(keys)
+    bits = min((rule.scheme.bits for rule in recipe.rules if rule.scheme), default=16)
+    head = _scheme_of(recipe.rules, _HEAD_PATHS, ("lm_head",), recipe.covers_head)
+    summary = Quantization(recipe.method, bits, recipe.kv_cache_dtype, head)
+    return summary, _apply_rules(recipe.rules, layers, paths)
+
+
+def _read_recipe(keys: Keys) -> _Recipe:
     method = keys.text("quant_method").lower()
     if keys.has("quantization"):  # ModelOpt's own layout
         keys = keys.section("quantization")
@@ -118,26 +73,31 @@ def quantize(keys: Keys, layers: tuple[Layer, ...]) -> tuple[Quantization, tuple
         raise _not_modelled(f"the method {method[:40]!r}")
     recipe = _READERS[method](keys)
     lists = [key for key in _IGNORE_KEYS if keys.has(key)]
-    ignored = (_Rule(None, _ModuleMatcher(keys.texts(key), keys.path + key)) for key in lists)
-    bits = min((rule.scheme.bits for rule in recipe.rules if rule.scheme), default=16)
-    summary = Quantization(recipe.method, bits, recipe.kv_cache_dtype)
-    return summary, _apply_rules((*ignored, *recipe.rules), layers)
+    ignored = (_Rule(None, ModuleMatcher(keys.texts(key), keys.path + key)) for key in lists)
+    return recipe._replace(rules=(*ignored, *recipe.rules))
 
 
-def _apply_rules(rules: tuple[_Rule, ...], layers: tuple[Layer, ...]) -> tuple[Layer, ...]:
-    def scheme_of(index: int, tensor: Tensor) -> Scheme | None:
-        for scheme, targets in rules if tensor.modules else ():
-            if targets is None or targets.selects(index, tensor.modules):
-                return scheme
-        return None
+def _scheme_of(
+    rules: tuple[_Rule, ...], paths: tuple[str, ...], modules: tuple[str, ...], is_linear: bool
+) -> Scheme | None:
+    for scheme, targets in rules if modules else ():
+        if targets.selects(paths, modules) if targets else is_linear:
+            return scheme
+    return None
 
-    varies = any(rule.targets and rule.targets.varies_by_layer for rule in rules)
+
+def _apply_rules(
+    rules: tuple[_Rule, ...], layers: tuple[Layer, ...], paths: Sequence[str] | None
+) -> tuple[Layer, ...]:
+    varies = paths or any(rule.targets and rule.targets.varies_by_layer for rule in rules)
     schemes: dict[int, tuple[Scheme | None, ...]] = {}
     marked: dict[tuple[int, tuple[Scheme | None, ...]], Layer] = {}
     result = []
     for index, layer in enumerate(layers):
         if varies or id(layer) not in schemes:
-            schemes[id(layer)] = tuple(scheme_of(index, tensor) for tensor in layer.tensors)
+            names = (paths[index],) if paths else decoder_layer_paths(index)
+            each = (_scheme_of(rules, names, t.modules, is_linear=True) for t in layer.tensors)
+            schemes[id(layer)] = tuple(each)
         key = id(layer), schemes[id(layer)]
         if key not in marked:
             pairs = zip(layer.tensors, key[1], strict=True)
@@ -146,8 +106,8 @@ def _apply_rules(rules: tuple[_Rule, ...], layers: tuple[Layer, ...]) -> tuple[L
     return tuple(result)
 
 
-def _not_modelled(what: str) -> InputError:
-    return InputError(
+def _not_modelled(what: str) -> NotModelledError:
+    return NotModelledError(
         f"The model's 'quantization_config' asks for {what}, whose memory is not modelled. "
         "Measure it with `kvscope run`, or estimate the unquantized model."
     )
@@ -180,10 +140,10 @@ def _gptq(keys: Keys) -> _Recipe:
     scheme = Scheme("int", keys.size("bits", most=8), _group_size(keys), zero_points=True)
     skipped = [f"re:{name[2:]}" for name in keys.section("dynamic").values if name[:2] == "-:"]
     rules = (
-        _Rule(None, _ModuleMatcher(skipped, f"{keys.path}dynamic")),
+        _Rule(None, ModuleMatcher(skipped, f"{keys.path}dynamic")),
         _Rule(scheme._replace(reordered=keys.flag("desc_act"))),
     )
-    return _Recipe("gptq", rules)
+    return _Recipe("gptq", rules, covers_head=keys.flag("lm_head"))
 
 
 def _bitsandbytes(keys: Keys) -> _Recipe:
@@ -223,7 +183,7 @@ def _compressed_tensors(keys: Keys) -> _Recipe:
         if "Linear" in (targets := group.texts("targets")):
             general.append(_Rule(scheme))
         else:
-            named.append(_Rule(scheme, _ModuleMatcher(targets, f"{group.path}targets")))
+            named.append(_Rule(scheme, ModuleMatcher(targets, f"{group.path}targets")))
     kv_cache_dtype = "fp8" if keys.has("kv_cache_scheme") else None
     return _Recipe("compressed-tensors", (*named, *general), kv_cache_dtype)
 
@@ -242,9 +202,7 @@ def _modelopt(keys: Keys) -> _Recipe:
         by_algorithm.setdefault(layers.section(name).text("quant_algo").upper(), []).append(name)
     if not by_algorithm or set(by_algorithm) - set(_MODELOPT):
         raise _not_modelled(f"ModelOpt's {algorithm[:40]!r}")
-    rules = (
-        _Rule(_MODELOPT[a][1], _ModuleMatcher(n, layers.path)) for a, n in by_algorithm.items()
-    )
+    rules = (_Rule(_MODELOPT[a][1], ModuleMatcher(n, layers.path)) for a, n in by_algorithm.items())
     return _Recipe("modelopt_mixed", tuple(rules), kv_cache_dtype)
 
 
@@ -257,5 +215,5 @@ _READERS: dict[str, Callable[[Keys], _Recipe]] = {
     "bitsandbytes": _bitsandbytes,
     "compressed-tensors": _compressed_tensors,
     "modelopt": _modelopt,
-    "mxfp4": lambda _: _Recipe("mxfp4", (_Rule(MXFP4, _ModuleMatcher(["experts"], "")),)),
+    "mxfp4": lambda _: _Recipe("mxfp4", (_Rule(MXFP4, ModuleMatcher(["experts"], "")),)),
 }

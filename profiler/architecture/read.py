@@ -16,7 +16,15 @@ from profiler.architecture.layers import (
     read_latent_attention,
     read_moe,
 )
-from profiler.architecture.model import Architecture, Layer, Mixer, Mlp, Rope, VisionTower
+from profiler.architecture.model import (
+    Architecture,
+    Layer,
+    Mixer,
+    Mlp,
+    Quantization,
+    Rope,
+    VisionTower,
+)
 from profiler.architecture.quantization import quantize
 from profiler.architecture.rope import read_context, read_rope
 from profiler.architecture.tensors import (
@@ -59,7 +67,8 @@ class _LayerKind(NamedTuple):
 
 def read_architecture(config: Config, overrides: Mapping[str, Any] | None = None) -> Architecture:
     """`overrides` are vLLM's `hf_overrides`."""
-    top = Keys(_apply_overrides(config, overrides or {}))
+    config = _apply_overrides(config, overrides or {})
+    top = Keys(config)
     model_type = top.text("model_type")
     name = next(iter(top.texts("architectures")), model_type)
     text, text_type = _language_model(top, model_type)
@@ -76,7 +85,7 @@ def read_architecture(config: Config, overrides: Mapping[str, Any] | None = None
     length = context.scaled or _LENGTH_IF_UNSTATED
     is_tied = _is_tied(top, keys)
     inputs = _read_input_tensors(keys, family, length)
-    outputs = _read_output_tensors(keys, family, is_tied)
+    outputs = _read_output_tensors(keys, family, is_tied, quantization)
     vision = _vision(top, model_type, hidden)
     warnings = _warnings(top, name, model_type, text_type, vision)
     return Architecture(
@@ -97,6 +106,7 @@ def read_architecture(config: Config, overrides: Mapping[str, Any] | None = None
         tied_embeddings=is_tied,
         input_tensors=inputs,
         output_tensors=outputs,
+        config=config,
     )
 
 
@@ -307,10 +317,13 @@ def _read_input_tensors(keys: Keys, family: Family, positions: int) -> Tensors:
     return tensors
 
 
-def _read_output_tensors(keys: Keys, family: Family, is_tied: bool) -> Tensors:
+def _read_output_tensors(
+    keys: Keys, family: Family, is_tied: bool, quantization: Quantization | None
+) -> Tensors:
     rows, width = split(keys.size("vocab_size")), whole(_embedding_width(keys))
-    head = linear(OUTPUT_HEAD, rows, width, bias=keys.flag(family.head_bias))
-    return _norms(keys, family, family.outer_norms) + (head[1:] if is_tied else head)
+    weight, *bias = linear(OUTPUT_HEAD, rows, width, bias=keys.flag(family.head_bias))
+    head = [] if is_tied else [weight._replace(scheme=quantization and quantization.head_scheme)]
+    return (*_norms(keys, family, family.outer_norms), *head, *bias)
 
 
 def _parameter_count(

@@ -76,6 +76,7 @@ EXPERTS = "experts"
 ROUTER = "routers"
 NORMS = "norms"
 VISION = "vision tower"
+AUDIO = "audio tower"
 
 
 def split(size: int) -> Dim:

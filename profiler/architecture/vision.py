@@ -1,6 +1,7 @@
 """The vision towers of multimodal models, with their projectors."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from profiler.architecture.keys import LARGEST_COUNT, Keys
 from profiler.architecture.model import VisionTower
@@ -9,6 +10,7 @@ from profiler.architecture.tensors import VISION, Dim, Tensors, linear, norms, s
 # These two bounds are in the preprocessor's config, and the same in every release of the family.
 _QWEN_IMAGE_TOKENS = 16384
 _LLAMA4_TILES = 17
+_WITH_VIDEO = frozenset({"image", "video"})
 
 _CLIP = {"hidden_size": 768, "intermediate_size": 3072, "image_size": 224, "patch_size": 32}
 _CLIP |= {"num_hidden_layers": 12, "num_attention_heads": 12}
@@ -77,7 +79,7 @@ def _gemma4(config: Keys, text_hidden: int) -> VisionTower:
     other += _linear(whole(2 * vision.size("position_embedding_size", 10240)), whole(hidden))
     tokens = config.size("vision_soft_tokens_per_image", 280)
     patches = tokens * vision.size("pooling_kernel_size", 3) ** 2
-    return VisionTower(*sizes, patches, tokens, unsplit(block), other)
+    return VisionTower(*sizes, patches, tokens, unsplit(block), other, modalities=_WITH_VIDEO)
 
 
 def _llama4(config: Keys, text_hidden: int) -> VisionTower:
@@ -136,7 +138,8 @@ def _llava(config: Keys, text_hidden: int) -> VisionTower:
 def _qwen(vision: Keys, hidden: int, width: int, block: Tensors, other: Tensors) -> VisionTower:
     patches = _QWEN_IMAGE_TOKENS * vision.size("spatial_merge_size", 2) ** 2
     layers, heads = (vision.size(key, most=LARGEST_COUNT) for key in ("depth", "num_heads"))
-    return VisionTower(hidden, width, layers, heads, patches, _QWEN_IMAGE_TOKENS, block, other)
+    sizes = hidden, width, layers, heads, patches, _QWEN_IMAGE_TOKENS
+    return VisionTower(*sizes, block, other, modalities=_WITH_VIDEO)
 
 
 def _qwen_embedding_and_mergers(
@@ -171,7 +174,8 @@ def _qwen3_vl(config: Keys, text_hidden: int) -> VisionTower:
     )
     other += _norms(hidden * vision.size("spatial_merge_size", 2) ** 2, 2 * deepstack_layers)
     other += _linear(whole(vision.size("num_position_embeddings")), whole(hidden))
-    return _qwen(vision, hidden, width, _block(hidden, width), other)
+    tower = _qwen(vision, hidden, width, _block(hidden, width), other)
+    return replace(tower, deepstack_levels=deepstack_layers)
 
 
 def read_plain_tower(config: Keys, text_hidden: int) -> VisionTower | None:
