@@ -322,7 +322,8 @@ def _read_output_tensors(
 ) -> Tensors:
     rows, width = split(keys.size("vocab_size")), whole(_embedding_width(keys))
     weight, *bias = linear(OUTPUT_HEAD, rows, width, bias=keys.flag(family.head_bias))
-    head = [] if is_tied else [weight._replace(scheme=quantization and quantization.head_scheme)]
+    scheme = quantization.head_scheme if quantization else None
+    head = [] if is_tied else [weight._replace(scheme=scheme)]
     return (*_norms(keys, family, family.outer_norms), *head, *bias)
 
 
