@@ -1,7 +1,8 @@
 """Every command in the README and docs/ is run, page by page, as a shell would.
 
 vLLM, the GPUs and kubectl are stand-ins here, and Slurm is real. tests/real runs the README's
-install and its quickstart on real vLLM, and `.ci/run` its test script.
+install and its quickstart on real vLLM, and `.ci/run` its test script. tests/simulated runs the
+simulated starts, tests/real_transformers GPT-2, and test_gpu_check.py the check for a GPU host.
 """
 
 import gzip
@@ -23,7 +24,7 @@ from tests.support.pages import PageServer, vllm_pages
 
 pytestmark = pytest.mark.slow
 
-RUN_ELSEWHERE = ("scripts/quickstart.sh", "scripts/test.sh", "pip install ")
+RUN_ELSEWHERE = re.compile(r"scripts/|pip install |.*gpu-check/|kvscope estimate .*--simulate")
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -70,10 +71,10 @@ def test_the_commands_of_a_page(page, shell, tmp_path):
         stack.callback(server.stop)
         if any("--to slurm" in line and "--dry-run" not in line for line in lines):
             shell |= stack.enter_context(daemons.slurm())
-        for line in (each for each in lines if not each.startswith(RUN_ELSEWHERE)):
+        for line in (each for each in lines if not RUN_ELSEWHERE.match(each)):
             if "kvscope attach" in line:
                 line = f"{line.replace('http://localhost:8000', server.url)} --duration 0.1"
-            if line.startswith("kvscope run gpt2"):  # tests/real_transformers measures it
+            if line.startswith("kvscope run gpt2") or "--simulate" in line:  # run elsewhere
                 line += " --dry-run"
             command = ["bash", "-o", "pipefail", "-c", line]
             done = subprocess.run(command, cwd=tmp_path, env=shell, capture_output=True, text=True)
