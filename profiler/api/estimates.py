@@ -147,7 +147,10 @@ def _ask_the_model(request: Request, calibration: Calibration) -> Modelled:
     )
     if is_partial and can_simulate():
         warnings = (*prediction.warnings, _SIMULATE_INSTEAD)
-        return found._replace(prediction=replace(prediction, warnings=warnings))
+        reason = prediction.reason
+        if reason and prediction.outcome is None:
+            reason = f"{reason} {_SIMULATE_INSTEAD}"
+        return found._replace(prediction=replace(prediction, reason=reason, warnings=warnings))
     return found
 
 

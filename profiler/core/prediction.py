@@ -1,5 +1,6 @@
 """The analytical model's answer."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from typing import Any, Literal
@@ -26,6 +27,14 @@ class Risk:
 
     kind: RiskKind
     message: str
+
+
+def verdict(
+    outcome: Outcome | None, reason: str | None, risks: Iterable[Risk]
+) -> tuple[Outcome | None, str | None]:
+    """Memory that is left out can only do harm, so a failure stands and a success does not."""
+    left_out = [each.message for each in risks if each.kind is RiskKind.UNMODELLED_MEMORY]
+    return (None, " ".join(left_out)) if left_out and outcome is Outcome.OK else (outcome, reason)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +74,7 @@ class Prediction:
     outcome: Outcome | None
     """None if the model cannot tell whether the engine starts."""
     reason: str | None = None
-    """Why it would not start."""
+    """Why it would not start, or why that cannot be told."""
     predicted: Figures
     interval: dict[str, tuple[int | float, int | float]] = field(default_factory=dict)
     """For each figure, the range that should hold nine in ten measurements."""

@@ -56,6 +56,9 @@ _SHOWN_SETTINGS = (
     "block_size",
     "tensor_parallel_size",
     "pipeline_parallel_size",
+    "data_parallel_size",
+    "decode_context_parallel_size",
+    "enable_expert_parallel",
     "cudagraph_mode",
 )
 
@@ -70,12 +73,18 @@ def prediction_sections(model: str, prediction: Prediction) -> list[Section]:
     engine = f"{get_engine(prediction.engine).title} {prediction.engine_version or ''}".strip()
     if prediction.method == "simulation":
         engine += ", simulated"
+    is_partial = prediction.outcome is None and prediction.reason
+    verdict = [_verdict(prediction)]
     sections = [
-        Section(f"{model} on {device}, {engine}", lines=[" ".join(shown), _verdict(prediction)]),
+        Section("", lines=verdict if is_partial else []),
+        Section(
+            f"{model} on {device}, {engine}",
+            lines=[" ".join(shown), *([] if is_partial else verdict)],
+        ),
         _figures(prediction),
         _stages(prediction),
         _kv_layout(prediction),
-        Section("Warnings", lines=prediction.warnings),
+        Section("Warnings", lines=[each for each in prediction.warnings if each not in verdict[0]]),
     ]
     return [each for each in sections if each.rows or each.lines]
 
@@ -87,7 +96,7 @@ def _engine_count(prediction: Prediction) -> int:
 
 def _verdict(prediction: Prediction) -> str:
     if prediction.outcome is None:
-        return "Whether it starts cannot be told."
+        return f"Whether it starts cannot be told. {prediction.reason or ''}".strip()
     if prediction.outcome is not Outcome.OK:
         return f"It does not start ({prediction.outcome}). {prediction.reason}"
     if prediction.longest_context is None:

@@ -20,7 +20,7 @@ class Support(Enum):
     UNCERTAIN = auto()
     """It may move memory either way, as another kernel does. A prediction warns of it."""
     LEFT_OUT = auto()
-    """It takes memory that the model leaves out. A prediction says so, and widens its interval."""
+    """It takes memory that the model leaves out. A prediction says so, and gives no verdict."""
     REFUSED = auto()
     """It changes how memory is laid out, so the model must not answer."""
 
@@ -82,36 +82,47 @@ ARGUMENTS = (
     Argument("scheduler_cls|num_scheduler_steps|num_lookahead_slots", UNCERTAIN),
     Argument("pp_microbatch_min_tokens|use_v2_block_manager|disable_async_output_proc", UNCERTAIN),
     # Other kinds of parallelism
-    Argument("data_parallel_size", REFUSED, "dp", 1, enables_feature=True),
+    Argument("data_parallel_size", MODELLED, "dp", 1, enables_feature=True),
     Argument("prefill_context_parallel_size", REFUSED, "pcp", 1),
-    Argument("nnodes", REFUSED, "n", 1),
-    Argument("decode_context_parallel_size", REFUSED, "dcp", 1, enables_feature=True),
-    Argument("enable_expert_parallel", REFUSED, "ep", False, enables_feature=True),
+    Argument("nnodes", MODELLED, "n", 1),
+    Argument("decode_context_parallel_size", MODELLED, "dcp", 1, enables_feature=True),
+    Argument("enable_expert_parallel", MODELLED, "ep", False, enables_feature=True),
     Argument(
         "distributed_executor_backend|(engine|worker)_use_ray|ray_workers_use_nsight", IGNORED
     ),
     Argument(r"data_parallel_(address|backend|\w+_(lb|port|seconds))|dp_\w+|master_\w+", IGNORED),
     Argument(r"(cpu_)?distributed_timeout_seconds|numa_bind\w*|device_ids", IGNORED),
     Argument(r"max_parallel_loading_workers|headless\w*|\w*fault_tolerance\w*", IGNORED),
-    Argument(r"data_parallel_\w+|node_rank|d?cp_\w+|all2all_backend|enable_hc_sp", UNCERTAIN),
-    Argument(r"(enable_)?(dbo|eplb|elastic_ep)(_\w+)?|ubatch_size|expert_placement_\w+", UNCERTAIN),
-    Argument("num_redundant_experts|enable_(ep_weight_filter|batch_sharded_sampling)", UNCERTAIN),
+    Argument(r"data_parallel_\w+|node_rank|d?cp_kv_cache_interleave_size", IGNORED),
+    Argument(r"expert_placement_\w+|enable_ep_weight_filter", IGNORED),
+    Argument("all2all_backend", LEFT_OUT, neutral="allgather_reducescatter"),
+    Argument("enable_(dbo|eplb|elastic_ep)|num_redundant_experts|ubatch_size", LEFT_OUT),
+    Argument(r"(dbo|eplb|elastic_ep)_\w+", IGNORED),  # they need one of the switches above
+    Argument(r"d?cp_\w+|enable_(hc_sp|batch_sharded_sampling)", UNCERTAIN),
     Argument(r"disable_(custom_all_reduce|nccl_for_dp_\w+)|enable_shm_tensor_arena", UNCERTAIN),
     # Offloading, and other layouts of the cache
-    Argument("cpu_offload_gb", REFUSED, neutral=0, enables_feature=True),
-    Argument(r"offload_\w+", REFUSED),
-    Argument("disable_hybrid_kv_cache_manager", REFUSED),
+    Argument("cpu_offload_gb", MODELLED, neutral=0, enables_feature=True),
+    Argument(r"offload_\w+|cpu_offload_params", REFUSED),
+    Argument("disable_hybrid_kv_cache_manager", MODELLED),
     Argument("disable_sliding_window", REFUSED, enables_feature=True),
     Argument("kv_cache_dtype_skip_layers", REFUSED),
-    Argument(r"mamba_\w+", REFUSED),
+    Argument("mamba_((ssm_)?cache_dtype|cache_mode|block_size)", MODELLED),
+    Argument(
+        "mamba_(cache_philox_rounds|ssu_algorithm)|enable_mamba_cache_stochastic_rounding", IGNORED
+    ),
+    Argument(r"mamba_\w+", UNCERTAIN),
     Argument("swap_space", IGNORED),
-    Argument(r"kv_offloading_\w+|cpu_offload_params|(kv|ec)_transfer_config", UNCERTAIN),
+    Argument(r"kv_offloading_\w+|(kv|ec)_transfer_config", UNCERTAIN),
     Argument(r"kv_sharing_fast_prefill|swa_bounded_replay|calculate_kv_scales", UNCERTAIN),
     Argument(
         r"enable_mamba_\w+|\w*replayssm\w*|prefix_(match_unit|cache_retention_\w+)", UNCERTAIN
     ),
     # Kernels, compilation and the allocator
-    Argument(r"(attention|moe|linear|sparse_indexer_topk|gdn_\w+|kda_\w+)_backend", UNCERTAIN),
+    Argument(
+        r"(attention|moe|linear|sparse_indexer_topk|gdn_\w+|kda_\w+)_backend",
+        UNCERTAIN,
+        neutral="auto",
+    ),
     Argument("(compilation|attention|kernel|additional)_config|ir_op_priority", UNCERTAIN),
     Argument("monokernel|enable_(flashinfer_autotune|bf16x3_router_gemm)", UNCERTAIN),
     Argument("disable_cascade_attn|override_attention_dtype|device|worker_cls", UNCERTAIN),
@@ -126,7 +137,9 @@ ARGUMENTS = (
     # Images, audio and video
     Argument(r"mm_(processor_cache|shm_cache|hasher)_\w+|disable_mm_preprocessor_cache", IGNORED),
     Argument("interleave_mm_strings|mm_tensor_refs_config|ec_events_config", IGNORED),
-    Argument(r"limit_mm_per_prompt|language_model_only|skip_mm_profiling|mm_\w+", UNCERTAIN),
+    Argument("limit_mm_per_prompt|mm_encoder_tp_mode|skip_mm_profiling", MODELLED),
+    Argument("language_model_only", MODELLED, neutral=False, enables_feature=True),
+    Argument(r"mm_\w+", UNCERTAIN),
     Argument(r"media_io_kwargs|video_pruning_\w+|encoder_cache_size|ec_manager_config", UNCERTAIN),
     Argument(r"enable_(mm_embeds|multimodal_encoder_\w+)|disable_chunked_mm_input", UNCERTAIN),
     # What the model is, and where it comes from
@@ -150,7 +163,11 @@ ARGUMENTS = (
     Argument(r"spec_\w+|ngram_prompt_lookup_\w+|typical_acceptance_sampler_\w+", LEFT_OUT),
     Argument(r"\w*prompt_adapter\w*", LEFT_OUT),
     Argument("disable_logprobs_during_spec_decoding|qlora_adapter_name_or_path", UNCERTAIN),
-    Argument("enable_lora", LEFT_OUT, neutral=False, enables_feature=True),
+    Argument("enable_lora", MODELLED, neutral=False, enables_feature=True),
+    Argument("max_(loras|(expert_)?lora_rank)|fully_sharded_loras|lora_target_modules", MODELLED),
+    Argument("enable_lora_embedding_modules", MODELLED),
+    Argument("lora_(modules|dtype|split_k_reduction)|max_cpu_loras|default_mm_loras", IGNORED),
+    Argument("lora_extra_vocab_size|enable_moe_shared_loras|max_lora_cls_labels", UNCERTAIN),
     Argument(r"\w*loras?(_\w+)?", LEFT_OUT),
     # The API server
     Argument(r"host|port|uds|root_path|api_key|ssl_\w+|allow\w+|api_server_count", IGNORED),
@@ -176,7 +193,7 @@ ARGUMENTS = (
 
 VARIABLES = (
     Argument("VLLM_MLA_DISABLE|VLLM_PP_LAYER_PARTITION", REFUSED),
-    Argument("VLLM_USE_(V1|V2_MODEL_RUNNER|FLASHINFER_SAMPLER)", MODELLED),
+    Argument("VLLM_USE_(V1|V2_MODEL_RUNNER|FLASHINFER_SAMPLER|BREAKABLE_CUDAGRAPH)", MODELLED),
     Argument("VLLM_ALLOW_LONG_MAX_MODEL_LEN|VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS", MODELLED),
     Argument(r"VLLM_\w*(USAGE|LOGGING|TIMEOUT|MULTIPROC|_ROOT|_DIR|_PATH)\w*", IGNORED),
     Argument(r"VLLM_(HOST_IP|PORT|API_KEY|CPU_\w+|SERVER_DEV_MODE)", IGNORED),

@@ -1,7 +1,7 @@
 """The arguments that the memory model reads beside the fields of `Settings`."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from typing import Annotated, Any, Literal
@@ -79,6 +79,8 @@ class Features(_Arguments):
     decode_context_parallel_size: _Count = 1
     enable_expert_parallel: bool = False
     nnodes: _Count = 1
+    async_scheduling: bool = True
+    performance_mode: str = "balanced"
 
     speculative_config: Speculation | None = None
 
@@ -113,6 +115,9 @@ class Features(_Arguments):
         config = given.get("speculative_config") or {}
         is_object = isinstance(config, Mapping)
         return given | {"speculative_config": {**config, **keys} or None} if is_object else given
+
+    def takes_any(self, modalities: Iterable[str]) -> bool:
+        return any(self.media_limit(each).count for each in modalities)
 
     def media_limit(self, modality: str) -> MediaLimit:
         if self.language_model_only:

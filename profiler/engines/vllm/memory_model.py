@@ -9,7 +9,7 @@ from profiler.architecture.model import Architecture, ContextLimits
 from profiler.core.calibration import Calibration
 from profiler.core.errors import InputError, NotModelledError
 from profiler.core.figures import Figures, Outcome
-from profiler.core.prediction import Prediction
+from profiler.core.prediction import Prediction, verdict
 from profiler.core.request import CPU, Request, parse_request
 from profiler.engines.base.model import Accounting, BlockUse, Estimate, MemoryModel
 from profiler.engines.vllm.arguments import REFUSED
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 _OLDEST_CPU_RELEASE = "0.34.0"
 _LAST_WITHOUT_A_FULL_WARM_UP = (0, 11)
+_SHOWN_FEATURES = {"data_parallel_size", "decode_context_parallel_size", "enable_expert_parallel"}
 _GRAPH_ESTIMATE_VARIABLE = "VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS"
 
 
@@ -144,9 +145,11 @@ def _prediction(sizing: Sizing, calibration: Calibration) -> Prediction:
     uncertainty = uncertainty_of(sizing, best, calibration)
     by_stage = [sizing.stage_figures(index) for index in range(len(sizing.stages))]
     figures = Figures.of(vars(by_stage[sizing.limiting]))
+    ranks = resolved.ranks_per_engine * resolved.features.data_parallel_size
+    outcome, reason = verdict(sizing.outcome, sizing.reason, uncertainty.risks)
     return Prediction(
-        outcome=sizing.outcome,
-        reason=sizing.reason,
+        outcome=outcome,
+        reason=reason,
         predicted=figures,
         interval=intervals(sizing, figures, uncertainty),
         longest_context=longest_context(start, pool.blocks) if pool else None,
@@ -156,7 +159,8 @@ def _prediction(sizing: Sizing, calibration: Calibration) -> Prediction:
         gpu_total_bytes=resolved.gpu.total_bytes if resolved.gpu else None,
         settings=_settings(sizing),
         ranks=tuple(
-            replace(stage, rank=stage.rank + shard) if shard else stage
+            replace(stage, rank=first + stage.rank + shard) if first + shard else stage
+            for first in range(0, ranks, resolved.ranks_per_engine)
             for stage in by_stage
             for shard in range(resolved.tensor_parallel_size)
         ),
@@ -169,6 +173,7 @@ def _prediction(sizing: Sizing, calibration: Calibration) -> Prediction:
 def _settings(sizing: Sizing) -> dict[str, object]:
     start = sizing.start
     settings = start.request.settings.given() | start.resolved.settings()
+    settings |= start.resolved.features.model_dump(include=_SHOWN_FEATURES, exclude_defaults=True)
     settings["cudagraph_capture_sizes"] = list(start.resolved.cudagraph_capture_sizes)
     settings["block_size"] = start.layout.block_size
     if sizing.pool:

@@ -88,7 +88,18 @@ class Traits(NamedTuple):
     captures_request_limit: bool = False
     """Whether max_num_batched_tokens and max_num_seqs are captured even if off the grid."""
     blackwell_capture_cap: int = 512
+    captures_long_prefills: bool = False
+    """On a B200 or B300, with a separate list of sizes for decoding."""
     caches_state_prefixes: bool = False
+    caches_every_mamba_state: bool = False
+    """Whether prefix caching defaults to the mode `all` in the models that support it."""
+    fits_video_in_batch: bool = False
+    uncompiled: frozenset[str] = frozenset()
+    """Prefixes of the architectures that run with breakable graphs and no torch.compile."""
+
+    # LoRA
+    adapts_embeddings: bool = True
+    adapts_experts: bool = False
 
     # The budget
     budget_rule: BudgetRule = BudgetRule.V0_DEVICE
@@ -121,6 +132,8 @@ class Traits(NamedTuple):
     counts_batches_in_flight: bool = False
     fit_leaves_out_null_block: bool = False
     needs_a_state_block_per_request: bool = False
+    checkpointed_states: frozenset[str] = frozenset()
+    """The kinds of state layer that hold a further block for prefix caching during prefill."""
 
 
 _PIECEWISE_ONLY: GraphModeOptions = (("PIECEWISE", {}),)
@@ -179,6 +192,8 @@ _CHANGES: dict[str, dict[str, Any]] = {
         "has_coarse_capture_grid": True,
         "caps_batched_tokens": True,
         "latent_block_size": None,
+        "caches_every_mamba_state": True,
+        "adapts_experts": True,
     },
     "0.12.0": {"oldest_glibc": "2.31", "largest_group_ratio": 1.25},
     "0.13.0": {"compile_copies_embedding": True, "keeps_expert_workspace": True},
@@ -204,25 +219,40 @@ _CHANGES: dict[str, dict[str, Any]] = {
         "sampler": "flashinfer",
         "captures_token_limit": True,
     },
-    "0.22.0": {"oldest_glibc": "2.28", "runner_v2_models": "qwen3"},
+    "0.22.0": {"oldest_glibc": "2.28", "runner_v2_models": "qwen3", "fits_video_in_batch": True},
     "0.23.0": {"runner_v2_models": "llama"},
     "0.24.0": {"takes_gpu_uuids": True},
-    "0.25.0": {"runner_v2_models": "dense"},
+    "0.25.0": {"runner_v2_models": "dense", "uncompiled": {"DeepseekV4", "MiniMaxM3Sparse"}},
     "0.26.0": {"counts_batches_in_flight": True},
-    "0.27.0": {"budget_rule": BudgetRule.CONSUMED, "activation_includes_graph_estimate": True},
+    "0.27.0": {
+        "budget_rule": BudgetRule.CONSUMED,
+        "activation_includes_graph_estimate": True,
+        "uncompiled": {"KimiK3", "KimiLinear"},
+    },
     "0.28.0": {
         "largest_gpu_batch": (16384, 1024),
         "blackwell_capture_cap": 1024,
         "caches_state_prefixes": True,
+        "caches_every_mamba_state": False,
     },
     "0.29.0": {
         "runner_v2_models": "all",
         "runner_v2_estimates_graphs": True,
         "fit_leaves_out_null_block": True,
+        "uncompiled": {"DeepseekV32", "GlmMoeDsa"},
     },
     "0.31.0": {"captures_request_limit": True},
+    "0.32.0": {"checkpointed_states": {"mamba2"}},
     "0.33.0": {"counted_as_small": ("a100", "gb10"), "runner_v2_samples_in_full": True},
-    "0.34.0": {"has_extensible_kv_cache": True, "block_size": 64, "can_choose_runner": False},
+    "0.34.0": {
+        "has_extensible_kv_cache": True,
+        "block_size": 64,
+        "can_choose_runner": False,
+        "captures_long_prefills": True,
+        "checkpointed_states": {"gated_delta"},
+        "uncompiled": {"Qwen3_5"},
+    },
+    "0.35.0": {"checkpointed_states": {"short_conv"}, "adapts_embeddings": False},
 }
 
 

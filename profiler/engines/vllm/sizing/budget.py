@@ -130,6 +130,7 @@ def fill_pool(start: Start, blocks: int) -> Pool:
         tokens = int(concurrency * length)
     else:
         tokens = blocks // len(layout.groups) * layout.block_size
+        tokens *= resolved.features.decode_context_parallel_size
     return Pool(blocks, length, concurrency, tokens)
 
 
@@ -251,7 +252,7 @@ class Sizing(NamedTuple):
     def need(self) -> Need:
         start = self.start
         model, resolved, layout = start.model, start.resolved, start.layout
-        tp = resolved.tensor_parallel_size
+        ranks = resolved.tensor_parallel_size * resolved.features.data_parallel_size
         context = self.pool.max_model_len if self.pool else resolved.max_model_len
         blocks = layout.blocks_per_request(context)
         per_rank = [
@@ -267,7 +268,7 @@ class Sizing(NamedTuple):
             bits=stored_bits or 8 * resolved.element_bytes,
             context=context,
             kv_bytes_per_token=layout.unsplit_bytes_per_token,
-            device_bytes=tp * sum(per_rank),
+            device_bytes=ranks * sum(per_rank),
         )
 
     def stage_figures(self, index: int) -> RankFigures:
@@ -277,6 +278,7 @@ class Sizing(NamedTuple):
             "rank": index * start.resolved.tensor_parallel_size,
             "weights_bytes": stage.formulas.weights_bytes,
             "parameter_bytes": stage.formulas.weights.parameter_bytes,
+            "lora_bytes": stage.formulas.weights.lora_bytes or None,
             "budget_bytes": stage.budget_bytes,
             "kv_bytes_per_token": start.layout.bytes_per_token(layers),
             "kv_block_bytes": block_bytes,

@@ -7,9 +7,9 @@ from profiler.architecture.model import Architecture, LatentAttention, Moe, Stat
 from profiler.core.request import Request
 from profiler.core.settings import AUTO_FIT, SETTING_NAMES, Settings
 from profiler.core.units import GIB
-from profiler.engines.vllm.command_line import values_of
 from profiler.engines.vllm.features import Features, features_of
 from profiler.engines.vllm.releases import NEWEST_RELEASE, BudgetRule, Traits, traits_of
+from profiler.engines.vllm.sizing.capture_sizes import Batch, CaptureSizes, capture_sizes
 from profiler.engines.vllm.weights import context_limits
 from profiler.engines.vllm.weights.rules import rules_of
 from profiler.hardware import Gpu
@@ -21,7 +21,9 @@ _V0_CHUNKS_ABOVE = 32768
 _CPU_BATCH_PER_RANK = (2048, 128)
 _CPU_BLOCK_SIZE = 128
 _CPU_LATENT_BLOCK_SIZE = 16
-_AMPERE, _HOPPER, _BLACKWELL = 8.0, 9.0, 10.0
+_AMPERE, _HOPPER = 8.0, 9.0
+_MODALITIES = ("image", "video", "audio")
+_VIDEO_FRAMES, _FRAME_TOKENS = 32, 78
 _RUNNER_V2_FAMILIES = {"qwen3": ("qwen3",), "llama": ("qwen3", "llama", "mistral")}
 
 
@@ -45,6 +47,11 @@ class Resolved(NamedTuple):
     is_compiled: bool
     schedules_ahead: bool
     features: Features
+    state_cache_mode: str
+    """`none`, `align` or `all`, as in `mamba_cache_mode`."""
+    speculative_tokens: int
+    decode_capture_sizes: tuple[int, ...]
+    """The token counts of the full graphs for decoding."""
 
     dtype: str
     kv_cache_dtype: str
@@ -65,6 +72,10 @@ class Resolved(NamedTuple):
         return self.budget_rule in _V0_RULES
 
     @property
+    def ranks_per_engine(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
     def element_bytes(self) -> int:
         return 4 if self.dtype == "float32" else 2
 
@@ -74,7 +85,7 @@ class Resolved(NamedTuple):
 
 def resolve(request: Request, model: Architecture, gpu: Gpu | None) -> Resolved:
     asked, version = request.settings, request.engine_version or NEWEST_RELEASE
-    traits = traits_of(version)
+    traits, features = traits_of(version), features_of(request.extra_args)
     dtype, kv_cache_dtype = _dtype(asked, model, gpu, version), _kv_cache_dtype(asked, model)
     rule = _budget_rule(traits, request.env, gpu, dtype, kv_cache_dtype)
     is_v0 = rule in _V0_RULES
@@ -90,7 +101,7 @@ def resolve(request: Request, model: Architecture, gpu: Gpu | None) -> Resolved:
     is_chunked |= traits.forces_chunked_prefill and not is_v0
     if gpu is None and has_latent:
         is_chunked = False
-    tokens, seqs = _batch_limits(request, traits, gpu, length, is_v0, is_chunked)
+    tokens, seqs = _batch_limits(request, model, gpu, length, is_v0, is_chunked)
     caches_prefixes = asked.enable_prefix_caching
     if caches_prefixes is None:
         caches_prefixes = not is_v0 and (traits.caches_state_prefixes or not has_state)
@@ -109,6 +120,16 @@ def resolve(request: Request, model: Architecture, gpu: Gpu | None) -> Resolved:
     estimates = traits.estimates_graphs and mode != "NONE" and not is_extensible
     estimates &= traits.runner_v2_estimates_graphs or not runner_v2
     subtracts = _switch(request.env, "VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS")
+    is_breakable = _switch(request.env, "VLLM_USE_BREAKABLE_CUDAGRAPH")
+    if is_breakable is None:
+        is_breakable = model.name.startswith(tuple(traits.uncompiled))
+    speculation = features.speculative_config
+    speculative_tokens = (speculation and speculation.num_speculative_tokens) or 0
+    sizes = CaptureSizes()
+    if gpu is not None and mode != "NONE":
+        is_interactive = features.performance_mode == "interactivity"
+        batch = Batch(seqs if is_v0 else tokens, seqs, 1 + speculative_tokens, is_interactive)
+        sizes = capture_sizes(asked, traits, model, gpu, batch)
     return Resolved(
         version=version,
         traits=traits,
@@ -126,10 +147,12 @@ def resolve(request: Request, model: Architecture, gpu: Gpu | None) -> Resolved:
         batch_limits_are_assumed=not is_v0
         and "MIG" in request.gpu.upper().split()
         and None in (asked.max_num_batched_tokens, asked.max_num_seqs),
-        schedules_ahead=gpu is not None
-        and values_of(request.extra_args, "no_async_scheduling") is None,
-        features=features_of(request.extra_args),
-        is_compiled=not (is_v0 or asked.enforce_eager),
+        schedules_ahead=gpu is not None and features.async_scheduling,
+        features=features,
+        state_cache_mode=_state_cache_mode(features, traits, model, caches_prefixes),
+        speculative_tokens=speculative_tokens,
+        decode_capture_sizes=sizes.decode,
+        is_compiled=not (is_v0 or asked.enforce_eager or is_breakable),
         dtype=dtype,
         kv_cache_dtype=kv_cache_dtype,
         tensor_parallel_size=asked.tensor_parallel_size or 1,
@@ -143,9 +166,7 @@ def resolve(request: Request, model: Architecture, gpu: Gpu | None) -> Resolved:
         enable_chunked_prefill=is_chunked,
         enable_prefix_caching=caches_prefixes,
         cudagraph_mode=mode,
-        cudagraph_capture_sizes=()
-        if gpu is None or mode == "NONE"
-        else _capture_sizes(asked, traits, model, gpu, seqs if is_v0 else tokens, seqs),
+        cudagraph_capture_sizes=sizes.mixed,
     )
 
 
@@ -176,9 +197,15 @@ def _budget_rule(
 
 
 def _batch_limits(
-    request: Request, traits: Traits, gpu: Gpu | None, length: int, is_v0: bool, is_chunked: bool
+    request: Request,
+    model: Architecture,
+    gpu: Gpu | None,
+    length: int,
+    is_v0: bool,
+    is_chunked: bool,
 ) -> tuple[int, int]:
-    asked = request.settings
+    asked, traits = request.settings, traits_of(request.engine_version)
+    features = features_of(request.extra_args)
     if gpu is None:
         tokens, seqs = (limit * asked.device_count for limit in _CPU_BATCH_PER_RANK)
     elif is_v0:
@@ -189,11 +216,13 @@ def _batch_limits(
         tokens, seqs = traits.small_gpu_batch
     else:
         tokens, seqs = traits.large_gpu_batch
-    if values_of(request.extra_args, "performance_mode") == ["throughput"]:
+    if features.performance_mode == "throughput":
         tokens, seqs = 2 * tokens, 2 * seqs
     seqs = asked.max_num_seqs or seqs
     if not is_chunked:
         tokens = max(tokens, length)
+    if traits.fits_video_in_batch:
+        tokens = max(tokens, _video_tokens(model, features))
     if traits.caps_batched_tokens:
         tokens = min(tokens, seqs * length)
     tokens = asked.max_num_batched_tokens or tokens
@@ -247,24 +276,24 @@ def _block_size(asked: Settings, traits: Traits, gpu: Gpu | None, has_latent: bo
     return asked.block_size or traits.block_size
 
 
-def _capture_sizes(
-    asked: Settings, traits: Traits, model: Architecture, gpu: Gpu, limit: int, seqs: int
-) -> tuple[int, ...]:
-    if asked.cudagraph_capture_sizes:
-        return tuple(size for size in asked.cudagraph_capture_sizes if size <= limit)
-    is_coarse = traits.has_coarse_capture_grid
-    largest = (
-        traits.blackwell_capture_cap if int(gpu.compute_capability or 0) == _BLACKWELL else 512
+def _state_cache_mode(
+    features: Features, traits: Traits, model: Architecture, caches_prefixes: bool
+) -> str:
+    if not caches_prefixes:
+        return "none"
+    mixers = (layer.mixer for layer in model.distinct_layers)
+    is_mamba = any(isinstance(each, StateSpace) and "mamba" in each.kind for each in mixers)
+    is_default = features.mamba_cache_mode in (None, "none")
+    wants_all = (
+        traits.caches_every_mamba_state if is_default else features.mamba_cache_mode == "all"
     )
-    has_own_cap = asked.max_cudagraph_capture_size is not None
-    if model.model_type == "gpt_oss":
-        largest, is_coarse, has_own_cap = 1024, True, True
-    elif traits.caps_capture_at_twice_the_batch:
-        largest = min(largest, 2 * seqs)
-    largest = min(asked.max_cudagraph_capture_size or largest, limit)
-    sizes = {1, 2, 4, *range(8, 256, 8), *range(256, largest + 1, 16 if is_coarse else 8)}
-    if traits.captures_token_limit:
-        sizes.add(limit)
-    if traits.captures_request_limit and not has_own_cap:
-        sizes.add(seqs)
-    return tuple(sorted(size for size in sizes if size <= largest))
+    return "all" if wants_all and is_mamba else "align"
+
+
+def _video_tokens(model: Architecture, features: Features) -> int:
+    """Gemma 4 attends both ways within a video, so one batch must hold the longest."""
+    attention = model.config.get("text_config", {}).get("use_bidirectional_attention")
+    if not (model.vision and attention == "vision" and features.takes_any(_MODALITIES)):
+        return 0
+    frames = min(features.media_limit("video").num_frames or _VIDEO_FRAMES, _VIDEO_FRAMES)
+    return frames * _FRAME_TOKENS

@@ -68,7 +68,9 @@ def build_formulas(request: Request, model: Architecture, gpu: Gpu | None) -> St
         compute_capability=gpu.compute_capability if gpu else None,
         on_cpu=gpu is None,
     )
-    if refusal := _refusal(request, model, resolved) or layout_problem(model, loading):
+    if refusal := _refusal(request, model, resolved) or layout_problem(
+        model, loading, resolved.features
+    ):
         raise RefusedSettingsError(refusal)
     layout, is_cold = lay_out(model, resolved), request.compile_cache != "warm"
     stages = tuple(
@@ -77,7 +79,7 @@ def build_formulas(request: Request, model: Architecture, gpu: Gpu | None) -> St
             layout.block_bytes(weights.layers),
             overheads_of(Stage(model, resolved, weights.layers, is_cold)) if gpu else {},
         )
-        for weights in stage_weights(model, loading)
+        for weights in stage_weights(model, loading, resolved.features)
     )
     return Start(request, model, resolved, layout, stages, setup_of(resolved))
 

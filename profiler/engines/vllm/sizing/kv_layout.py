@@ -3,15 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from math import ceil
+from math import ceil, lcm
 from typing import NamedTuple
 
 from profiler.architecture.model import Architecture, LatentAttention, Mixer, StateSpace
 from profiler.core.errors import InputError, NotModelledError
+from profiler.engines.vllm.features import Features
 from profiler.engines.vllm.releases import first_release_with, traits_of
 from profiler.engines.vllm.sizing.defaults import Resolved
 
 _LATENT_ALIGNMENT = 128
+_MAMBA_CHUNK = 256
 _SPARSE_LATENT_BYTES = {"fp8_ds_mla": 656, "nvfp4_ds_mla": 352}
 _ELEMENT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "fp8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1}
 _SCALED_ELEMENT_BYTES = {
@@ -37,6 +39,7 @@ class Group(NamedTuple):
 
     kind: CacheKind
     block_size: int
+    """Tokens. With decode context parallelism, each rank holds a part of them."""
     pages: tuple[int, ...]
     """What one block takes in each layer of the model: 0 in those of other groups."""
 
@@ -50,6 +53,9 @@ class CacheOptions(NamedTuple):
     kv_cache_dtype: str
     tensor_parallel_size: int
     block_size: int
+    features: Features
+    state_cache_mode: str
+    speculative_tokens: int
 
 
 class KvLayout(NamedTuple):
@@ -62,6 +68,9 @@ class KvLayout(NamedTuple):
     """Of the whole model: no head is counted twice, as it may be over several ranks."""
     tokens_in_flight: int = 0
     state_blocks: int = 1
+    """What a request may hold in each state group, beside those of `keeps_every_state`."""
+    keeps_every_state: bool = False
+    speculative_blocks: int = 0
 
     def block_bytes(self, stage: range) -> int:
         return max(sum(group.pages[stage.start : stage.stop]) for group in self.groups)
@@ -86,14 +95,16 @@ class KvLayout(NamedTuple):
                 "sliding": max(length - kind.span, 0),
                 "chunked": (length - 1) // (kind.span or 1) * kind.span,
             }.get(kind.rule, 0)
-            total += 1 if kind.rule == "state" else ceil(length / size) - behind // size
+            is_one_state = kind.rule == "state" and not self.keeps_every_state
+            total += 1 if is_one_state else ceil(length / size) - behind // size
+            total += self.speculative_blocks * (kind.rule == "state")
         return total
 
     def group_blocks(self, group: Group, length: int) -> int:
         in_flight = self.tokens_in_flight
         match group.kind.rule:
             case "state":
-                return self.state_blocks
+                return self.state_blocks + self.keeps_every_state * ceil(length / group.block_size)
             case "sliding":
                 return ceil(min(group.kind.span - 1 + in_flight, length) / group.block_size) + 1
             case "chunked":
@@ -111,8 +122,18 @@ def lay_out(model: Architecture, resolved: Resolved) -> KvLayout:
         # With no attention at all, a block stands for a whole request.
         block_size=layout.block_size if layout.unsplit_bytes_per_token else resolved.max_model_len,
         tokens_in_flight=batches * resolved.max_num_batched_tokens,
-        state_blocks=2 if resolved.enable_prefix_caching else 1,
+        state_blocks=_state_blocks(model, resolved) + resolved.speculative_tokens,
+        keeps_every_state=resolved.state_cache_mode == "all",
+        speculative_blocks=resolved.speculative_tokens,
     )
+
+
+def _state_blocks(model: Architecture, resolved: Resolved) -> int:
+    if resolved.state_cache_mode != "align":
+        return int(resolved.state_cache_mode == "none")
+    mixers = (layer.mixer for layer in model.distinct_layers)
+    kinds = {each.kind for each in mixers if isinstance(each, StateSpace)}
+    return 2 + (kinds <= resolved.traits.checkpointed_states)
 
 
 @lru_cache(maxsize=256)
@@ -134,17 +155,20 @@ def _pages(model: Architecture, options: CacheOptions) -> KvLayout:
             f"vLLM {options.version} caches latent attention as full heads, which is not modelled. "
             f"Use {first_release_with('has_latent_cache')} or later."
         )
-    block_size = _block_size(set(kinds.values()), options, has_latent)
-    groups = tuple(_groups(kinds, block_size, options, len(model.layers)))
-    smallest = min(group.block_size for group in groups)
+    block_size = _block_size(set(kinds.values()), options, model, has_latent)
+    own = list(_groups(kinds, block_size, options, len(model.layers)))
+    smallest = min(group.block_size for group in own)
+    ranks = options.features.decode_context_parallel_size
+    groups = tuple(
+        each._replace(block_size=each.block_size * ranks) if each.kind.rule == "full" else each
+        for each in own
+    )
     return KvLayout(groups, smallest, token_bytes(kinds), sum(token_bytes(kinds_at(1))))
 
 
 def _cache_kind(mixer: Mixer | None, options: CacheOptions, tp: int) -> CacheKind | None:
     if isinstance(mixer, StateSpace):
-        state_bytes = _ELEMENT_BYTES[mixer.state_dtype or options.dtype]
-        size = mixer.conv_elements(tp) * _ELEMENT_BYTES[options.dtype]
-        return CacheKind("state", 0, size + mixer.state_elements(tp) * state_bytes)
+        return CacheKind("state", 0, _state_bytes(mixer, options, tp))
     if isinstance(mixer, LatentAttention):
         return CacheKind("full", 0, _latent_bytes(mixer, options))
     if mixer is None or mixer.shares_kv:
@@ -155,6 +179,19 @@ def _cache_kind(mixer: Mixer | None, options: CacheOptions, tp: int) -> CacheKin
     if mixer.window:
         return CacheKind("sliding", mixer.window, size)
     return CacheKind("chunked", mixer.chunk, size) if mixer.chunk else CacheKind("full", 0, size)
+
+
+def _state_bytes(mixer: StateSpace, options: CacheOptions, tp: int) -> int:
+    asked, asked_for_state = (
+        options.features.mamba_cache_dtype,
+        options.features.mamba_ssm_cache_dtype,
+    )
+    conv_dtype = options.dtype if asked == "auto" else asked
+    state_dtype = mixer.state_dtype or conv_dtype if asked_for_state == "auto" else asked_for_state
+    conv = mixer.conv_elements(tp) + options.speculative_tokens * mixer.conv_channels.on_rank(tp)
+    return (
+        conv * _ELEMENT_BYTES[conv_dtype] + mixer.state_elements(tp) * _ELEMENT_BYTES[state_dtype]
+    )
 
 
 def _head_bytes(elements: int, options: CacheOptions) -> int:
@@ -173,7 +210,7 @@ def _head_bytes(elements: int, options: CacheOptions) -> int:
 def _latent_bytes(mixer: LatentAttention, options: CacheOptions) -> int:
     index = mixer.indexer_head_size or 0
     dtype = options.kv_cache_dtype
-    if index and dtype.startswith("fp8"):
+    if mixer.selected_tokens and dtype.startswith("fp8"):
         dtype = "fp8_ds_mla"
     latent = _SPARSE_LATENT_BYTES.get(dtype) or _head_bytes(
         mixer.kv_lora_rank + mixer.rope_head_size, options
@@ -191,18 +228,25 @@ def _without_unsupported_rules(
             f"State layers are modelled for engine V1 from vLLM 0.9.1, not for {options.version}."
         )
     can_mix = traits.groups_layers and (traits.groups_chunked_layers or "chunked" not in rules)
+    can_mix &= not options.features.disable_hybrid_kv_cache_manager
     if options.is_v0 or (len(rules) > 1 and not can_mix):
         return {index: CacheKind("full", 0, kind.size) for index, kind in kinds.items()}
     return kinds
 
 
-def _block_size(kinds: set[CacheKind], options: CacheOptions, has_latent: bool) -> int:
+def _block_size(
+    kinds: set[CacheKind], options: CacheOptions, model: Architecture, has_latent: bool
+) -> int:
     """A page of attention must be able to hold a state layer's whole state."""
     state = max((kind.size for kind in kinds if kind.rule == "state"), default=0)
     token = max((kind.size for kind in kinds if kind.rule != "state"), default=0)
     if not (state and token):
         return options.block_size
     alignment = max(options.block_size, _LATENT_ALIGNMENT if has_latent else 0)
+    if options.state_cache_mode == "all":  # a state is kept only at the end of a chunk
+        chunk = model.config.get("mamba_chunk_size") or model.config.get("chunk_size")
+        chunk = options.features.mamba_block_size or chunk
+        alignment = lcm(alignment, chunk if isinstance(chunk, int) and chunk > 0 else _MAMBA_CHUNK)
     return alignment * ceil(state / (alignment * token))
 
 

@@ -17,13 +17,18 @@ from profiler.architecture.tensors import (
     Tensors,
     unsplit,
 )
-from profiler.core.units import MIB
+from profiler.core.units import GIB, MIB
+from profiler.engines.vllm.features import NO_FEATURES, Features
 from profiler.engines.vllm.weights.allocator import Allocator, StageMemory, TensorGroup, Term
+from profiler.engines.vllm.weights.experts import on_rank
+from profiler.engines.vllm.weights.lora import lora_term
 from profiler.engines.vllm.weights.rules import Loading, Rules, rules_of
 from profiler.engines.vllm.weights.tensor_sizes import ONLINE_SCHEMES, loaded_tensor, scheme_of
 
 _MLA_WORKSPACE_BYTES = 128 * MIB
 _VIDEO_POSITIONS_FACTOR = 4
+_DATA_PARALLEL_TOWERS = ("qwen", "llama4", "gemma4", "glm4v", "kimi", "internvl", "minimax")
+"""Prefixes of the model types that follow `mm_encoder_tp_mode`. The others split their tower."""
 # Relative uncertainties for what the config does not show. They are judged, not fitted.
 _UNKNOWN_ARCHITECTURE = 0.15
 _UNKNOWN_METHOD = 0.75
@@ -45,6 +50,8 @@ class StageWeights:
     uncertainty: float
     """A fraction of `total_bytes`."""
     warnings: tuple[str, ...]
+    lora_bytes: int = 0
+    """A part of `buffer_bytes`."""
 
     @property
     def total_bytes(self) -> int:
@@ -52,14 +59,22 @@ class StageWeights:
 
 
 @lru_cache(maxsize=1024)
-def stage_weights(architecture: Architecture, loading: Loading) -> tuple[StageWeights, ...]:
+def stage_weights(
+    architecture: Architecture, loading: Loading, features: Features = NO_FEATURES
+) -> tuple[StageWeights, ...]:
     """The weights of one tensor-parallel rank in each stage. Check `layout_problem` first."""
-    loader = _Loader(architecture, loading)
+    loader = _Loader(architecture, loading, features)
     uncertainty, warnings = _uncertainty(architecture, loading, loader.rules)
     stages = []
     for index, layers in enumerate(_partition(len(architecture.layers), loading.pp, loader.rules)):
-        memory = loader.load(layers, is_first=index == 0, is_last=index == loading.pp - 1)
-        parameters, buffers = memory.parameter_terms(), memory.buffer_terms()
+        is_first, is_last = index == 0, index == loading.pp - 1
+        memory = loader.load(layers, is_first=is_first, is_last=is_last)
+        own = architecture.layers[layers.start : layers.stop]
+        lora = []
+        if features.enable_lora:
+            lora = [lora_term(architecture, own, loading, features, is_first + is_last)]
+        parameters = memory.parameter_terms()
+        buffers = [*memory.buffer_terms(), *lora, *loader.offloaded(own)]
         stages.append(
             StageWeights(
                 layers=layers,
@@ -68,14 +83,15 @@ def stage_weights(architecture: Architecture, loading: Loading) -> tuple[StageWe
                 terms=(*parameters, *buffers),
                 uncertainty=uncertainty,
                 warnings=warnings,
+                lora_bytes=sum(term.bytes for term in lora),
             )
         )
     return tuple(stages)
 
 
 class _Loader:
-    def __init__(self, architecture: Architecture, loading: Loading) -> None:
-        self.architecture, self.loading = architecture, loading
+    def __init__(self, architecture: Architecture, loading: Loading, features: Features) -> None:
+        self.architecture, self.loading, self.features = architecture, loading, features
         self.rules = rules_of(loading.version)
         self._layer_groups = {
             id(layer): self._split_at_rope(layer) for layer in architecture.distinct_layers
@@ -86,7 +102,10 @@ class _Loader:
 
     def _split_at_rope(self, layer: Layer) -> tuple[TensorGroup, TensorGroup]:
         """A layer's attention tensors and its others. vLLM allocates the RoPE table in between."""
-        group = self._loaded(_layer_tensors(layer, self.architecture, self.rules))
+        model, group = self.architecture, []
+        for whole in _layer_tensors(layer, model, self.rules):
+            tensor, loading = on_rank(whole, layer, model, self.loading, self.features)
+            group.append(loaded_tensor(tensor, model, loading, self.rules))
         attention = tuple(loaded for loaded in group if loaded.part == ATTENTION)
         return attention, tuple(loaded for loaded in group if loaded.part != ATTENTION)
 
@@ -99,15 +118,28 @@ class _Loader:
             architecture, rules, is_first=is_first, is_last=is_last
         )
         if architecture.vision and (is_first or rules.has_tower_on_every_stage):
-            tower_layer, tower_other = tower_tensors(architecture, rules)
+            tower_layer, tower_other = tower_tensors(architecture, rules, self.features)
             self._add(memory, tower_layer, architecture.vision.layers)
             self._add(memory, tower_other)
+        if (is_first or rules.has_tower_on_every_stage) and self.features.takes_any(["audio"]):
+            self._add(memory, architecture.audio_tensors)
         self._add(memory, inputs)
         self._add_layers(memory, layers)
         self._add(memory, outputs)
         memory.repack()
         self._add_mla_buffers(memory, layers)
         return memory
+
+    def offloaded(self, layers: tuple[Layer, ...]) -> list[Term]:
+        """vLLM moves whole tensors of the layers to the host until it has passed the limit."""
+        limit, moved = self.features.cpu_offload_gb * GIB, 0
+        if not limit or self.loading.on_cpu:
+            return []
+        for layer in layers:
+            for loaded in sum(self._layer_groups[id(layer)], ()):
+                for size in (loaded.weight_bytes, loaded.scale_bytes):
+                    moved += size * (moved < limit)
+        return [Term("offloaded to the host", "the first layers, up to cpu_offload_gb", -moved)]
 
     def _add(self, memory: StageMemory, tensors: Tensors, times: int = 1) -> None:
         group = self._loaded(tensors)
@@ -200,11 +232,16 @@ def _layer_tensors(layer: Layer, architecture: Architecture, rules: Rules) -> Te
     return (qkv._replace(rows=Dim(qkv.rows.split)), output, query_norm, *rest)
 
 
-def tower_tensors(architecture: Architecture, rules: Rules) -> tuple[Tensors, Tensors]:
+def tower_tensors(
+    architecture: Architecture, rules: Rules, features: Features
+) -> tuple[Tensors, Tensors]:
     """The tensors of one layer of the vision tower, and those outside its layers."""
-    if (vision := architecture.vision) is None:
+    if (vision := architecture.vision) is None or not features.takes_any(vision.modalities):
         return (), ()
-    if _uses_mistral_format(architecture, rules):
+    is_data_parallel = features.mm_encoder_tp_mode == "data" and (
+        architecture.model_type.startswith(_DATA_PARALLEL_TOWERS)
+    )
+    if is_data_parallel or _uses_mistral_format(architecture, rules):
         return unsplit(vision.layer_tensors), unsplit(vision.other_tensors)
     return vision.layer_tensors, vision.other_tensors
 

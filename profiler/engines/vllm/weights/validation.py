@@ -6,6 +6,8 @@ from functools import lru_cache
 
 from profiler.architecture.model import Architecture, Attention, Layer, Moe, StateSpace
 from profiler.architecture.tensors import Scheme, Tensor, round_up
+from profiler.engines.vllm.features import NO_FEATURES, Features
+from profiler.engines.vllm.weights.experts import on_rank
 from profiler.engines.vllm.weights.rules import Loading, Rules, rules_of
 from profiler.engines.vllm.weights.stages import tower_tensors
 from profiler.engines.vllm.weights.tensor_sizes import VOCABULARY_PADDING, scheme_of
@@ -28,7 +30,9 @@ _MINIMUM_CAPABILITY = {"awq": 7.5, "mxfp4": 8.0, "bitsandbytes": 7.0}
 
 
 @lru_cache(maxsize=1024)
-def layout_problem(architecture: Architecture, loading: Loading) -> str | None:
+def layout_problem(
+    architecture: Architecture, loading: Loading, features: Features = NO_FEATURES
+) -> str | None:
     """Why vLLM would not start, with the next step; None if it would."""
     rules = rules_of(loading.version)
     if architecture.model_type in rules.removed:
@@ -40,13 +44,17 @@ def layout_problem(architecture: Architecture, loading: Loading) -> str | None:
         )
     if problem := next(_precision_problems(architecture, loading, rules), None):
         return problem
-    if problem := _split_problem(architecture, loading, rules):
+    if problem := next(_parallelism_problems(architecture, loading.tp, features), None):
+        return problem
+    if problem := _split_problem(architecture, loading, features):
         sizes = (replace(loading, tp=tp) for tp in _USUAL_TP_SIZES)
-        valid = [str(size.tp) for size in sizes if not _split_problem(architecture, size, rules)]
-        return (
-            f"tensor_parallel_size {loading.tp} {problem}. "
-            f"Choose from {', '.join(valid)}, or use pipeline_parallel_size."
-        )
+        valid = [str(size.tp) for size in sizes if not _split_problem(architecture, size, features)]
+        is_moe = any(isinstance(layer.mlp, Moe) for layer in architecture.distinct_layers)
+        experts = features.model_copy(update={"enable_expert_parallel": True})
+        is_mended = is_moe and not _split_problem(architecture, loading, experts)
+        other = "enable_expert_parallel" if is_mended else "pipeline_parallel_size"
+        advice = f"Choose from {', '.join(valid)}, or use {other}" if valid else f"Use {other}"
+        return f"tensor_parallel_size {loading.tp} {problem}. {advice}."
     return None
 
 
@@ -76,33 +84,58 @@ def _precision_problems(
         )
 
 
-def _split_problem(architecture: Architecture, loading: Loading, rules: Rules) -> str | None:
-    if loading.tp == 1:
+def _parallelism_problems(architecture: Architecture, tp: int, features: Features) -> Iterator[str]:
+    layers, ranks = architecture.distinct_layers, features.decode_context_parallel_size
+    if features.enable_expert_parallel and not any(isinstance(each.mlp, Moe) for each in layers):
+        yield "The model has no experts. Leave out enable_expert_parallel."
+    has_state = any(isinstance(each.mixer, StateSpace) for each in layers)
+    has_attention = any(each.mixer and not isinstance(each.mixer, StateSpace) for each in layers)
+    if features.disable_hybrid_kv_cache_manager and has_state and has_attention:
+        yield "State layers need the hybrid KV cache manager. Do not disable it."
+    if tp % ranks:
+        yield f"decode_context_parallel_size {ranks} must divide tensor_parallel_size {tp}."
+    for mixer in (each.mixer for each in layers if ranks > 1):
+        if isinstance(mixer, Attention) and (mixer.window or mixer.chunk):
+            yield "Decode context parallelism does not support sliding windows. Leave it out."
+        elif isinstance(mixer, Attention) and ranks * mixer.kv_heads > tp:
+            yield (
+                f"decode_context_parallel_size {ranks} divides a KV head among ranks, so with "
+                f"{mixer.kv_heads} KV heads it needs tensor_parallel_size {ranks * mixer.kv_heads}."
+            )
+
+
+def _split_problem(architecture: Architecture, loading: Loading, features: Features) -> str | None:
+    if loading.tp * features.data_parallel_size == 1:
         return None
-    return next(_split_problems(architecture, loading, rules), None)
+    return next(_split_problems(architecture, loading, features), None)
 
 
-def _split_problems(architecture: Architecture, loading: Loading, rules: Rules) -> Iterator[str]:
-    tp, vision = loading.tp, architecture.vision
+def _split_problems(
+    architecture: Architecture, loading: Loading, features: Features
+) -> Iterator[str]:
+    tp, vision, rules = loading.tp, architecture.vision, rules_of(loading.version)
     is_bitsandbytes = (
         architecture.quantization and architecture.quantization.method == "bitsandbytes"
     )
-    if is_bitsandbytes and rules.has_bitsandbytes:
+    if is_bitsandbytes and rules.has_bitsandbytes and tp > 1:
         yield "cannot split a checkpoint that bitsandbytes has already quantized"
     for layer in architecture.distinct_layers:
-        yield from _layer_problems(layer, tp)
+        yield from _layer_problems(layer, tp, features)
     if (vocabulary := round_up(architecture.vocab_size, VOCABULARY_PADDING)) % tp:
         yield f"does not divide the padded vocabulary of {vocabulary:,}"
-    is_tower_split = any(tensor.rows.split for tensor in tower_tensors(architecture, rules)[0])
+    is_tower_split = any(
+        tensor.rows.split for tensor in tower_tensors(architecture, rules, features)[0]
+    )
     if vision and is_tower_split and vision.heads % tp:
         yield f"does not divide the vision tower's {vision.heads} heads"
     for layer in architecture.distinct_layers:
         for tensor in layer.tensors:
             if scheme := scheme_of(tensor, architecture, loading):
-                yield from _scale_problems(tensor, scheme, tp)
+                _, split = on_rank(tensor, layer, architecture, loading, features)
+                yield from _scale_problems(tensor, scheme, split.tp)
 
 
-def _layer_problems(layer: Layer, tp: int) -> Iterator[str]:
+def _layer_problems(layer: Layer, tp: int, features: Features) -> Iterator[str]:
     mixer, mlp = layer.mixer, layer.mlp
     if mixer and mixer.heads % tp:
         kind = "state" if isinstance(mixer, StateSpace) else "attention"
@@ -111,8 +144,11 @@ def _layer_problems(layer: Layer, tp: int) -> Iterator[str]:
         yield f"is neither a divisor nor a multiple of the {mixer.kv_heads} KV heads"
     if isinstance(mixer, StateSpace) and (groups := mixer.conv_channels.groups) > 1 and groups % tp:
         yield f"does not divide the {groups} groups of the state layers"
-    if mlp and mlp.width % tp:
-        yield f"does not divide the MLP width of {mlp.width:,}"
+    engines = features.data_parallel_size if isinstance(mlp, Moe) else 1
+    is_split = not (isinstance(mlp, Moe) and features.enable_expert_parallel)
+    if mlp and is_split and mlp.width % (tp * engines):
+        together = f"with {engines} data-parallel engines " * (engines > 1)
+        yield f"{together}does not divide the MLP width of {mlp.width:,}"
     if isinstance(mlp, Moe) and mlp.shared_width % tp:
         yield f"does not divide the shared experts' width of {mlp.shared_width:,}"
 
