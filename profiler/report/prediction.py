@@ -11,7 +11,7 @@ from profiler.core.units import GB, format_bytes
 from profiler.engines.base.model import Explanation
 from profiler.engines.registry import get_engine
 from profiler.estimate.rules import KV_RULE_FACTOR, PARAMETER_RULE_FACTOR, kv_rule, parameter_rule
-from profiler.report.layout import Section
+from profiler.report.layout import Section, with_content
 from profiler.report.text import show_figure, show_value
 
 _ROWS = (
@@ -73,20 +73,17 @@ def prediction_sections(model: str, prediction: Prediction) -> list[Section]:
     engine = f"{get_engine(prediction.engine).title} {prediction.engine_version or ''}".strip()
     if prediction.method == "simulation":
         engine += ", simulated"
-    is_partial = prediction.outcome is None and prediction.reason
-    verdict = [_verdict(prediction)]
-    sections = [
-        Section("", lines=verdict if is_partial else []),
-        Section(
-            f"{model} on {device}, {engine}",
-            lines=[" ".join(shown), *([] if is_partial else verdict)],
-        ),
+    title, verdict = f"{model} on {device}, {engine}", _verdict(prediction)
+    opening = [Section(title, lines=[" ".join(shown), verdict])]
+    if prediction.outcome is None and prediction.reason:  # the figures must not be read without it
+        opening = [Section(verdict), Section(title, lines=[" ".join(shown)])]
+    details = [
         _figures(prediction),
         _stages(prediction),
         _kv_layout(prediction),
-        Section("Warnings", lines=[each for each in prediction.warnings if each not in verdict[0]]),
+        Section("Warnings", lines=[each for each in prediction.warnings if each not in verdict]),
     ]
-    return [each for each in sections if each.rows or each.lines]
+    return opening + with_content(details)
 
 
 def _engine_count(prediction: Prediction) -> int:

@@ -10,7 +10,7 @@ from profiler.architecture import Architecture
 from profiler.core.calibration import Calibration, Setup
 from profiler.core.errors import InputError
 from profiler.core.figures import Figures, Outcome, RankFigures
-from profiler.core.prediction import Prediction, Risk, RiskKind
+from profiler.core.prediction import Prediction, Risk, RiskKind, verdict
 from profiler.core.request import Request
 from profiler.core.units import GIB, format_bytes
 from profiler.engines.base.model import (
@@ -119,9 +119,10 @@ def _predict(bare: Prediction, request: Request, shard: Shard, gpu: Gpu) -> Pred
     elif outcome is not Outcome.OK and best.outcome()[0] is Outcome.OK:
         warnings.append("At the high end of the interval, it would start.")
     rank = figures | {"kv_block_bytes": shard.block_bytes}
+    known_outcome, reason = verdict(outcome, reason, risks)
     return replace(
         bare,
-        outcome=outcome,
+        outcome=known_outcome,
         reason=reason,
         predicted=Figures.of(figures),
         interval=interval,

@@ -107,9 +107,7 @@ ARGUMENTS = (
     Argument("disable_sliding_window", REFUSED, enables_feature=True),
     Argument("kv_cache_dtype_skip_layers", REFUSED),
     Argument("mamba_((ssm_)?cache_dtype|cache_mode|block_size)", MODELLED),
-    Argument(
-        "mamba_(cache_philox_rounds|ssu_algorithm)|enable_mamba_cache_stochastic_rounding", IGNORED
-    ),
+    Argument(r"mamba_(cache_philox_rounds|ssu_algorithm)|\w+_stochastic_rounding", IGNORED),
     Argument(r"mamba_\w+", UNCERTAIN),
     Argument("swap_space", IGNORED),
     Argument(r"kv_offloading_\w+|(kv|ec)_transfer_config", UNCERTAIN),

@@ -49,6 +49,10 @@ class Speculation(_Arguments):
     quantization: str | None = None
     kv_cache_dtype: str | None = None
     parallel_drafting: bool = False
+    use_heterogeneous_vocab: bool = False
+    draft_lm_head_quantization: str | None = None
+    moe_backend: str | None = None
+    disable_padded_drafter_batch: bool = False
 
 
 class MediaLimit(_Arguments):

@@ -24,6 +24,7 @@ _CPU_LATENT_BLOCK_SIZE = 16
 _AMPERE, _HOPPER = 8.0, 9.0
 _MODALITIES = ("image", "video", "audio")
 _VIDEO_FRAMES, _FRAME_TOKENS = 32, 78
+_RUNNER_V2_MOE = ("deepseek_v2", "qwen2_moe", "granitemoe")
 _RUNNER_V2_FAMILIES = {"qwen3": ("qwen3",), "llama": ("qwen3", "llama", "mistral")}
 
 
@@ -238,11 +239,11 @@ def _uses_runner_v2(
     if chosen is not None and traits.can_choose_runner:
         return chosen
     if traits.runner_v2_models == "dense":
-        return not has_state and not any(
-            isinstance(layer.mlp, Moe) for layer in model.distinct_layers
-        )
+        is_moe = any(isinstance(layer.mlp, Moe) for layer in model.distinct_layers)
+        return not has_state and (not is_moe or model.model_type in _RUNNER_V2_MOE)
     families = _RUNNER_V2_FAMILIES.get(traits.runner_v2_models, ())
-    return traits.runner_v2_models == "all" or model.model_type in families
+    is_listed = model.model_type in families and model.quantization is None
+    return traits.runner_v2_models == "all" or is_listed
 
 
 def _sampler(traits: Traits, env: Mapping[str, str], runner_v2: bool) -> str:
