@@ -36,10 +36,10 @@ def test_the_tables_offer_a_simulation_where_they_cannot_answer(tmp_path):
     unknown = tmp_path / "unknown.json"
     other = {"architectures": ["NewForCausalLM"], "model_type": "new", "num_experts": 8}
     unknown.write_text(json.dumps(LLAMA | other))
-    for model, settings in ((unknown, {}), (MODEL, {"data_parallel_size": 2})):
+    for model, settings in ((unknown, {}), (MODEL, {"prefill_context_parallel_size": 2})):
         with pytest.raises(InputError, match="With --simulate"):
             profiler.predict(model, "h100", **settings)
-    assert "--simulate" in profiler.predict(MODEL, "h100", enable_lora=True).warnings[-1]
+    assert "--simulate" in profiler.predict(MODEL, "h100", enable_dbo=True).warnings[-1]
 
 
 def test_an_answer_of_the_tables_says_so_and_offers_nothing():

@@ -143,8 +143,8 @@ def test_the_default_release_says_that_it_is_uncalibrated_and_how_to_mend_that()
     [
         ({"gpu": "b200"}, "B200"),
         ({"env": {"VLLM_ATTENTION_BACKEND": "FLASHINFER"}}, "VLLM_ATTENTION_BACKEND"),
-        ({"enable_lora": True}, "--enable-lora"),
-        ({"speculative_config": {"method": "eagle"}}, "--speculative-config"),
+        ({"enable_dbo": True}, "--enable-dbo"),
+        ({"speculative_config": {"method": "medusa", "model": "a/b"}}, "medusa"),
         ({"hf_overrides": {"model_type": "novel", "architectures": ["NovelForCausalLM"]}}, "Novel"),
     ],
 )
@@ -163,7 +163,7 @@ def test_a_newer_release_is_named_and_widens_the_interval():
     ("change", "message"),
     [
         ({"version": "0.5.5"}, "oldest"),
-        ({"data_parallel_size": 2}, "--data-parallel-size"),
+        ({"prefill_context_parallel_size": 2}, "--prefill-context-parallel-size"),
         ({"kv_cache_dtype": "turboquant_k8v4"}, "not modelled"),
     ],
 )

@@ -1,4 +1,4 @@
-"""The arguments that the memory model reads beside the fields of `Settings`."""
+"""The arguments for parallelism, drafters, LoRA, vision and state caches, with their defaults."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -17,8 +17,10 @@ from pydantic import (
 )
 
 from profiler.core.errors import InputError
+from profiler.core.request import Request
+from profiler.core.settings import FORMER_FLAGS
 from profiler.core.value_types import as_list, describe_errors
-from profiler.engines.vllm.command_line import given_arguments
+from profiler.engines.vllm.command_line import flags_of, given_arguments
 
 _Count = Annotated[int, Field(ge=1, le=2**20)]
 _Dtype = Literal["auto", "float16", "bfloat16", "float32"]
@@ -133,9 +135,15 @@ class Features(_Arguments):
 NO_FEATURES = Features.model_construct()
 
 
+def features_of(request: Request) -> Features:
+    """Raises InputError."""
+    settings = request.settings
+    fields = {name: value for name in FORMER_FLAGS if (value := getattr(settings, name))}
+    return _parsed((*flags_of(fields | settings.others), *request.extra_args))
+
+
 @lru_cache(maxsize=256)
-def features_of(args: tuple[str, ...]) -> Features:
-    """`args` are the `extra_args` of a prepared request. Raises InputError."""
+def _parsed(args: tuple[str, ...]) -> Features:
     if not args:
         return NO_FEATURES
     given: dict[str, Any] = {}

@@ -58,12 +58,12 @@ def test_a_prediction_says_what_it_makes_of_each_argument():
     kernel = profiler.predict(MODEL, "h100", attention_backend="FLASHINFER")
     assert (kernel.risks, kernel.warnings[-1][:19]) == ((), "--attention-backend")
     assert profiler.predict(MODEL, "h100", swa_bounded_replay=False).warnings != plain.warnings
-    drafter = profiler.predict(MODEL, "h100", **{"speculative_config.method": "ngram"})
-    assert [risk.kind for risk in drafter.risks] == [RiskKind.UNMODELLED_MEMORY]
+    left_out = profiler.predict(MODEL, "h100", enable_dbo=True)
+    assert [risk.kind for risk in left_out.risks] == [RiskKind.UNMODELLED_MEMORY]
     doubled = profiler.predict(MODEL, "h100", performance_mode="throughput")
     assert doubled.settings["max_num_seqs"] == 2 * plain.settings["max_num_seqs"]
-    with pytest.raises(InputError, match="--cpu-offload-gb changes how memory is laid out"):
-        profiler.predict(MODEL, "h100", cpu_offload_gb=4)
+    with pytest.raises(InputError, match="--offload-group-size changes how memory is laid out"):
+        profiler.predict(MODEL, "h100", offload_group_size=4)
 
 
 @pytest.mark.parametrize(

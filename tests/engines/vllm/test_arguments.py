@@ -13,7 +13,7 @@ MODEL = "Qwen/Qwen3-8B"
 
 
 def test_a_setting_must_have_a_row_of_its_own():
-    assert arguments.argument_named("mamba_block_size").support is REFUSED
+    assert arguments.argument_named("offload_group_size").support is REFUSED
     with pytest.raises(LookupError, match="mamba_block_size has no row"):
         arguments.setting_row("mamba_block_size")
 

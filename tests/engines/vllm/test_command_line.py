@@ -62,14 +62,11 @@ def test_a_wrong_line_is_explained(words, message):
 
 
 def test_other_flags_are_sorted_by_what_they_do_to_memory():
-    args = (
-        "--api-key k --enable-lora -dp 2 --data-parallel-size 1 --speculative-config.method x --new"
-    )
+    args = "--api-key k --enable-lora --enable-dbo -pcp 2 --cpu-offload-gb 0 --new"
     found = unmodelled(Settings(), args.split(), {})
     assert {flag: row and row.support for flag, row in found.items()} == {
-        "--enable-lora": LEFT_OUT,
-        "-dp": REFUSED,
-        "--speculative-config": LEFT_OUT,
+        "--enable-dbo": LEFT_OUT,
+        "-pcp": REFUSED,
         "--new": None,
     }
 

@@ -32,7 +32,10 @@ def test_a_start_takes_a_card_for_each_rank(settings, extra_args, cards):
     run = planned(settings=settings, extra_args=extra_args.split())
     assert run.environment()["CUDA_VISIBLE_DEVICES"] == ",".join(map(str, range(cards)))
     prediction, why_not = run.predict()
-    assert (prediction, "not modelled" in why_not) == (None, True)
+    if cards == 4 and "pcp" in f"{settings}{extra_args}":
+        assert (prediction, "not modelled" in why_not) == (None, True)
+    else:
+        assert why_not is None
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from profiler.core.calibration import Calibration, Linear, Setup
 from profiler.core.errors import InputError
 from profiler.core.request import Request
 from profiler.engines.base.simulation import Message
+from profiler.engines.vllm.features import NO_FEATURES
 from profiler.engines.vllm.sizing.defaults import Resolved, resolve
 from profiler.engines.vllm.sizing.formulas import setup_of
 from profiler.engines.vllm.sizing.overheads import Overheads, Stage, overheads_of
@@ -42,7 +43,7 @@ class Calibrated(NamedTuple):
         model = _architecture(request, folder, summary)
         given = {k: v for k, v in summary["settings"].items() if k in Resolved._fields}
         given["cudagraph_capture_sizes"] = tuple(given["cudagraph_capture_sizes"])
-        resolved = resolve(request, model, gpu)._replace(
+        resolved = _resolved(request, model, gpu)._replace(
             **given, is_compiled=summary["is_compiled"], is_extensible=summary["is_extensible"]
         )
         has_graphs = bool(resolved.cudagraph_capture_sizes) and not resolved.is_extensible
@@ -88,6 +89,13 @@ class Calibrated(NamedTuple):
 
     def _largest(self, formulas: list[Linear] | tuple[Linear, ...]) -> int:
         return max([0, *(each.evaluate(self.calibration, self.setup) for each in formulas)])
+
+
+def _resolved(request: Request, model: Architecture, gpu: Gpu) -> Resolved:
+    """vLLM has taken the arguments, so one that our tables cannot read is no fault."""
+    with suppress(InputError):
+        return resolve(request, model, gpu)
+    return resolve(request, model, gpu, NO_FEATURES)
 
 
 def _architecture(request: Request, folder: ModelFolder, summary: Message) -> Architecture:

@@ -274,10 +274,12 @@ class Sizing(NamedTuple):
     def stage_figures(self, index: int) -> RankFigures:
         start, stage, pool = self.start, self.stages[index], self.pool
         layers, block_bytes = stage.formulas.weights.layers, stage.formulas.block_bytes
+        drafter = stage.formulas.drafter
         figures: dict[str, int | float | None] = {
             "rank": index * start.resolved.tensor_parallel_size,
             "weights_bytes": stage.formulas.weights_bytes,
-            "parameter_bytes": stage.formulas.weights.parameter_bytes,
+            "parameter_bytes": sum(each.parameter_bytes for each in stage.formulas.loaded),
+            "drafter_weights_bytes": drafter.total_bytes if drafter else None,
             "lora_bytes": stage.formulas.weights.lora_bytes or None,
             "budget_bytes": stage.budget_bytes,
             "kv_bytes_per_token": start.layout.bytes_per_token(layers),

@@ -7,6 +7,7 @@ from profiler.architecture.model import Architecture, LatentAttention, Moe, Stat
 from profiler.core.request import Request
 from profiler.core.settings import AUTO_FIT, SETTING_NAMES, Settings
 from profiler.core.units import GIB
+from profiler.engines.vllm.drafter import Drafter, drafter_of
 from profiler.engines.vllm.features import Features, features_of
 from profiler.engines.vllm.releases import NEWEST_RELEASE, BudgetRule, Traits, traits_of
 from profiler.engines.vllm.sizing.capture_sizes import Batch, CaptureSizes, capture_sizes
@@ -48,6 +49,7 @@ class Resolved(NamedTuple):
     is_compiled: bool
     schedules_ahead: bool
     features: Features
+    drafter: Drafter | None
     state_cache_mode: str
     """`none`, `align` or `all`, as in `mamba_cache_mode`."""
     speculative_tokens: int
@@ -84,9 +86,13 @@ class Resolved(NamedTuple):
         return {name: value for name, value in self._asdict().items() if name in SETTING_NAMES}
 
 
-def resolve(request: Request, model: Architecture, gpu: Gpu | None) -> Resolved:
+def resolve(
+    request: Request, model: Architecture, gpu: Gpu | None, features: Features | None = None
+) -> Resolved:
+    """`features` replace those of the request."""
     asked, version = request.settings, request.engine_version or NEWEST_RELEASE
-    traits, features = traits_of(version), features_of(request.extra_args)
+    traits, features = traits_of(version), features or features_of(request)
+    drafter = drafter_of(features.speculative_config, model, version)
     dtype, kv_cache_dtype = _dtype(asked, model, gpu, version), _kv_cache_dtype(asked, model)
     rule = _budget_rule(traits, request.env, gpu, dtype, kv_cache_dtype)
     is_v0 = rule in _V0_RULES
@@ -102,7 +108,7 @@ def resolve(request: Request, model: Architecture, gpu: Gpu | None) -> Resolved:
     is_chunked |= traits.forces_chunked_prefill and not is_v0
     if gpu is None and has_latent:
         is_chunked = False
-    tokens, seqs = _batch_limits(request, model, gpu, length, is_v0, is_chunked)
+    tokens, seqs = _batch_limits(request, features, model, gpu, length, is_v0, is_chunked)
     caches_prefixes = asked.enable_prefix_caching
     if caches_prefixes is None:
         caches_prefixes = not is_v0 and (traits.caches_state_prefixes or not has_state)
@@ -118,14 +124,14 @@ def resolve(request: Request, model: Architecture, gpu: Gpu | None) -> Resolved:
         and asked.num_gpu_blocks_override is None
     )
     runner_v2 = _uses_runner_v2(traits, request.env, model, has_state)
+    runner_v2 &= drafter is None or drafter.runs_on_runner_v2(version)
     estimates = traits.estimates_graphs and mode != "NONE" and not is_extensible
     estimates &= traits.runner_v2_estimates_graphs or not runner_v2
     subtracts = _switch(request.env, "VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS")
     is_breakable = _switch(request.env, "VLLM_USE_BREAKABLE_CUDAGRAPH")
     if is_breakable is None:
         is_breakable = model.name.startswith(tuple(traits.uncompiled))
-    speculation = features.speculative_config
-    speculative_tokens = (speculation and speculation.num_speculative_tokens) or 0
+    speculative_tokens = drafter.tokens if drafter else 0
     sizes = CaptureSizes()
     if gpu is not None and mode != "NONE":
         is_interactive = features.performance_mode == "interactivity"
@@ -148,8 +154,11 @@ def resolve(request: Request, model: Architecture, gpu: Gpu | None) -> Resolved:
         batch_limits_are_assumed=not is_v0
         and "MIG" in request.gpu.upper().split()
         and None in (asked.max_num_batched_tokens, asked.max_num_seqs),
-        schedules_ahead=gpu is not None and features.async_scheduling,
+        schedules_ahead=gpu is not None
+        and features.async_scheduling
+        and (drafter is None or drafter.allows_async_scheduling(version)),
         features=features,
+        drafter=drafter,
         state_cache_mode=_state_cache_mode(features, traits, model, caches_prefixes),
         speculative_tokens=speculative_tokens,
         decode_capture_sizes=sizes.decode,
@@ -199,6 +208,7 @@ def _budget_rule(
 
 def _batch_limits(
     request: Request,
+    features: Features,
     model: Architecture,
     gpu: Gpu | None,
     length: int,
@@ -206,7 +216,6 @@ def _batch_limits(
     is_chunked: bool,
 ) -> tuple[int, int]:
     asked, traits = request.settings, traits_of(request.engine_version)
-    features = features_of(request.extra_args)
     if gpu is None:
         tokens, seqs = (limit * asked.device_count for limit in _CPU_BATCH_PER_RANK)
     elif is_v0:

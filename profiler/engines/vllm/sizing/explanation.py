@@ -21,7 +21,8 @@ def explain(sizing: Sizing, calibration: Calibration) -> list[Explanation]:
     stage, setup = sizing.limiting_stage, sizing.start.setup
     weights = [
         [term.label, term.formula, format_bytes(term.bytes)]
-        for term in stage.formulas.weights.terms
+        for loaded in stage.formulas.loaded
+        for term in loaded.terms
     ]
     overheads = []
     used: dict[str, None] = {}
@@ -75,7 +76,7 @@ def _pool_rows(sizing: Sizing) -> Iterator[_Row]:
         yield ["budget", share, format_bytes(stage.budget_bytes)]
         charges = (f"{_LABELS[name]} {format_bytes(size)}" for name, size in stage.charges.items())
         yield ["available", " − ".join(["budget", *charges]), format_bytes(stage.available_bytes)]
-    per_token = Counter(filter(None, layout.token_bytes[layers.start : layers.stop]))
+    per_token = Counter(filter(None, layout.of_stage(layout.token_bytes, layers)))
     formula = " + ".join(f"{count} layers × {size:,} B" for size, count in per_token.items())
     yield ["per token", formula, f"{layout.bytes_per_token(layers):,} B"]
     pages = layout.segments(layers)

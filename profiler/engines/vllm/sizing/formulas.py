@@ -19,6 +19,7 @@ from profiler.engines.vllm.weights import (
     layout_problem,
     stage_weights,
 )
+from profiler.engines.vllm.weights.drafter import drafter_problem, drafter_weights
 from profiler.engines.vllm.weights.rules import predates
 from profiler.hardware import Gpu
 
@@ -33,10 +34,16 @@ class StageFormulas(NamedTuple):
     weights: StageWeights
     block_bytes: int
     overheads: Overheads
+    drafter: StageWeights | None = None
 
     @property
     def weights_bytes(self) -> int:
-        return self.weights.total_bytes
+        """As vLLM logs them, with the drafter's."""
+        return self.weights.total_bytes + (self.drafter.total_bytes if self.drafter else 0)
+
+    @property
+    def loaded(self) -> tuple[StageWeights, ...]:
+        return (self.weights, self.drafter) if self.drafter else (self.weights,)
 
     def largest(self, figure: str, calibration: Calibration, setup: Setup) -> Linear:
         return max(self.overheads[figure], key=lambda formula: formula.evaluate(calibration, setup))
@@ -68,18 +75,23 @@ def build_formulas(request: Request, model: Architecture, gpu: Gpu | None) -> St
         compute_capability=gpu.compute_capability if gpu else None,
         on_cpu=gpu is None,
     )
-    if refusal := _refusal(request, model, resolved) or layout_problem(
-        model, loading, resolved.features
+    features, drafter = resolved.features, resolved.drafter
+    if refusal := (
+        _refusal(request, model, resolved)
+        or layout_problem(model, loading, features)
+        or (drafter and drafter_problem(drafter, model, loading))
     ):
         raise RefusedSettingsError(refusal)
+    of_drafter = drafter_weights(drafter, model, loading, features) if drafter else None
     layout, is_cold = lay_out(model, resolved), request.compile_cache != "warm"
     stages = tuple(
         StageFormulas(
             weights,
             layout.block_bytes(weights.layers),
             overheads_of(Stage(model, resolved, weights.layers, is_cold)) if gpu else {},
+            of_drafter if weights.layers.stop == len(model.layers) else None,
         )
-        for weights in stage_weights(model, loading, resolved.features)
+        for weights in stage_weights(model, loading, features)
     )
     return Start(request, model, resolved, layout, stages, setup_of(resolved))
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from profiler.architecture.model import Architecture, LatentAttention, Mixer, StateSpace
 from profiler.core.errors import InputError, NotModelledError
+from profiler.engines.vllm.drafter import Drafter
 from profiler.engines.vllm.features import Features
 from profiler.engines.vllm.releases import first_release_with, traits_of
 from profiler.engines.vllm.sizing.defaults import Resolved
@@ -41,7 +42,7 @@ class Group(NamedTuple):
     block_size: int
     """Tokens. With decode context parallelism, each rank holds a part of them."""
     pages: tuple[int, ...]
-    """What one block takes in each layer of the model: 0 in those of other groups."""
+    """What one block takes in each layer, the drafter's last: 0 in those of other groups."""
 
 
 class CacheOptions(NamedTuple):
@@ -54,6 +55,7 @@ class CacheOptions(NamedTuple):
     tensor_parallel_size: int
     block_size: int
     features: Features
+    drafter: Drafter | None
     state_cache_mode: str
     speculative_tokens: int
 
@@ -66,22 +68,28 @@ class KvLayout(NamedTuple):
     """By layer."""
     unsplit_bytes_per_token: int
     """Of the whole model: no head is counted twice, as it may be over several ranks."""
+    drafter_layers: int = 0
     tokens_in_flight: int = 0
     state_blocks: int = 1
     """What a request may hold in each state group, beside those of `keeps_every_state`."""
     keeps_every_state: bool = False
     speculative_blocks: int = 0
 
+    def of_stage(self, by_layer: tuple[int, ...], stage: range) -> tuple[int, ...]:
+        """The last stage has the drafter's layers too."""
+        is_last = stage.stop == len(by_layer) - self.drafter_layers
+        return by_layer[stage.start : None if is_last else stage.stop]
+
     def block_bytes(self, stage: range) -> int:
-        return max(sum(group.pages[stage.start : stage.stop]) for group in self.groups)
+        return max(sum(self.of_stage(group.pages, stage)) for group in self.groups)
 
     def segments(self, stage: range) -> int:
         """How many layers of the stage a block has a page in."""
-        absent = (group.pages[stage.start : stage.stop].count(0) for group in self.groups)
-        return len(stage) - min(absent)
+        by_group = (self.of_stage(group.pages, stage) for group in self.groups)
+        return max(len(pages) - pages.count(0) for pages in by_group)
 
     def bytes_per_token(self, stage: range) -> int:
-        return sum(self.token_bytes[stage.start : stage.stop])
+        return sum(self.of_stage(self.token_bytes, stage))
 
     def blocks_per_request(self, length: int) -> int:
         """The most that a request of `length` tokens can hold, which is what vLLM budgets."""
@@ -138,13 +146,19 @@ def _state_blocks(model: Architecture, resolved: Resolved) -> int:
 
 @lru_cache(maxsize=256)
 def _pages(model: Architecture, options: CacheOptions) -> KvLayout:
+    drafter = options.drafter
+    dtype = (drafter and drafter.kv_cache_dtype) or options.kv_cache_dtype
+    for_drafter = options._replace(kv_cache_dtype=dtype)
+    layers = [(layer, options) for layer in model.layers]
+    layers += [(layer, for_drafter) for layer in (drafter.layers if drafter else ())]
+
     def kinds_at(tp: int) -> dict[int, CacheKind]:
-        each_layer = (_cache_kind(layer.mixer, options, tp) for layer in model.layers)
+        each_layer = (_cache_kind(layer.mixer, own, tp) for layer, own in layers)
         return {index: kind for index, kind in enumerate(each_layer) if kind}
 
     def token_bytes(kinds: dict[int, CacheKind]) -> tuple[int, ...]:
         sizes = {index: kind.size for index, kind in kinds.items() if kind.rule != "state"}
-        return tuple(sizes.get(index, 0) for index in range(len(model.layers)))
+        return tuple(sizes.get(index, 0) for index in range(len(layers)))
 
     kinds = _without_unsupported_rules(kinds_at(options.tensor_parallel_size), options)
     if not kinds:
@@ -156,14 +170,15 @@ def _pages(model: Architecture, options: CacheOptions) -> KvLayout:
             f"Use {first_release_with('has_latent_cache')} or later."
         )
     block_size = _block_size(set(kinds.values()), options, model, has_latent)
-    own = list(_groups(kinds, block_size, options, len(model.layers)))
+    own = list(_groups(kinds, block_size, options, len(model.layers), len(layers)))
     smallest = min(group.block_size for group in own)
     ranks = options.features.decode_context_parallel_size
     groups = tuple(
         each._replace(block_size=each.block_size * ranks) if each.kind.rule == "full" else each
         for each in own
     )
-    return KvLayout(groups, smallest, token_bytes(kinds), sum(token_bytes(kinds_at(1))))
+    unsplit = sum(token_bytes(kinds_at(1)))
+    return KvLayout(groups, smallest, token_bytes(kinds), unsplit, len(layers) - len(model.layers))
 
 
 def _cache_kind(mixer: Mixer | None, options: CacheOptions, tp: int) -> CacheKind | None:
@@ -176,6 +191,7 @@ def _cache_kind(mixer: Mixer | None, options: CacheOptions, tp: int) -> CacheKin
     size = max(1, mixer.kv_heads // tp) * _head_bytes(
         mixer.head_size + mixer.value_head_size, options
     )
+    size += (mixer.indexer_head_size or 0) * _ELEMENT_BYTES[options.dtype]
     if mixer.window:
         return CacheKind("sliding", mixer.window, size)
     return CacheKind("chunked", mixer.chunk, size) if mixer.chunk else CacheKind("full", 0, size)
@@ -251,8 +267,10 @@ def _block_size(
 
 
 def _groups(
-    kinds: dict[int, CacheKind], block_size: int, options: CacheOptions, depth: int
+    kinds: dict[int, CacheKind], block_size: int, options: CacheOptions, own: int, depth: int
 ) -> Iterator[Group]:
+    """Of `depth` layers, the first `own` are the model's and the rest the drafter's."""
+
     def own_page(kind: CacheKind) -> int:
         return kind.size if kind.rule == "state" else kind.size * block_size
 
@@ -268,7 +286,12 @@ def _groups(
     for index, kind in kinds.items():
         buckets[kind].append(index)
     page = max(map(own_page, buckets))
-    size = _group_size([len(layers) for layers in buckets.values()], options)
+    sizing = (
+        len(layers)
+        for kind, layers in buckets.items()
+        if layers[0] < own or kind.rule != "sliding"  # a drafter's window is padded to fit
+    )
+    size = _group_size(list(sizing), options)
     for kind, layers in buckets.items():
         # A smaller page takes more tokens where that fills it exactly, and is padded otherwise.
         fills = kind.rule != "state" and page % own_page(kind) == 0

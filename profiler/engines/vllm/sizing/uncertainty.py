@@ -50,8 +50,9 @@ class Uncertainty:
 def uncertainty_of(sizing: Sizing, best: Sizing | None, calibration: Calibration) -> Uncertainty:
     """`best` is the same start with the lighter case of what the request leaves open."""
     start, stage = sizing.start, sizing.limiting_stage
-    weights = stage.formulas.weights
-    uncertainty = Uncertainty(warnings=[*start.model.warnings, *weights.warnings])
+    loaded = [each for stage in start.stages for each in stage.loaded]
+    of_weights = (warning for each in loaded for warning in each.warnings)
+    uncertainty = Uncertainty(warnings=[*start.model.warnings, *of_weights])
     if start.resolved.gpu is not None:
         uncertainty.warnings += start.resolved.gpu.caveats
         _add_measured_margins(uncertainty, sizing, calibration)
@@ -66,7 +67,9 @@ def uncertainty_of(sizing: Sizing, best: Sizing | None, calibration: Calibration
         uncertainty.warnings.append(
             "On a CPU the pool depends on the host's free memory. Give kv_cache_memory_bytes."
         )
-    uncertainty.margins["weights_bytes"] = weights.uncertainty * weights.total_bytes
+    uncertainty.margins["weights_bytes"] = sum(
+        each.uncertainty * each.total_bytes for each in stage.formulas.loaded
+    )
     if stage.budget_bytes is None:
         uncertainty.margins["kv_cache_bytes"] = uncertainty.more_room = uncertainty.less_room = 0
     else:
@@ -179,21 +182,24 @@ def _add_unmeasured_parts(
 def _add_what_is_not_modelled(uncertainty: Uncertainty, sizing: Sizing) -> None:
     start, stage = sizing.start, sizing.limiting_stage
     whole = stage.budget_bytes or 0
-    request = start.request
-    for flag, row in unmodelled(request.settings, request.extra_args, request.env).items():
-        if row:
-            # A draft model has cache layers too, so even a fixed pool holds fewer tokens.
-            uncertainty.less_room = max(
-                uncertainty.less_room, _LEFT_OUT_FLAG_SHARE * (whole or stage.available_bytes)
-            )
-            uncertainty.add_risk(
-                RiskKind.UNMODELLED_MEMORY,
-                f"{flag} takes memory that is not modelled. The figures leave it out, so expect "
-                "the lower part of the interval.",
-            )
-        else:
-            _widen(uncertainty, _UNKNOWN_FLAG_SHARE * whole)
-            uncertainty.warnings.append(f"{flag} is not modelled, and is taken to change nothing.")
+    request, drafter = start.request, start.resolved.drafter
+    flags = unmodelled(request.settings, request.extra_args, request.env)
+    left_out = [f"{flag} takes memory that is not modelled." for flag, row in flags.items() if row]
+    for cause in [*left_out, *([drafter.left_out] if drafter and drafter.left_out else [])]:
+        # A drafter has cache layers too, so even a fixed pool holds fewer tokens.
+        uncertainty.less_room = max(
+            uncertainty.less_room, _LEFT_OUT_FLAG_SHARE * (whole or stage.available_bytes)
+        )
+        uncertainty.add_risk(
+            RiskKind.UNMODELLED_MEMORY,
+            f"{cause} The figures leave it out, so expect the lower part of the interval.",
+        )
+    if uncertain := [flag for flag, row in flags.items() if not row]:
+        _widen(uncertainty, _UNKNOWN_FLAG_SHARE * whole)
+        uncertainty.warnings.append(
+            f"{', '.join(uncertain)} may change memory a little, and "
+            f"{'is' if len(uncertain) == 1 else 'are'} taken to change nothing."
+        )
     if release_of(start.resolved.version).release[:2] > release_of(NEWEST_RELEASE).release[:2]:
         _widen(uncertainty, _NEWER_RELEASE_SHARE * (whole or stage.available_bytes))
         uncertainty.warnings.append(
