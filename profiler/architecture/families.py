@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from profiler.architecture import family_configs
+from profiler.architecture import family_configs, layer_configs
 from profiler.architecture.keys import Keys
 
 Switch = bool | str
@@ -15,11 +15,14 @@ class Family(NamedTuple):
     """The defaults of the family's config class, in addition to `default_dimensions`."""
     derive: Callable[[Keys], Mapping[str, Any]] | None = None
     """Computes the standard keys from those that only this family uses."""
+    derive_by_layer: Callable[[Keys], layer_configs.ByLayer] | None = None
 
     qkv_bias: Switch = "attention_bias"
     output_bias: Switch = "attention_bias"
     output_gate: Switch = False
-    attention_sinks: bool = False
+    head_gate: Switch = False
+    """A gate with one value for each head, where `output_gate` has one for each element."""
+    attention_sinks: Switch = False
     qk_norm: Switch = False
     qk_norm_span: str = "head"
     """`head`: all heads share one norm weight. `layer`: each head has its own, and every rank
@@ -40,7 +43,10 @@ class Family(NamedTuple):
     mlp_ratio: int | None = None
     """The MLP's width as a multiple of hidden_size, for configs without intermediate_size."""
     shared_expert_gate: bool = False
-    float32_router: bool = False
+    routed_modules: tuple[str, ...] = ()
+    shared_modules: tuple[str, ...] = ()
+    """What checkpoints call the first routed expert and the shared ones, if not the usual names."""
+    float32_router: Switch = False
     routing_bias: Switch = False
 
     norms: int | str = 2
@@ -105,6 +111,19 @@ _GEMMA3 = _like(
 )
 _DEEPSEEK = Family(_length(2048), derive=family_configs.deepseek, routing_bias="has_routing_bias")
 _DEEPSEEK_V3 = _like(_DEEPSEEK, _length(4096) | {"topk_method": "noaux_tc"})
+_SPARSE_LATENT = _like(
+    _DEEPSEEK_V3, {"index_topk": 2048}, derive_by_layer=layer_configs.shared_indexers
+)
+_MIMO_V2 = Family(
+    _length(32768),
+    family_configs.mimo_v2,
+    layer_configs.mimo_v2,
+    output_bias=False,
+    attention_sinks="has_sinks",
+    rope_per_layer_type=True,
+    float32_router="has_float32_router",
+    routing_bias=True,
+)
 _GLM = Family(
     _length(131072) | _HEAD_128 | _HALF_ROPE | {"attention_bias": True}, output_bias=False
 )
@@ -154,11 +173,14 @@ FAMILIES: dict[str, Family] = {
         _window(6, 512) | {"global_head_dim": 512, "hidden_size_per_layer_input": 256},
         derive=family_configs.gemma4,
         norms="norms_per_layer",
+        routed_modules=("experts.0", "moe.experts.0"),
+        shared_modules=("mlp",),
     ),
     "deepseek": _DEEPSEEK,
     "deepseek_v2": _DEEPSEEK,
     "deepseek_v3": _DEEPSEEK_V3,
-    "deepseek_v32": _like(_DEEPSEEK_V3, _length(163840) | {"index_topk": 2048}),
+    "deepseek_v32": _like(_SPARSE_LATENT, _length(163840)),
+    "glm_moe_dsa": _like(_SPARSE_LATENT, _length(202752) | {"index_n_heads": 32}),
     "kimi_k2": _DEEPSEEK_V3,
     "gpt_oss": _like(
         _biased(_LLAMA, True),
@@ -192,6 +214,10 @@ FAMILIES: dict[str, Family] = {
     "glm": _GLM,
     "glm4": _like(_GLM, norms=4),
     "glm4_moe": _like(_GLM_MOE, _length(131072) | _HALF_ROPE, qk_norm="use_qk_norm"),
+    "glm4v_text": _like(_GLM, _length(32768), norms=4),
+    "glm4v_moe_text": _like(
+        _GLM_MOE, _length(65536) | _HALF_ROPE | {"attention_bias": True}, qk_norm="use_qk_norm"
+    ),
     "glm4_moe_lite": _like(_GLM_MOE, _length(202752)),
     "minimax_m2": Family(
         _length(196608) | _HEAD_128,
@@ -199,6 +225,30 @@ FAMILIES: dict[str, Family] = {
         qk_norm_span="rank",
         float32_router=True,
         routing_bias="use_routing_bias",
+    ),
+    "minimax_m3_vl_text": Family(
+        _length(524288) | _HEAD_128,
+        family_configs.minimax_m3,
+        layer_configs.minimax_m3,
+        qk_norm=True,
+        float32_router=True,
+        routing_bias=True,
+    ),
+    "mimo": _QWEN2,
+    "mimo_v2": _MIMO_V2,
+    "mimo_v2_flash": _MIMO_V2,
+    "step3p5": Family(
+        _length(128000) | _HEAD_128 | {"use_head_wise_attn_gate": True},
+        family_configs.step3p5,
+        layer_configs.step3p5,
+        output_bias=False,
+        head_gate="use_head_wise_attn_gate",
+        qk_norm=True,
+        rope_per_layer_type=True,
+        routed_modules=("moe", "moe.experts.0"),
+        shared_modules=("share_expert", "moe.share_expert"),
+        float32_router=True,
+        routing_bias=True,
     ),
     "olmo": _like(_LLAMA, vectors_per_norm=0),
     "olmo2": _OLMO2,
@@ -213,6 +263,14 @@ FAMILIES: dict[str, Family] = {
     "exaone": Family(_length(4096)),
     "exaone4": _like(_LLAMA, _window(4), qk_norm=True),
     "ernie4_5": _biased(Family(_TIED | _length(131072) | _HEAD_128), "use_bias"),
+    "ernie4_5_moe": Family(
+        _TIED | _length(131072),
+        family_configs.ernie_moe,
+        qkv_bias="use_bias",
+        output_bias=False,
+        float32_router=True,
+        routing_bias=True,
+    ),
     "hunyuan_v1_dense": _like(_LLAMA, qk_norm=True),
     "seed_oss": Family(
         _length(524288) | _HEAD_128 | {"attention_bias": True}, output_bias="attention_out_bias"

@@ -36,6 +36,9 @@ _EXPERTS: _Table = (
         "deepseek_v2": (64, None, 1407, 2, 0),
         "deepseek_v3": (256, 8, 2048, 1, 3),
         "deepseek_v32": (256, 8, 2048, 1, 3),
+        "ernie4_5_moe": (64, 6, 1536, 2, 1),
+        "glm_moe_dsa": (256, 8, 2048, 1, 3),
+        "glm4v_moe_text": (128, 8, 1408, 1, 1),
         "glm4_moe": (128, 8, 1408, 1, 1),
         "glm4_moe_lite": (64, 4, 1536, 1, 1),
         "gpt_oss": (128, 4, None, 0, 0),
@@ -46,6 +49,7 @@ _EXPERTS: _Table = (
         "lfm2_moe": (32, 4, 1792, 0, 2),
         "llama4_text": (16, 1, None, 0, 0),
         "minimax_m2": (256, 8, None, 0, 0),
+        "minimax_m3_vl_text": (128, 4, None, 1, 0),
         "mixtral": (8, 2, None, 0, 0),
         "olmoe": (64, 8, None, 0, 0),
         "phimoe": (16, 2, None, 0, 0),
@@ -54,6 +58,7 @@ _EXPERTS: _Table = (
         "qwen3_next": (512, 10, 512, 1, 0),
         "qwen3_5_moe_text": (256, 8, 512, 1, 0),
         "qwen3_vl_moe_text": (60, 4, 1408, 0, 0),
+        "step3p5": (288, 8, 1280, 1, 3),
     },
 )
 _LATENT_ATTENTION: _Table = (
@@ -63,13 +68,16 @@ _LATENT_ATTENTION: _Table = (
         "deepseek_v3": (512, 1536, 64, 128, 128),
         "deepseek_v32": (512, 1536, 64, 128, 128),
         "glm4_moe_lite": (512, 768, 64, 192, 256),
+        "glm_moe_dsa": (512, 2048, 64, 192, 256),
     },
 )
 _TYPES_BY_KV_HEADS = {
-    2: "ernie4_5 glm glm4 internlm3 qwen3_5_moe_text qwen3_next starcoder2",
-    4: "gemma2 gemma3_text gemma4_text qwen3_5_text qwen3_moe smollm3",
+    2: "ernie4_5 glm glm4 glm4v_text internlm3 qwen3_5_moe_text qwen3_next starcoder2",
+    4: "ernie4_5_moe gemma2 gemma3_text gemma4_text minimax_m3_vl_text qwen3_5_text "
+    "qwen3_moe smollm3",
     8: "bamba exaone glm4_moe gpt_oss jamba lfm2 lfm2_moe llama4_text minimax_m2 ministral "
-    "ministral3 mistral mixtral nemotron_h phimoe qwen2_5_vl_text qwen2_vl_text seed_oss",
+    "ministral3 mistral mixtral nemotron_h phimoe qwen2_5_vl_text qwen2_vl_text seed_oss "
+    "glm4v_moe_text step3p5",
 }
 _KV_HEADS = {name: heads for heads, names in _TYPES_BY_KV_HEADS.items() for name in names.split()}
 Derived = dict[str, Any]
@@ -141,6 +149,44 @@ def gemma4(keys: Keys) -> Derived:
 
 def deepseek(keys: Keys) -> Derived:
     return {"has_routing_bias": keys.text("topk_method") == "noaux_tc"}
+
+
+def mimo_v2(keys: Keys) -> Derived:
+    """Releases state the layers in a pattern, and the router's dtype only if it is not float32."""
+    derived: Derived = {
+        "sliding_window": keys.count("sliding_window_size") or keys.count("sliding_window"),
+        "has_float32_router": keys.text("moe_router_dtype") in ("", "float32"),
+    }
+    if keys.has("hybrid_layer_pattern") or not keys.has("layer_types"):
+        pattern = keys.by_layer("hybrid_layer_pattern", int)
+        derived["layer_types"] = ["sliding_attention" if each else "attention" for each in pattern]
+    return derived
+
+
+def minimax_m3(keys: Keys) -> Derived:
+    width = keys.size("intermediate_size")
+    return {
+        "moe_intermediate_size": width,
+        "shared_expert_intermediate_size": width,
+        "intermediate_size": keys.size("dense_intermediate_size", 12288),
+    }
+
+
+def step3p5(keys: Keys) -> Derived:
+    derived: Derived = {
+        "layer_types": keys.texts("layer_types") or ["attention"] * len(_layers(keys))
+    }
+    if isinstance(listed := keys.raw("moe_layers_enum"), str | list):
+        items = listed.split(",") if isinstance(listed, str) else listed
+        sparse = {str(item).strip() for item in items}
+        derived["moe_layer_freq"] = [int(str(index) in sparse) for index in _layers(keys)]
+    return derived
+
+
+def ernie_moe(keys: Keys) -> Derived:
+    if keys.raw("moe_layer_end_index") in (None, -1):
+        return {}
+    return {"mlp_only_layers": list(_layers(keys)[keys.count("moe_layer_end_index") + 1 :])}
 
 
 def falcon(keys: Keys) -> Derived:

@@ -1,6 +1,7 @@
 """Reads a config's values with their types checked, under whichever name the family uses."""
 
 from collections.abc import Mapping
+from types import UnionType
 from typing import Any
 
 from profiler.core.errors import InputError, NotModelledError
@@ -14,19 +15,21 @@ _ALIASES = {
     "hidden_size": ("n_embd", "n_embed", "d_model"),
     "num_hidden_layers": ("n_layer", "n_layers", "num_layers"),
     "num_attention_heads": ("n_head", "n_heads"),
-    "num_key_value_heads": ("num_kv_heads", "n_head_kv"),
+    "num_key_value_heads": ("num_kv_heads", "n_head_kv", "num_attention_groups"),
     "intermediate_size": ("ffn_dim", "n_inner", "ffn_hidden_size"),
     "head_dim": ("attention_head_dim", "kv_channels"),
     "vocab_size": ("padded_vocab_size",),
     "num_experts": ("num_local_experts", "n_routed_experts", "moe_num_experts"),
-    "num_experts_per_tok": ("experts_per_token", "top_k_experts", "moe_k"),
+    "num_experts_per_tok": ("experts_per_token", "top_k_experts", "moe_k", "moe_top_k"),
     "shared_expert_intermediate_size": (
         "shared_intermediate_size",
         "moe_shared_expert_intermediate_size",
+        "share_expert_dim",
+        "share_expert_dims",
     ),
     "n_shared_experts": ("num_shared_experts", "moe_num_shared_experts"),
     "first_k_dense_replace": ("num_dense_layers", "moe_layer_start_index"),
-    "decoder_sparse_step": ("interleave_moe_layer_step",),
+    "decoder_sparse_step": ("interleave_moe_layer_step", "moe_layer_interval"),
     "layer_types": ("layers_block_type",),
     "sliding_window_pattern": ("_sliding_window_pattern",),
     "partial_rotary_factor": ("rotary_pct",),
@@ -116,6 +119,16 @@ class Keys:
     def numbers(self, key: str) -> list[int]:
         return self._list(key, int, "a list of whole numbers")
 
+    def by_layer(self, key: str, item_type: type | UnionType) -> list[Any]:
+        """A list with an item for each layer. Further items describe MTP layers, and are cut."""
+        depth = self.size("num_hidden_layers", most=LARGEST_COUNT)
+        kind = "name" if item_type is str else "number"
+        expected = f"a list with one {kind} for each of the {depth} layers"
+        items = self._list(key, item_type, expected)
+        if len(items) < depth:
+            raise self.invalid(key, expected)
+        return items[:depth]
+
     def section(self, key: str) -> "Keys":
         value = self.raw(key)
         if not isinstance(value, Mapping | None):
@@ -141,7 +154,7 @@ class Keys:
             raise self.invalid(key, f"a whole number from {least} to {most:,}")
         return int(value)
 
-    def _list(self, key: str, item_type: type, expected: str) -> list[Any]:
+    def _list(self, key: str, item_type: type | UnionType, expected: str) -> list[Any]:
         items = self.raw(key)
         if items is None:
             return []

@@ -37,9 +37,11 @@ _SHARED_EXPERTS = (
     "mlp.shared_expert",
     "mlp.shared_experts",
     "feed_forward.shared_expert",
+    "block_sparse_moe.shared_experts",
     "mixer.shared_experts",
     "shared_mlp",
 )
+_UP_AND_DOWN = (("up_proj", "w3"), ("down_proj", "w2"))
 _STATE_INPUT = ("mamba.in_proj", "mixer.in_proj", "conv.in_proj")
 _STATE_OUTPUT = ("mamba.out_proj", "mixer.out_proj", "conv.out_proj", "linear_attn.out_proj")
 
@@ -51,7 +53,9 @@ def read_attention(
     attention = _attention_dimensions(keys, layer_type, shares_kv)
     heads, kv_heads, size = attention.heads, attention.kv_heads, attention.head_size
     queries = heads * size * (2 if keys.flag(family.output_gate) else 1)
-    rows = Dim(queries, groups=kv_heads, group_size=size + attention.value_head_size)
+    # An indexer has one query for each KV head, and one key that every rank computes.
+    indexer = attention.indexer_head_size or 0
+    rows = Dim(queries, indexer, kv_heads, size + attention.value_head_size + indexer)
     qkv = linear(ATTENTION, rows, whole(hidden), _QKV, bias=keys.flag(family.qkv_bias))
     if layer_type == "full_attention" and keys.flag("attention_k_eq_v"):
         qkv = (qkv[0]._replace(copied_rows=kv_heads * size), *qkv[1:])
@@ -59,9 +63,12 @@ def read_attention(
     output = linear(
         ATTENTION, whole(hidden), values, _ATTENTION_OUTPUT, bias=keys.flag(family.output_bias)
     )
-    sinks = (Tensor(ATTENTION, split(heads)),) if family.attention_sinks else ()
+    sinks = (Tensor(ATTENTION, split(heads)),) if keys.flag(family.attention_sinks) else ()
     qk_norms = _qk_norms(attention, family.qk_norm_span) if keys.flag(family.qk_norm) else ()
-    return attention, qkv + output + sinks + qk_norms
+    tensors = qkv + output + sinks + qk_norms + norms(indexer, 2 * bool(indexer))
+    if keys.flag(family.head_gate):
+        tensors += linear(ATTENTION, split(heads), whole(hidden), ("self_attn.g_proj",))
+    return attention, tensors
 
 
 def _attention_dimensions(keys: Keys, layer_type: str, shares_kv: bool) -> Attention:
@@ -88,6 +95,7 @@ def _attention_dimensions(keys: Keys, layer_type: str, shares_kv: bool) -> Atten
         window=span("sliding_window", "sliding_attention"),
         chunk=span("attention_chunk_size", "chunked_attention"),
         shares_kv=shares_kv,
+        indexer_head_size=keys.count("block_indexer_size") or None,
     )
 
 
@@ -106,7 +114,8 @@ def read_latent_attention(keys: Keys) -> tuple[LatentAttention, Tensors]:
     heads = keys.size("num_attention_heads", most=LARGEST_COUNT)
     rope, nope = keys.size("qk_rope_head_dim"), keys.size("qk_nope_head_dim")
     value, query_rank = keys.size("v_head_dim"), keys.count("q_lora_rank")
-    indexer = keys.size("index_head_dim", 128) if keys.has("index_topk") else None
+    has_indexer = keys.has("index_topk") and not keys.flag("shares_indexer")
+    indexer = keys.size("index_head_dim", 128) if has_indexer else None
     query_module = "self_attn.q_b_proj" if query_rank else "self_attn.q_proj"
     query_input = whole(query_rank) if query_rank else hidden
     compressed = whole(query_rank + rank + rope)
@@ -131,7 +140,7 @@ def _mlp_projections(
     keys: Keys, family: Family, hidden: int, width: int, parents: tuple[str, ...], experts: int = 0
 ) -> Tensors:
     part, bias = EXPERTS if experts else MLP, keys.flag(family.mlp_bias)
-    up, down = (tuple(f"{name}.{end}" for name in parents) for end in ("up_proj", "down_proj"))
+    up, down = (tuple(f"{name}.{end}" for name in parents for end in ends) for ends in _UP_AND_DOWN)
     rows = split(2 * width if keys.flag(family.gated_mlp) else width)
     return (
         *linear(part, rows, whole(hidden), up, bias=bias, experts=experts),
@@ -158,18 +167,22 @@ def read_moe(keys: Keys, family: Family) -> tuple[Moe, Tensors]:
     shared = keys.count("shared_expert_intermediate_size") or keys.count("n_shared_experts") * width
     tensors = _router(keys, family, hidden, experts)
     if shared:
-        tensors += _mlp_projections(keys, family, hidden, shared, _SHARED_EXPERTS)
+        tensors += _mlp_projections(
+            keys, family, hidden, shared, family.shared_modules or _SHARED_EXPERTS
+        )
         tensors += linear(ROUTER, whole(1), whole(hidden)) * family.shared_expert_gate
     if latent := keys.count("moe_latent_size"):
         tensors += linear(MLP, whole(latent), whole(hidden), ("mixer.fc1_latent_proj",))
         tensors += linear(MLP, whole(hidden), whole(latent), ("mixer.fc2_latent_proj",))
-    tensors += _mlp_projections(keys, family, latent or hidden, width, _ROUTED_EXPERTS, experts)
+    routed = family.routed_modules or _ROUTED_EXPERTS
+    tensors += _mlp_projections(keys, family, latent or hidden, width, routed, experts)
     top_k = keys.size("num_experts_per_tok", most=experts)
     return Moe(experts, top_k, width, shared, keys.flag(family.gated_mlp)), tensors
 
 
 def _router(keys: Keys, family: Family, hidden: int, experts: int) -> Tensors:
-    tensors = [Tensor(ROUTER, whole(experts), whole(hidden), float32=family.float32_router)]
+    is_float32 = keys.flag(family.float32_router)
+    tensors = [Tensor(ROUTER, whole(experts), whole(hidden), float32=is_float32)]
     if family.mlp_bias is True:
         tensors.append(Tensor(ROUTER, whole(experts)))
     if keys.flag(family.routing_bias):

@@ -172,6 +172,8 @@ class Architecture:
     """The final norm, and the output head unless it is tied."""
     audio_tensors: Tensors = ()
     """The whole audio tower with its projector. It encodes only audio."""
+    per_layer_input_size: int = 0
+    """The width of the further embedding that each layer has of each token."""
     config: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """As it was read, with the overrides applied."""
 

@@ -11,6 +11,7 @@ _DECODER_PATHS = ("model", "model.language_model", "language_model.model", "back
 _IN_LAYER = re.compile(r"(?:^|\.)(?:layers|h)\.(\d{1,9})(?:\.|$)")
 _IN_TOWER = re.compile(r"vis(?:ion|ual)|audio")
 _IN_DRAFTER = re.compile(r"(?:^|\.)mtp\b")
+_ONE_EXPERT = re.compile(r"(?<=\.experts\.)\d+")
 _REPEATED_GROUP = re.compile(r"\)[*+{]")
 _MOST_EXPRESSIONS = 2000
 
@@ -34,7 +35,8 @@ class ModuleMatcher:
         self._parts: defaultdict[tuple[bool, int | None], list[str]] = defaultdict(list)
         self._globs: list[str] = []
         self._expressions: list[re.Pattern[str]] = []
-        for entry in entries:
+        # The experts of a layer are quantized alike, and a config may list each of thousands.
+        for entry in dict.fromkeys(_ONE_EXPERT.sub("0", entry) for entry in entries):
             self._add(entry)
         patterns = self._globs + [expression.pattern for expression in self._expressions]
         numbered = any(re.search(r"\d", pattern) for pattern in patterns)

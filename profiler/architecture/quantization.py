@@ -31,10 +31,13 @@ _MODELOPT = {
     "FP8": ("modelopt", FP8_PER_TENSOR),
     "FP8_PER_CHANNEL_PER_TOKEN": ("modelopt", FP8_PER_CHANNEL),
     "FP8_PB_WO": ("modelopt", FP8_PER_BLOCK),
+    "INT8_PB_WO": ("modelopt_int8", Scheme("int", 8, 128)),
     "MXFP8": ("modelopt_mxfp8", MXFP8),
     "NVFP4": ("modelopt_fp4", NVFP4),
     "W4A16_NVFP4": ("modelopt_fp4", NVFP4),
 }
+_MODELOPT_KV = {"FP8": "fp8_e4m3", "8": "fp8_e4m3", "NVFP4": "nvfp4", "4": "nvfp4"}
+"""A config gives the cache's format by its name, or by its bits."""
 
 
 class _Rule(NamedTuple):
@@ -191,8 +194,9 @@ def _compressed_tensors(keys: Keys) -> _Recipe:
 def _modelopt(keys: Keys) -> _Recipe:
     algorithm = keys.text("quant_algo").upper()
     kv = keys.raw("kv_cache_scheme") or keys.raw("kv_cache_quant_algo")
-    is_fp8_kv = kv.get("num_bits") == 8 if isinstance(kv, dict) else kv in ("FP8", "fp8")
-    kv_cache_dtype = "fp8_e4m3" if is_fp8_kv else None
+    kv_cache_dtype = _MODELOPT_KV.get(
+        str(kv.get("num_bits") if isinstance(kv, dict) else kv).upper()
+    )
     if algorithm in _MODELOPT:
         method, scheme = _MODELOPT[algorithm]
         return _Recipe(method, (_Rule(scheme),), kv_cache_dtype)

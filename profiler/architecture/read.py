@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from profiler.architecture.audio import AUDIO_TOWERS
 from profiler.architecture.config import Config
 from profiler.architecture.families import FAMILIES, GENERIC, Family
 from profiler.architecture.family_configs import default_dimensions
@@ -51,18 +52,21 @@ _GENERATIVE_CLASS = re.compile(
 _UNUSUAL_LAYERS = re.compile(
     r"mamba|ssm|rwkv|lru_|^linear_|^conv_|hybrid|recurrent|state_size|cross_attention_layers"
     r"|^block_configs|^attn_type_list|^compress_ratio|^layer_group_size|^per_layer_config|^swa_"
+    r"|^sparse_attention|^index_topk_|^indexer_|^attention_other_setting|^kda_|^hc_mult"
 )
+_QUOTED = re.compile(r"(?<= )'[\w.]+'")
 _MEASURE_INSTEAD = "Measure it with `kvscope run`."
 _ATTENTION_TYPES = ("full_attention", "sliding_attention", "chunked_attention")
 _STATE_TYPES = ("mamba", "linear_attention", "conv")
 _MLP_TYPES = ("mlp", "moe")
-_LAYER_TYPE_ALIASES = {"attention": "full_attention", "deepseek_sparse_attention": "full_attention"}
+_SPARSE_ATTENTION_TYPES = ("deepseek_sparse_attention", "indexed_attention", "minimax_m3_sparse")
 
 
 class _LayerKind(NamedTuple):
     layer_type: str
     is_sparse: bool
     shares_kv: bool
+    own_keys: tuple[tuple[str, Any], ...]
 
 
 def read_architecture(config: Config, overrides: Mapping[str, Any] | None = None) -> Architecture:
@@ -73,8 +77,22 @@ def read_architecture(config: Config, overrides: Mapping[str, Any] | None = None
     name = next(iter(top.texts("architectures")), model_type)
     text, text_type = _language_model(top, model_type)
     _check_is_decoder(top, text, name, is_known=text_type in FAMILIES)
-    family = FAMILIES.get(text_type, GENERIC)
-    keys = text.with_defaults(default_dimensions(text_type, is_nested=text is not top))
+    try:
+        return _read_decoder(config, name, text, text_type)
+    except InputError as error:
+        if text_type in FAMILIES:
+            raise
+        # Its keys may mean something else than in the known families, so it may well be right.
+        key = _QUOTED.search(str(error))
+        raise _unsupported(
+            name, f"its config does not have a plain decoder's {key[0] if key else 'keys'}"
+        ) from error
+
+
+def _read_decoder(config: Config, name: str, text: Keys, text_type: str) -> Architecture:
+    top = Keys(config)
+    model_type, family = top.text("model_type"), FAMILIES.get(text_type, GENERIC)
+    keys = text.with_defaults(default_dimensions(text_type, is_nested=bool(text.path)))
     keys = _with_family_keys(keys, family)
 
     layers, hidden = _read_layers(keys, family), keys.size("hidden_size")
@@ -87,6 +105,8 @@ def read_architecture(config: Config, overrides: Mapping[str, Any] | None = None
     inputs = _read_input_tensors(keys, family, length)
     outputs = _read_output_tensors(keys, family, is_tied, quantization)
     vision = _vision(top, model_type, hidden)
+    read_audio = AUDIO_TOWERS.get(model_type) if top.has("audio_config") else None
+    audio = read_audio(top, hidden) if read_audio else ()
     warnings = _warnings(top, name, model_type, text_type, vision)
     return Architecture(
         name=name,
@@ -98,7 +118,7 @@ def read_architecture(config: Config, overrides: Mapping[str, Any] | None = None
         layers=layers,
         vision=vision,
         quantization=quantization,
-        parameter_count=_parameter_count(inputs + outputs, layers, vision),
+        parameter_count=_parameter_count(inputs + outputs + audio, layers, vision),
         is_exact=not warnings,
         warnings=warnings,
         text_model_type=text_type,
@@ -106,6 +126,8 @@ def read_architecture(config: Config, overrides: Mapping[str, Any] | None = None
         tied_embeddings=is_tied,
         input_tensors=inputs,
         output_tensors=outputs,
+        audio_tensors=audio,
+        per_layer_input_size=keys.count("hidden_size_per_layer_input"),
         config=config,
     )
 
@@ -153,10 +175,16 @@ def _check_is_decoder(top: Keys, text: Keys, name: str, *, is_known: bool) -> No
         return
     for key, value in text.values.items():
         if value and _UNUSUAL_LAYERS.search(key):
-            raise NotModelledError(
-                f"{name} is not an architecture that kvscope knows, and '{text.path}{key[:60]}' "
-                f"shows that it is not a plain decoder. {_MEASURE_INSTEAD}"
+            raise _unsupported(
+                name, f"'{text.path}{key[:60]}' shows that it is not a plain decoder"
             )
+
+
+def _unsupported(name: str, reason: str) -> NotModelledError:
+    return NotModelledError(
+        f"The architecture {name[:80]} is not supported: kvscope has no tables for it, and "
+        f"{reason}. {_MEASURE_INSTEAD}"
+    )
 
 
 def _with_family_keys(keys: Keys, family: Family) -> Keys:
@@ -200,7 +228,7 @@ def _warnings(
         warnings.append(f"The config of {name} has no vision_config; its tower is not counted.")
     elif model_type not in (text_type, *MULTIMODAL):
         warnings.append(f"Only the language model of {name} is counted.")
-    if top.has("audio_config"):
+    if top.has("audio_config") and model_type not in AUDIO_TOWERS:
         warnings.append(f"The audio tower of {name} is not counted.")
     return tuple(warnings)
 
@@ -210,18 +238,21 @@ def _read_layers(keys: Keys, family: Family) -> tuple[Layer, ...]:
     types = _layer_types(keys, family)
     sparse = _sparse_layers(keys, len(types))
     first_sharing = len(types) - keys.count("num_kv_shared_layers", len(types) - 1)
-    kinds = [_LayerKind(name, i in sparse, i >= first_sharing) for i, name in enumerate(types)]
+    own = family.derive_by_layer(keys) if family.derive_by_layer else [{}] * len(types)
+    kinds = [
+        _LayerKind(name, i in sparse, i >= first_sharing, tuple(own[i].items()))
+        for i, name in enumerate(types)
+    ]
     layers = {kind: _read_layer(keys, family, kind) for kind in dict.fromkeys(kinds)}
     return tuple(layers[kind] for kind in kinds)
 
 
 def _layer_types(keys: Keys, family: Family) -> list[str]:
     count = keys.size("num_hidden_layers", most=LARGEST_COUNT)
-    if not (listed := keys.texts("layer_types")):
+    if not keys.texts("layer_types"):
         return _repeating_types(keys, count)
-    if len(listed) < count:
-        raise keys.invalid("layer_types", f"a list with one name for each of the {count} layers")
-    types = [_LAYER_TYPE_ALIASES.get(name, name) for name in listed[:count]]
+    full = ("attention", *(_SPARSE_ATTENTION_TYPES if family.derive_by_layer else ()))
+    types = ["full_attention" if t in full else t for t in keys.by_layer("layer_types", str)]
     known = set(_ATTENTION_TYPES)
     known.update(_STATE_TYPES if family.state_kind else ())
     known.update(_MLP_TYPES if family.single_part_layers else ())
@@ -250,6 +281,8 @@ def _sparse_layers(keys: Keys, count: int) -> set[int]:
         return set()
     if listed := keys.texts("mlp_layer_types"):
         return {i for i, name in enumerate(listed) if name == "sparse"}
+    if isinstance(keys.raw("moe_layer_freq"), list):
+        return {i for i, is_sparse in enumerate(keys.by_layer("moe_layer_freq", int)) if is_sparse}
     step, frequency = keys.size("decoder_sparse_step", 1), keys.size("moe_layer_freq", 1)
     after_dense = range(keys.count("first_k_dense_replace"), count)
     sparse = {i for i in after_dense if (i + 1) % step == 0 and i % frequency == 0}
@@ -257,7 +290,7 @@ def _sparse_layers(keys: Keys, count: int) -> set[int]:
 
 
 def _read_layer(keys: Keys, family: Family, kind: _LayerKind) -> Layer:
-    hidden = keys.size("hidden_size")
+    hidden, keys = keys.size("hidden_size"), keys.with_derived(dict(kind.own_keys))
     mixer, mixer_tensors, rope = _read_mixer(keys, family, kind)
     mlp, mlp_tensors = _read_mlp(keys, family, kind)
     tensors = mixer_tensors + mlp_tensors + _norms(keys, family, family.norms)

@@ -7,9 +7,11 @@ from profiler.architecture.keys import LARGEST_COUNT, Keys
 from profiler.architecture.model import VisionTower
 from profiler.architecture.tensors import VISION, Dim, Tensors, linear, norms, split, unsplit, whole
 
-# These two bounds are in the preprocessor's config, and the same in every release of the family.
+# These bounds are in the preprocessor's config, and the same in every release of the family.
 _QWEN_IMAGE_TOKENS = 16384
 _LLAMA4_TILES = 17
+_GLM_IMAGE_TOKENS = 6144
+_MINIMAX_IMAGE_SIDE = 3584
 _WITH_VIDEO = frozenset({"image", "video"})
 
 _CLIP = {"hidden_size": 768, "intermediate_size": 3072, "image_size": 224, "patch_size": 32}
@@ -20,6 +22,12 @@ _PIXTRAL |= {"num_hidden_layers": 24, "num_attention_heads": 16}
 _QWEN2 = {"depth": 32, "embed_dim": 1280, "num_heads": 16, "patch_size": 14}
 _QWEN3 = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "patch_size": 16}
 _QWEN3 |= {"num_heads": 16, "num_position_embeddings": 2304}
+_GLM = {"depth": 24, "hidden_size": 1536, "num_heads": 12, "out_hidden_size": 4096}
+_GLM |= {"intermediate_size": 13696, "image_size": 336, "patch_size": 14}
+_MINIMAX = {"hidden_size": 1280, "intermediate_size": 5120, "patch_size": 14}
+_MINIMAX |= {"num_hidden_layers": 32, "num_attention_heads": 16}
+_KIMI = {"hidden_size": 1152, "intermediate_size": 4304, "patch_size": 14}
+_KIMI |= {"num_hidden_layers": 27, "num_attention_heads": 16}
 
 
 def _linear(rows: Dim, columns: Dim, bias: bool = False) -> Tensors:
@@ -178,6 +186,51 @@ def _qwen3_vl(config: Keys, text_hidden: int) -> VisionTower:
     return replace(tower, deepstack_levels=deepstack_layers)
 
 
+def _glm4v(config: Keys, text_hidden: int) -> VisionTower:
+    vision = config.section("vision_config").with_defaults(_GLM)
+    hidden, outputs = vision.size("hidden_size"), vision.size("out_hidden_size")
+    layers, heads = (vision.size(key, most=LARGEST_COUNT) for key in ("depth", "num_heads"))
+    merged = vision.size("spatial_merge_size", 2) ** 2
+    other = (
+        _patch_embedding(vision, hidden, True, vision.size("temporal_patch_size", 2))
+        + _linear(split(outputs), whole(outputs))
+        + _mlp(outputs, vision.size("intermediate_size"), outputs, False, gated=True)
+        + _linear(whole(_patches(vision)), whole(hidden))
+        + _linear(whole(outputs), whole(hidden * merged), True)
+        + _norms(hidden + outputs, 2)
+    )
+    block = _block(hidden, outputs, bias=False, gated=True, norm_vectors=2)
+    sizes = hidden, outputs, layers, heads, _GLM_IMAGE_TOKENS * merged, _GLM_IMAGE_TOKENS
+    return VisionTower(*sizes, block, other, modalities=_WITH_VIDEO)
+
+
+def _minimax_m3(config: Keys, text_hidden: int) -> VisionTower:
+    vision = config.section("vision_config").with_defaults(_MINIMAX)
+    hidden, width, *_ = sizes = _sizes(vision)
+    merged = vision.size("spatial_merge_size", 2) ** 2
+    middle = config.size("projector_hidden_size", text_hidden)
+    (embedding,) = _patch_embedding(vision, hidden, False, vision.size("temporal_patch_size", 2))
+    other = (embedding._replace(float32=True), *_norms(hidden, 2))
+    other += _mlp(hidden, middle, text_hidden, True)
+    other += _mlp(text_hidden * merged, middle, text_hidden, True)
+    patches = (_MINIMAX_IMAGE_SIDE // vision.size("patch_size")) ** 2
+    block = _block(hidden, width)
+    return VisionTower(*sizes, patches, patches // merged, block, other, modalities=_WITH_VIDEO)
+
+
+def _kimi_k25(config: Keys, text_hidden: int) -> VisionTower:
+    vision = config.section("vision_config")
+    # The publisher's configs put `vt_` before the names of the tower's sizes.
+    stated = {key: vision.size(f"vt_{key}") for key in _KIMI if vision.has(f"vt_{key}")}
+    vision = vision.with_defaults(_KIMI | stated)
+    hidden, width, *_ = sizes = _sizes(vision)
+    positions = vision.size("pos_emb_height", 64) * vision.size("pos_emb_width", 64)
+    other = _patch_embedding(vision, hidden, True) + _linear(whole(positions), whole(hidden))
+    other += _norms(hidden, 4) + unsplit(_mlp(4 * hidden, 4 * hidden, text_hidden, True))
+    block, takes = _block(hidden, width), frozenset({"vision_chunk"})
+    return VisionTower(*sizes, None, None, block, other, modalities=takes)
+
+
 def read_plain_tower(config: Keys, text_hidden: int) -> VisionTower | None:
     """Reads an unknown tower as a plain vision transformer, if its config has the usual keys."""
     vision = config.section("vision_config")
@@ -195,6 +248,10 @@ def read_plain_tower(config: Keys, text_hidden: int) -> VisionTower | None:
 MULTIMODAL: dict[str, tuple[str, Callable[[Keys, int], VisionTower]]] = {
     "gemma3": ("gemma3_text", _gemma3),
     "gemma4": ("gemma4_text", _gemma4),
+    "glm4v": ("glm4v_text", _glm4v),
+    "glm4v_moe": ("glm4v_moe_text", _glm4v),
+    "kimi_k25": ("deepseek_v3", _kimi_k25),
+    "minimax_m3_vl": ("minimax_m3_vl_text", _minimax_m3),
     "llama4": ("llama4_text", _llama4),
     "llava": ("llama", _llava),
     "llava_next": ("llama", _llava),

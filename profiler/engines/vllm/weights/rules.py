@@ -51,7 +51,9 @@ class Rules(NamedTuple):
         | {"qwen2", "qwen3", "qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"}
         | {"deepseek_v2", "deepseek_v3", "deepseek_v32", "kimi_k2", "glm", "glm4", "glm4_moe"}
         | {"glm4_moe_lite", "internlm3", "exaone", "exaone4", "ernie4_5", "nemotron", "arcee"}
-        | {"hunyuan_v1_dense", "seed_oss", "minimax_m2", "smollm3"}
+        | {"hunyuan_v1_dense", "seed_oss", "minimax_m2", "smollm3", "glm_moe_dsa", "mimo"}
+        | {"mimo_v2", "mimo_v2_flash", "minimax_m3_vl_text", "step3p5", "ernie4_5_moe"}
+        | {"glm4v_text", "glm4v_moe_text"}
     )
     """The model types that have the embedding only on the first pipeline stage, and the final
     norm and the output head only on the last. Other types have them on every stage."""
@@ -78,6 +80,8 @@ class Rules(NamedTuple):
     tiles_mxfp4_weights: bool = False
     keeps_untiled_scales: bool = True
     trtllm_expert_alignment: int = 256
+    groups_selected_tokens: bool = False
+    """Each indexer of sparse latent attention has a buffer of its own for decoding."""
     splits_large_blocks: bool = True
     """False once loading runs with the allocator's `max_split_size_mb` at 20."""
 
@@ -115,7 +119,10 @@ _CHANGES: dict[str, dict[str, Any]] = {
         "drops_shared_kv_projections": True,
     },
     "0.33.0": {"has_tower_on_every_stage": False},
-    "0.34.0": {"transformers_backend": {"gemma", "olmoe", "stablelm"}},
+    "0.34.0": {
+        "transformers_backend": {"gemma", "olmoe", "stablelm"},
+        "groups_selected_tokens": True,
+    },
     "0.35.0": {
         "transformers_backend": {"llama", "qwen2", "qwen2_moe", "phi3", "gptj"}
         | {"ernie4_5", "exaone", "internlm3"},
@@ -144,6 +151,7 @@ _LAST_RELEASE_WITHOUT = {
     "0.11.0": ("Lfm2MoeFor", "MiniMaxM2For"),
     "0.13.0": ("Glm4MoeLiteFor", "Qwen3_5For", "Qwen3_5MoeFor"),
     "0.18.0": ("Gemma4For",),
+    "0.22.1": ("MiniMaxM3",),
 }
 """Prefixes of architecture names, by the last release that we read that does not support them."""
 

@@ -10,14 +10,29 @@ from profiler.engines.vllm.weights.rules import Loading, Rules
 VOCABULARY_PADDING = 64
 _NATIVE_FP8_CAPABILITY = 8.9
 
+
+class OnlineSchemes(NamedTuple):
+    linear: Scheme | None
+    experts: Scheme | None
+
+
+def _everywhere(scheme: Scheme) -> OnlineSchemes:
+    return OnlineSchemes(scheme, scheme)
+
+
 ONLINE_SCHEMES = {
-    "fp8": schemes.FP8_PER_TENSOR,
-    "fp8_per_tensor": schemes.FP8_PER_TENSOR,
-    "fp8_per_channel": schemes.FP8_PER_CHANNEL,
-    "fp8_per_block": schemes.FP8_PER_BLOCK,
-    "mxfp8": schemes.MXFP8,
-    "bitsandbytes": schemes.NF4._replace(scale_bytes=1),
-    "experts_int8": schemes.INT8,
+    "fp8": _everywhere(schemes.FP8_PER_TENSOR),
+    "fp8_per_tensor": _everywhere(schemes.FP8_PER_TENSOR),
+    "fp8_per_channel": _everywhere(schemes.FP8_PER_CHANNEL),
+    "fp8_per_block": _everywhere(schemes.FP8_PER_BLOCK),
+    "mxfp8": _everywhere(schemes.MXFP8),
+    "mxfp4": _everywhere(schemes.MXFP4),
+    "bitsandbytes": _everywhere(schemes.NF4._replace(scale_bytes=1)),
+    "experts_int8": OnlineSchemes(None, schemes.INT8),
+    "int8_per_channel_weight_only": OnlineSchemes(None, schemes.INT8),
+    "nvfp4_per_token": OnlineSchemes(None, schemes.NVFP4),
+    "nvfp4_weight_only": OnlineSchemes(schemes.NVFP4, None),
+    "mxfp4_hadamard32": OnlineSchemes(schemes.MXFP4, None),
 }
 """The `--quantization` methods that quantize an ordinary checkpoint as it loads."""
 _MXFP4_GROUP_SIZE = 32
@@ -43,9 +58,8 @@ class LoadedTensor(NamedTuple):
 def scheme_of(tensor: Tensor, architecture: Architecture, loading: Loading) -> Scheme | None:
     if architecture.quantization or not loading.quantization or not tensor.modules:
         return tensor.scheme
-    if loading.quantization == "experts_int8" and not tensor.experts:
-        return None
-    return ONLINE_SCHEMES.get(loading.quantization)
+    online = ONLINE_SCHEMES.get(loading.quantization, OnlineSchemes(None, None))
+    return online.experts if tensor.experts else online.linear
 
 
 def loaded_tensor(
