@@ -9,13 +9,46 @@ from typing import Any
 
 from packaging.version import Version
 
-from profiler.core.calibration import Calibration, Constant, Setup
+from profiler.core.calibration import SAME_SETUP, Calibration, Constant, Setup
 from profiler.core.errors import InputError
 
 SHIPPED_PATH = Path(__file__).with_name("calibration.json")
 
 _KIND = "kvscope calibration"
 _SETUP_FIELDS = Setup._fields
+_MOST_SETUPS_NAMED = 3
+
+
+class OwnCalibration(Calibration):
+    """A user's constants, over the shipped ones."""
+
+    def __init__(self, own: Calibration) -> None:
+        super().__init__(own.over(shipped_calibration()).constants)
+        # A constant that is kept for every release only spans those of its runs.
+        self._of_one_setup = [each for each in own.constants if each.setup.budget_rule] or [
+            each for each in own.constants if each.setup.gpu
+        ]
+
+    def mismatch(self, version: str, gpu: str) -> str | None:
+        """A warning, unless it was fitted on this release and this GPU."""
+        on_the_gpu = [each for each in self._of_one_setup if each.setup.gpu == gpu]
+        if not self._of_one_setup or any(
+            each.distance_to(each.setup._replace(version=version)) <= SAME_SETUP
+            for each in on_the_gpu
+        ):
+            return None
+        fitted = {(each.last_version, each.setup.gpu) for each in on_the_gpu or self._of_one_setup}
+        setups = sorted(fitted, key=lambda each: (Version(each[0]), str(each[1])), reverse=True)
+        named = ", ".join(f"{release} on {card}" for release, card in setups[:_MOST_SETUPS_NAMED])
+        more = len(setups) - _MOST_SETUPS_NAMED
+        other = (
+            f"ask about release {setups[0][0]}" if on_the_gpu else f"ask about the {setups[0][1]}"
+        )
+        return (
+            f"Your calibration does not apply to {version} on {gpu}: it was fitted on {named}"
+            f"{f' and {more} more' if more > 0 else ''}. Its constants are used only where no "
+            f"built-in one is nearer. Calibrate on this set-up, or {other}."
+        )
 
 
 @cache
@@ -25,7 +58,7 @@ def shipped_calibration() -> Calibration:
 
 def load_calibration(path: Path | None = None) -> Calibration:
     """The constants in `path`, with the shipped ones for any set-up that is nearer to those."""
-    return shipped_calibration() if path is None else _read(path).over(shipped_calibration())
+    return shipped_calibration() if path is None else OwnCalibration(_read(path))
 
 
 def is_calibration(path: Path) -> bool:

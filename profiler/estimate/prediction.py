@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -16,12 +17,13 @@ from profiler.core.prediction import Prediction
 from profiler.core.request import CPU, Request, parse_request
 from profiler.core.settings import Settings
 from profiler.core.spec import RunSpec
+from profiler.core.units import counted
 from profiler.core.value_types import DEFAULT_ENGINE
 from profiler.engines.base.model import Estimate
 from profiler.engines.registry import ENGINES, get_engine
-from profiler.estimate.calibration_file import shipped_calibration
+from profiler.estimate.calibration_file import OwnCalibration, shipped_calibration
 from profiler.estimate.rules import baselines_of
-from profiler.hardware import Gpu, find_gpu
+from profiler.hardware import Gpu, find_gpu, split_count
 
 _CERTAIN = (
     Outcome.INVALID_SETTINGS,
@@ -57,7 +59,21 @@ def estimate_of(
     )
     baselines = baselines_of(estimate.need) if estimate.need else None
     prediction = replace(estimate.prediction, engine=request.engine, baselines=baselines)
-    return estimate._replace(prediction=prediction)
+    return estimate._replace(prediction=with_calibration_warning(prediction, gpu, calibration))
+
+
+def with_calibration_warning(
+    prediction: Prediction, gpu: Gpu | None, calibration: Calibration | None
+) -> Prediction:
+    """Someone who gives a calibration would otherwise believe that it had been used."""
+    if not (gpu and isinstance(calibration, OwnCalibration) and prediction.engine_version):
+        return prediction
+    engine = get_engine(prediction.engine)
+    if engine.calibrator is None:
+        warning: str | None = f"Your calibration does not apply: it is not for {engine.title}."
+    else:
+        warning = calibration.mismatch(prediction.engine_version, gpu.calibrated_as)
+    return replace(prediction, warnings=(warning, *prediction.warnings)) if warning else prediction
 
 
 def gpu_of(request: Request) -> Gpu | None:
@@ -93,6 +109,33 @@ def _modified_ns(model: str) -> int | None:
 
 def read_request(data: object) -> Request:
     """Its settings may be any arguments of the default engine. Raises InputError."""
+    request = _with_settings(data)
+    count, name = split_count(request.gpu)
+    if count is None:
+        return request
+    _check_gpu_count(request, count, name)
+    return request.replace(gpu=name)
+
+
+def _check_gpu_count(request: Request, count: int, name: str) -> None:
+    settings = request.settings
+    with suppress(InputError):  # what the model refuses, a simulation may still answer
+        settings = get_engine(request.engine).memory_model.prepare(request).settings
+    used = settings.device_count
+    if used == count:
+        return
+    factors = " × ".join(f"{key} {size}" for key, size in settings.device_factors.items())
+    others = used // (settings.tensor_parallel_size or 1)
+    change = "Change the layout"
+    if count % others == 0:
+        change = f"Set tensor_parallel_size to {count // others}"
+    raise InputError(
+        f"'{request.gpu}' is {counted(count, 'GPU')}, but the settings use {used}"
+        f"{f' ({factors})' if factors else ''}. {change}, or give the GPU as '{name}'."
+    )
+
+
+def _with_settings(data: object) -> Request:
     if not isinstance(data, dict) or not isinstance(data.get("settings"), dict):
         return parse_request(data, ENGINES)
     faults = []

@@ -5,6 +5,7 @@ docs/gpus.md credits the figures in `gpus.csv`. An empty cell is unknown.
 
 import csv
 import re
+from contextlib import suppress
 from difflib import get_close_matches
 from functools import cache, lru_cache
 from pathlib import Path
@@ -18,12 +19,17 @@ MOST_GPUS = 64
 _COUNT_FIRST = re.compile(r"(?P<count>\d{1,9}) ?[x×*][ -]?(?P<name>.+)", re.I)
 _COUNT_LAST = re.compile(r"(?P<name>.+?) ?(?<![gr]t)[x×*:] ?(?P<count>\d{1,2})", re.I)
 _FILLER = frozenset({"nvidia", "geforce", "tesla", "rtx", "gpu", "edition", "blackwell"})
-_WRITTEN_WITHOUT_A_SPACE = re.compile(r"(nvidia|rtx|sxm|pcie|nvl|dgx|ti\b)(?:(?<=sxm)\d(?!\d))?")
+_WRITTEN_WITHOUT_A_SPACE = re.compile(
+    r"(nvidia|rtx|sxm|pcie|nvl|dgx|ti(?![a-z])|(?<=\d{4})\d\d?gb)(?:(?<=sxm)\d(?!\d))?"
+)
 _SIZE_OR_WORD = re.compile(r"\b(\d+) ?gi?b?\b|(\b(?:g[bh]|[a-z])\d+[a-z]?\b|hbm\w+|[a-z]+|\d+)")
 _MODEL = re.compile(r"(?:g[bh]|[a-z])\d+[a-z]?|\d{3,}|ti|ada|pro")
 """The words without which a name means another card."""
 _NICKNAMES = {"spark": "gb10"}
-_SIZE = re.compile(r"[\d.]+ ?[mgt]i?b?", re.I)
+_SIZE = re.compile(r"[\d.]+ ?[mg]i?b?", re.I)
+_ONLY_A_SIZE = re.compile(r"(?P<size>[\d.]+ ?(?:[kmg]i?)?b?)(?: GPU(?: \(.+\))?)?", re.I)
+"""As a user gives it, or as `_of_size` names it."""
+_LOG_ROUNDING_BYTES = 0.011 * GIB
 _UNIFIED_MEMORY_CAPABILITY = 12.1
 """Only the GB10 of a DGX Spark has it."""
 
@@ -45,15 +51,28 @@ class Gpu(NamedTuple):
     """Those that its name may also hold."""
     smaller_gb: int | None = None
     """Of another card that NVML gives the same name."""
+    taken_for: str | None = None
+    """For a card that is known only by its total, the one in the catalogue with that total."""
+
+    @property
+    def calibrated_as(self) -> str:
+        """The name under which its fitted constants are kept."""
+        return self.taken_for or self.name
+
+    @property
+    def shares_host_memory(self) -> bool:
+        """The engine then takes the host's available memory for the GPU's free memory."""
+        return self.compute_capability == _UNIFIED_MEMORY_CAPABILITY
 
     @property
     def caveats(self) -> tuple[str, ...]:
         """What no prediction for this GPU can know."""
-        if self.compute_capability != _UNIFIED_MEMORY_CAPABILITY:
+        if not self.shares_host_memory:
             return ()
         return (
-            f"The {self.name} shares its memory with the host, whose own use is not counted here. "
-            "With gpu_memory_utilization near 1, expect a smaller pool or a failed start.",
+            f"The {self.calibrated_as} shares its memory with the host, so all that the host's "
+            "processes use is lost to the engine. With gpu_memory_utilization above 0.9, expect "
+            "a smaller pool or a failed start.",
         )
 
 
@@ -100,8 +119,11 @@ def find_gpu(name: str, total_bytes: int | None = None) -> Gpu:
     With `total_bytes` any name will do, and the name only selects defaults and constants.
     """
     _, name = split_count(name)
+    size = _ONLY_A_SIZE.fullmatch(name)
     matches = _matches(name)
     if total_bytes is not None:
+        if size and not matches:
+            return _of_size(size["size"], total_bytes)
         nearest = min(matches, key=lambda gpu: abs(gpu.total_bytes - total_bytes), default=None)
         if nearest and len({gpu.marketed_gb for gpu in matches}) > 1:
             matches = [gpu for gpu in matches if gpu.marketed_gb == nearest.marketed_gb]
@@ -126,13 +148,41 @@ def _has_a_usual_form(matches: list[Gpu]) -> bool:
     return sum("SXM" in gpu.name for gpu in matches) == 1 and "SXM" in matches[0].name
 
 
+def _of_size(size: str, total_bytes: int) -> Gpu:
+    name = f"{size.replace(' ', '')} GPU"
+    card = _card_with_total(total_bytes)
+    if card is None:
+        return Gpu(name, total_bytes)
+    # vLLM chooses its batch limits by the card's name, so the name holds that card's.
+    return Gpu(
+        f"{name} (taken for {card.name})",
+        total_bytes,
+        compute_capability=card.compute_capability,
+        taken_for=card.name,
+    )
+
+
+def _card_with_total(total_bytes: int) -> Gpu | None:
+    """None where it could as well be of another generation. Among equals, the first counts."""
+
+    def gap(gpu: Gpu) -> float:
+        published = gpu.total_bytes, gpu.total_bytes + gpu.total_spread_bytes
+        return round(min(abs(total_bytes - each) for each in published) / GIB, 2)
+
+    cards = [gpu for gpu in catalogue() if gpu.total_bytes]
+    card = min(cards, key=gap)
+    generations = {gpu.compute_capability for gpu in cards if gap(gpu) == gap(card)}
+    above_least = total_bytes - card.total_bytes
+    is_in_range = -_LOG_ROUNDING_BYTES < above_least < card.total_spread_bytes + _LOG_ROUNDING_BYTES
+    is_marketed_size = total_bytes == (card.marketed_gb or 0) * GIB  # `12GiB` means any such card
+    return card if is_in_range and len(generations) == 1 and not is_marketed_size else None
+
+
 def _by_size(text: str) -> Gpu:
-    if _SIZE.fullmatch(text.strip()):
-        try:
-            if size := parse_bytes(text):
-                return Gpu(f"{text.strip()} GPU", size)
-        except ValueError:
-            pass
+    if (size := _ONLY_A_SIZE.fullmatch(text)) and _SIZE.fullmatch(size["size"]):
+        with suppress(ValueError):
+            if total_bytes := parse_bytes(size["size"]):
+                return _of_size(size["size"], total_bytes)
     hint = f" Did you mean '{meant.name}'?" if (meant := _misspelt(text)) else ""
     raise InputError(
         f"Unknown GPU '{text}'.{hint} For a card that the catalogue lacks, give the total that "

@@ -20,11 +20,10 @@ from profiler.core.value_types import DEFAULT_ENGINE, Release, choose, parse_as
 from profiler.engines.base.log_parser import RuleBasedReader
 from profiler.engines.registry import all_engines, get_engine
 from profiler.estimate import load_calibration
-from profiler.hardware import catalogue, find_gpu
+from profiler.hardware import find_gpu, split_count
 from profiler.records.reconcile import combine
 
 _HUB_CACHE_FOLDER = re.compile(r"models--([\w.-]+?)--([\w.-]+)")
-_LOG_ROUNDING_BYTES = 0.011 * GIB
 # The engine derives these from the model and the GPU, as the prediction will.
 _RESOLVED_SETTINGS = ("quantization", "block_size", "load_format", "revision")
 
@@ -38,6 +37,7 @@ class Overrides:
     model: str | None = None
     config: Config | None = None
     gpu: str | None = None
+    gpu_count: int | None = None
     settings: Settings = field(default_factory=Settings)
     calibration: Calibration | None = None
 
@@ -66,12 +66,11 @@ class Overrides:
             )
         except ValueError as error:
             raise InputError(sentence(str(error))) from error
-        if gpu and gpu.lower() != CPU:
-            find_gpu(gpu)
+        count, gpu = split_count(gpu) if gpu else (None, None)
         name = str(model) if model else None
         config = load_config(name) if name else None
         constants = load_calibration(Path(calibration).expanduser()) if calibration else None
-        return cls(engine, version, name, config, gpu, given, constants)
+        return cls(engine, version, name, config, gpu, count, given, constants)
 
     @property
     def are_given(self) -> bool:
@@ -112,6 +111,7 @@ def infer_deployment(
     )
     deployment.config = overrides.config or _find_config(deployment, supplied | shown)
     gpu = CPU if backend == CPU else _identify_gpu(deployment)
+    deployment.notes += tuple(_unknown_gpu(overrides.gpu, deployment))
     version = deployment.version or reported.likely_version
     needed = {"--model": deployment.config, "--gpu": gpu, "--engine-version": version}
     if reported.backend not in (None, "cuda", CPU):
@@ -134,6 +134,10 @@ def _conflicts(
     for name, value in given.items():
         if None not in (value, stated.get(name)) and stated[name] != value:
             yield f"{name} was given as {value}, but the engine says {stated[name]}, which counts."
+    if count := overrides.gpu_count:
+        used = Settings.parse(reported.settings | dict(shown)).device_count
+        if used > count:
+            yield f"The engine used {used} GPUs, but --gpu gives {count}. Check --gpu."
     named = shipped_config(reported.model or "")
     if overrides.config and named and _parameters(named) != _parameters(overrides.config):
         yield (
@@ -190,27 +194,29 @@ def _find_config(deployment: Deployment, effective: Mapping[str, object]) -> Con
 
 def _identify_gpu(deployment: Deployment) -> str | None:
     """Where no GPU is named, its total memory nearly identifies it and suffices to predict."""
+    gpu, total = deployment.gpu, deployment.gpu_total_bytes
+    if gpu is None and total is not None:
+        deployment.assumed += ("gpu",)
+        return f"{total / GIB:.2f}GiB"
+    if gpu and total and (mismatch := total_mismatch(gpu, total)):
+        deployment.warnings += (mismatch,)
+    return gpu
+
+
+def _unknown_gpu(given: str | None, deployment: Deployment) -> Iterator[str]:
+    """With no total either, the note on the missing prediction says so."""
     total = deployment.gpu_total_bytes
-    if total is None or deployment.gpu is not None:
-        if total and deployment.gpu:
-            deployment.warnings += tuple(_total_mismatch(deployment.gpu, total))
-        return deployment.gpu
-    cards = [
-        gpu.name
-        for gpu in catalogue()
-        if -_LOG_ROUNDING_BYTES
-        < total - gpu.total_bytes
-        < gpu.total_spread_bytes + _LOG_ROUNDING_BYTES
-    ]
-    deployment.assumed += ("gpu",)
-    return cards[0] if len(cards) == 1 else f"{total / GIB:.2f} GiB GPU"
+    if given and total and deployment.gpu and find_gpu(given, total).compute_capability is None:
+        yield f"The catalogue has no GPU '{given}', so only its total memory is known."
 
 
-def _total_mismatch(gpu: str, total: int) -> Iterator[str]:
+def total_mismatch(gpu: str, total_bytes: int) -> str | None:
+    """A warning, if the card of this name has another size."""
     with suppress(InputError):
         usual = find_gpu(gpu).total_bytes
-        if abs(usual / total - 1) > 0.05:
-            yield (
-                f"The engine saw {total / GIB:.2f} GiB, but '{gpu}' has {usual / GIB:.2f} GiB. "
-                "Check --gpu."
+        if abs(usual / total_bytes - 1) > 0.05:
+            return (
+                f"The engine saw {total_bytes / GIB:.2f} GiB, but '{gpu}' has "
+                f"{usual / GIB:.2f} GiB. Check --gpu."
             )
+    return None

@@ -20,7 +20,7 @@ from profiler.engines.base.install import Program
 from profiler.engines.base.simulation import ForkServer, Message, Simulation
 from profiler.engines.registry import get_engine, simulator_of
 from profiler.estimate.calibration_file import shipped_calibration
-from profiler.estimate.prediction import gpu_of
+from profiler.estimate.prediction import gpu_of, with_calibration_warning
 
 
 class Simulations(ExitStack):
@@ -41,12 +41,13 @@ class Simulations(ExitStack):
         """The engine's output is kept only if the simulation fails."""
         log = self._scratch / "engine.log"
         try:
-            return self.simulate(request, calibration, log).prediction
+            found = self.simulate(request, calibration, log).prediction
         except SimulationError as error:
             handle, kept = tempfile.mkstemp(prefix="kvscope-simulation-", suffix=".log")
             os.close(handle)
             shutil.copyfile(log, kept)
             raise SimulationError(f"{error}\nThe whole output is in {kept}") from error
+        return with_calibration_warning(found, gpu_of(request), calibration)
 
     def simulate(
         self,

@@ -95,7 +95,27 @@ def test_a_calibration_lifts_the_warning_for_its_own_set_up_only(tmp_path):
     )
     assert (own.is_calibrated, own.warnings, other.is_calibrated) == (True, (), False)
     old = read_request(REQUESTS[0] | {"gpu": "h100", "engine_version": "0.19.0"})
-    assert predict(old, calibration=calibration) == predict(old)
+    assert predict(old, calibration=calibration).predicted == predict(old).predicted
+
+
+@pytest.mark.parametrize(
+    ("changes", "warning"),
+    [
+        ({"engine_version": "0.35.1"}, None),
+        ({"gpu": "22.16GiB"}, None),
+        ({"gpu": "cpu"}, None),
+        ({"engine_version": "0.29.0"}, "to 0.29.0 on L4: it was fitted on 0.35.0 on L4."),
+        ({"gpu": "h100"}, "to 0.35.0 on H100 SXM: it was fitted on 0.35.0 on L4."),
+        ({"engine": "tgi", "engine_version": None, "settings": {}}, "it is not for TGI"),
+    ],
+)
+def test_a_calibration_that_does_not_apply_is_said_not_to(tmp_path, changes, warning):
+    setup = start_of(read_request(REQUESTS[0])).setup._replace(total_mib=None)
+    own = Calibration([Constant("non_torch_bytes", MIB, setup, setup.version, 1, 1)])
+    (path := tmp_path / "calibration.json").write_text(calibration_text(own, {}))
+    found = predict(read_request(REQUESTS[0] | changes), calibration=load_calibration(path))
+    said = [each for each in found.warnings if each.startswith("Your calibration does not apply")]
+    assert [warning in each for each in said] == [True] * bool(warning)
 
 
 def test_one_odd_start_does_not_move_a_constant(tmp_path):

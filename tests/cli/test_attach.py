@@ -86,7 +86,7 @@ def test_blocks_are_not_taken_for_the_tokens_of_a_hybrid(record_of):
 def test_the_blocks_of_data_parallel_engines_are_their_sum(record_of, labels):
     page = vllm_metrics(0.5, engines=2, **labels).replace("0.5\n", "0.25\n", 1)
     record = record_of(vllm_pages(page), "--gpu", "h100")
-    assert (record["settings"]["data_parallel_size"], record["predicted"]) == (2, None)
+    assert record["settings"]["data_parallel_size"] == 2
     observed, server = record["observed"], record["server_pool"]
     assert (observed["kv_cache_blocks"], observed["kv_cache_tokens"]) == (1024, 16_384)
     assert (server["kv_cache_blocks"], server["kv_cache_tokens"]) == (2048, 32_768)

@@ -38,7 +38,7 @@ def test_a_named_file_with_nothing_in_it_fails_and_costs_no_other(kvscope, logs)
     ("args", "message"),
     [
         (["missing.log"], "does not exist"),
-        (["logs", "--gpu", "h1000"], "Unknown GPU"),
+        (["logs", "--gpu", "0xh100"], "from 1 to 64 GPUs"),
         (["logs", "--set", "max_num_seqs"], "NAME=VALUE"),
         (["logs", "--set", "max_seqs=1"], "max_num_seqs"),
         (["logs", "--engine-version", "new"], "new"),
@@ -46,6 +46,31 @@ def test_a_named_file_with_nothing_in_it_fails_and_costs_no_other(kvscope, logs)
 )
 def test_bad_options(kvscope, logs, args, message):
     assert message in kvscope("import", *args, status=2).err
+
+
+@pytest.mark.parametrize(
+    ("gpu", "ending", "note"),
+    [
+        ("NVIDIA A30", [], "No prediction: Unknown GPU 'NVIDIA A30'"),
+        ("a100", [], "No prediction: 'a100' comes in several sizes"),
+        ("NVIDIA A30", [OUT_OF_MEMORY], "The catalogue has no GPU 'NVIDIA A30'"),
+    ],
+)
+def test_an_unknown_gpu_does_not_stop_an_import(kvscope, workspace, gpu, ending, note):
+    (workspace.path / "a.log").write_text(text_of([*vllm_log(), *ending]))
+    record = json.loads(kvscope("import", "a.log", "--gpu", gpu, "--json").out)
+    assert (record["gpu"], record["observed"]["kv_cache_tokens"]) == (gpu, 24_576)
+    assert (record["predicted"] is not None) == bool(ending)
+    assert note in " ".join(record["notes"])
+
+
+@pytest.mark.parametrize(("count", "is_doubted"), [(2, True), (4, False), (8, False)])
+def test_a_count_of_gpus_is_the_most_that_a_log_may_use(kvscope, workspace, count, is_doubted):
+    lines = vllm_log(tensor_parallel_size=2, data_parallel_size=2)
+    (workspace.path / "a.log").write_text(text_of(lines))
+    record = json.loads(kvscope("import", "a.log", "--gpu", f"{count}xh100", "--json").out)
+    assert (record["gpu"], record["prediction"]["gpu"]) == ("h100", "H100 SXM")
+    assert ("used 4 GPUs, but --gpu gives" in " ".join(record["warnings"])) == is_doubted
 
 
 def test_imported_logs_calibrate(kvscope, workspace):

@@ -1,7 +1,10 @@
+import csv
+
 import pytest
 
 from profiler.core.errors import InputError
 from profiler.hardware import catalogue, find_gpu, split_count
+from tests.support.shared import SHARED, needs_shared
 
 GIB = 2**30
 
@@ -30,6 +33,8 @@ GIB = 2**30
         ("rtx6000ada", "RTX 6000 Ada"),
         ("RTX 6000 Blackwell", "RTX PRO 6000 Server"),
         ("5060ti", "RTX 5060 Ti 16GB"),
+        ("rtx5060ti16gb", "RTX 5060 Ti 16GB"),
+        ("rtx306012gb", "RTX 3060 12GB"),
         ("2xh100", "H100 SXM"),
     ],
 )
@@ -73,7 +78,7 @@ def test_we_never_guess_a_total(typed, message):
 
 @pytest.mark.parametrize(
     "typed",
-    ["RTX 5070", "RTX 5060", "RTX 4060 Ti 8GB", "RTX 3060 Ti", "RTX 6000", "GB300", "A30", "200"],
+    ["5070ti", "RTX 5060", "RTX 4060 Ti 8GB", "RTX 3060 Ti", "RTX 6000", "GB300", "A30", "200"],
 )
 def test_an_unknown_card_is_not_answered_with_another(typed):
     with pytest.raises(InputError, match="Unknown GPU") as raised:
@@ -95,3 +100,47 @@ def test_an_unknown_card_is_not_answered_with_another(typed):
 )
 def test_a_count_may_come_first_or_last(typed, parts):
     assert split_count(typed) == parts
+
+
+@pytest.mark.parametrize(
+    ("size", "card"),
+    [
+        ("79.19GiB", "H100 SXM"),
+        ("79.18 GiB", "H100 SXM"),
+        ("81090MiB", "H100 SXM"),
+        ("79.25GiB", "A100 SXM 80GB"),
+        ("44.40GiB", "L40S"),
+        ("23.56GiB", "RTX 3090"),
+        ("121.63GiB", "GB10"),
+        ("79.22GiB", None),  # as near to an H100 as to an A100
+        ("15.73GiB", None),  # near a V100, but not its total
+        ("12GiB", None),
+        ("24GiB", None),
+        ("1MiB", None),
+    ],
+)
+def test_a_total_alone_finds_the_card_that_has_it(size, card):
+    gpu = find_gpu(size)
+    assert gpu.taken_for == card
+    assert gpu.compute_capability == (card and find_gpu(card).compute_capability)
+    assert find_gpu(gpu.name) == find_gpu(gpu.name, gpu.total_bytes) == gpu
+
+
+def test_a_card_with_a_name_of_its_own_is_not_taken_for_another():
+    assert find_gpu("NVIDIA A30", find_gpu("4090").total_bytes).taken_for is None
+
+
+@needs_shared
+def test_the_cards_in_the_field_are_found_by_every_name():
+    with (SHARED / "field" / "gpus.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert rows
+    for row in rows:
+        name = row["name"].lower()
+        spellings = name, name.replace(" ", ""), name.replace(" ", "-"), f"2x{name}"
+        gpu = find_gpu(row["nvml_name"])
+        assert (gpu.nvml_name, gpu.compute_capability) == (
+            row["nvml_name"],
+            float(row["compute_capability"]),
+        )
+        assert {find_gpu(each) for each in spellings} == {gpu}

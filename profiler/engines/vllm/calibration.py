@@ -42,7 +42,8 @@ class VllmCalibrator(Calibrator):
         if request.engine_version is None:
             return "the engine's version is not given."
         flags = unmodelled(request.settings, request.extra_args, {})
-        return next((f"{flag} is not modelled." for flag in flags), None)
+        left_out = (flag for flag, row in flags.items() if row)
+        return next((f"{flag} takes memory that is not modelled." for flag in left_out), None)
 
     def observe(
         self,

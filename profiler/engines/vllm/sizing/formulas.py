@@ -121,7 +121,7 @@ def setup_of(resolved: Resolved) -> Setup:
     return Setup(
         version=resolved.version,
         budget_rule=resolved.budget_rule.value,
-        gpu=gpu.name if gpu else None,
+        gpu=gpu.calibrated_as if gpu else None,
         compute_capability=gpu.compute_capability if gpu else None,
         # Logs round the total to 0.01 GiB, and drivers differ by more than this.
         total_mib=round(gpu.total_bytes / (64 * MIB)) * 64 if gpu else None,
