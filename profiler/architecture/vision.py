@@ -38,16 +38,25 @@ def _norms(size: int, vectors: int) -> Tensors:
     return norms(size, vectors, VISION)
 
 
+def _projection(rows: Dim, columns: Dim, bias: bool) -> Tensors:
+    """No checkpoint's quantization is applied to it, but one that an engine does at loading is."""
+    return linear(VISION, rows, columns, ("tower",), bias=bias)
+
+
+def _unquantized(tensors: Tensors) -> Tensors:
+    return tuple(tensor._replace(modules=()) for tensor in tensors)
+
+
 def _mlp(inputs: int, width: int, outputs: int, bias: bool, gated: bool = False) -> Tensors:
-    up = _linear(split(2 * width if gated else width), whole(inputs), bias)
-    return up + _linear(whole(outputs), split(width), bias)
+    up = _projection(split(2 * width if gated else width), whole(inputs), bias)
+    return up + _projection(whole(outputs), split(width), bias)
 
 
 def _block(
     hidden: int, width: int, *, bias: bool = True, gated: bool = False, norm_vectors: int = 4
 ) -> Tensors:
-    attention = _linear(split(3 * hidden), whole(hidden), bias)
-    attention += _linear(whole(hidden), split(hidden), bias)
+    attention = _projection(split(3 * hidden), whole(hidden), bias)
+    attention += _projection(whole(hidden), split(hidden), bias)
     return attention + _mlp(hidden, width, hidden, bias, gated) + _norms(hidden, norm_vectors)
 
 
@@ -87,7 +96,8 @@ def _gemma4(config: Keys, text_hidden: int) -> VisionTower:
     other += _linear(whole(2 * vision.size("position_embedding_size", 10240)), whole(hidden))
     tokens = config.size("vision_soft_tokens_per_image", 280)
     patches = tokens * vision.size("pooling_kernel_size", 3) ** 2
-    return VisionTower(*sizes, patches, tokens, unsplit(block), other, modalities=_WITH_VIDEO)
+    block = unsplit(_unquantized(block))
+    return VisionTower(*sizes, patches, tokens, block, other, modalities=_WITH_VIDEO)
 
 
 def _llama4(config: Keys, text_hidden: int) -> VisionTower:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from profiler.architecture.model import Architecture, LatentAttention
 from profiler.engines.vllm.weights.allocator import Term
+from profiler.engines.vllm.weights.latent_workspace import AttentionOptions, latent_workspace
 from profiler.engines.vllm.weights.rules import Loading, rules_of
 from profiler.engines.vllm.weights.stages import StageWeights
 
@@ -21,10 +22,14 @@ class BatchTokens(NamedTuple):
 
 
 def with_batch_buffers(
-    stage: StageWeights, model: Architecture, loading: Loading, tokens: BatchTokens
+    stage: StageWeights,
+    model: Architecture,
+    loading: Loading,
+    tokens: BatchTokens,
+    attention: AttentionOptions,
 ) -> StageWeights:
     """This is apart from `stage_weights`, whose cached result then serves every batch size."""
-    terms = tuple(_terms(stage.layers, model, loading, tokens))
+    terms = tuple(_terms(stage.layers, model, loading, tokens, attention))
     if not terms:
         return stage
     added = sum(term.bytes for term in terms)
@@ -32,17 +37,25 @@ def with_batch_buffers(
 
 
 def _terms(
-    layers: range, model: Architecture, loading: Loading, tokens: BatchTokens
+    layers: range,
+    model: Architecture,
+    loading: Loading,
+    tokens: BatchTokens,
+    attention: AttentionOptions,
 ) -> Iterator[Term]:
     element = loading.element_bytes
     if model.vision and (levels := model.vision.deepstack_levels):
         yield _term("deepstack buffers", (levels, tokens.most, model.hidden_size), element)
     if model.vision and (width := model.per_layer_input_size):
         yield _term("per-layer embedding buffer", (tokens.most, len(model.layers), width), element)
-    first = model.layers[0].mixer
-    if isinstance(first, LatentAttention) and (selected := first.selected_tokens):
+    first, rules = model.layers[0].mixer, rules_of(loading.version)
+    if loading.on_cpu or not isinstance(first, LatentAttention):
+        return
+    if workspace := latent_workspace(first, tokens.most, loading, rules, attention):
+        yield workspace
+    if selected := first.selected_tokens:
         yield _term("top-k index buffer", (tokens.most, selected), _INDEX_BYTES)
-        if rules_of(loading.version).groups_selected_tokens:
+        if rules.groups_selected_tokens:
             later = (model.layers[index].mixer for index in layers[1:])
             groups = 1 + sum(bool(getattr(mixer, "indexer_head_size", 0)) for mixer in later)
             shape = groups, min(tokens.most, tokens.decoding) + 1, selected

@@ -80,6 +80,17 @@ class Rules(NamedTuple):
     tiles_mxfp4_weights: bool = False
     keeps_untiled_scales: bool = True
     trtllm_expert_alignment: int = 256
+    pads_mxfp4_scale_groups: bool = False
+    pads_unquantized_experts: bool = False
+    pads_marlin_experts: bool = False
+    gated_nvfp4_expert_alignment: int = 16
+    has_ragged_mla_prefill: bool = False
+    has_sparse_flash_attention: bool = False
+    pads_sparse_queries: bool = False
+    reserves_sparse_prefill: bool = False
+    """FlashMLA's workspace has room for the queries and outputs of a separate prefill."""
+    mixes_sparse_batches: bool = False
+    """With few heads on a rank, FlashMLA runs a prefill on the kernel for decoding."""
     groups_selected_tokens: bool = False
     """Each indexer of sparse latent attention has a buffer of its own for decoding."""
     splits_large_blocks: bool = True
@@ -99,11 +110,17 @@ _CHANGES: dict[str, dict[str, Any]] = {
     "0.12.0": {"prefers_mistral_format": True, "mxfp4_triton_capabilities": (9.0, 11.0)},
     "0.17.0": {"marlin_capability": 7.5},
     "0.21.0": {"splits_large_blocks": False},
+    "0.22.1": {"tiles_mxfp4_weights": False},
     "0.24.0": {"removed": {"baichuan", "bamba", "qwen"}},
     "0.25.0": {
         "transformers_backend": {"gpt_bigcode", "starcoder2"},
         "imported_mla_workspaces": (1, 0),
         "keeps_untiled_scales": False,
+    },
+    "0.25.1": {
+        "pads_unquantized_experts": True,
+        "pads_marlin_experts": True,
+        "has_sparse_flash_attention": True,
     },
     "0.27.0": {"transformers_backend": {"olmo", "olmo2"}},
     "0.29.0": {
@@ -111,6 +128,10 @@ _CHANGES: dict[str, dict[str, Any]] = {
         "removed": {"mpt"},
         "has_bitsandbytes": False,
         "trtllm_expert_alignment": 128,
+        "pads_mxfp4_scale_groups": True,
+        "gated_nvfp4_expert_alignment": 64,
+        "has_ragged_mla_prefill": True,
+        "pads_sparse_queries": True,
     },
     "0.32.0": {
         "transformers_backend": {"arcee", "glm", "gpt_neox", "phi", "seed_oss"},
@@ -122,6 +143,7 @@ _CHANGES: dict[str, dict[str, Any]] = {
     "0.34.0": {
         "transformers_backend": {"gemma", "olmoe", "stablelm"},
         "groups_selected_tokens": True,
+        "reserves_sparse_prefill": True,
     },
     "0.35.0": {
         "transformers_backend": {"llama", "qwen2", "qwen2_moe", "phi3", "gptj"}
@@ -134,6 +156,7 @@ _CHANGES: dict[str, dict[str, Any]] = {
             "nemotron_h",
         }
         | {"granitemoehybrid", *_QWEN3_5},
+        "mixes_sparse_batches": True,
         "removed": {"jamba", "mamba", "falcon_mamba"},
     },
 }

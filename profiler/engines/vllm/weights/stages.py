@@ -20,7 +20,7 @@ from profiler.architecture.tensors import (
 from profiler.core.units import GIB, MIB
 from profiler.engines.vllm.features import NO_FEATURES, Features
 from profiler.engines.vllm.weights.allocator import Allocator, StageMemory, TensorGroup, Term
-from profiler.engines.vllm.weights.experts import on_rank
+from profiler.engines.vllm.weights.experts import on_rank, padded
 from profiler.engines.vllm.weights.lora import lora_term
 from profiler.engines.vllm.weights.rules import Loading, Rules, rules_of
 from profiler.engines.vllm.weights.tensor_sizes import ONLINE_SCHEMES, loaded_tensor, scheme_of
@@ -105,6 +105,7 @@ class _Loader:
         model, group = self.architecture, []
         for whole in _layer_tensors(layer, model, self.rules):
             tensor, loading = on_rank(whole, layer, model, self.loading, self.features)
+            tensor = padded(tensor, layer, model, loading, self.features)
             group.append(loaded_tensor(tensor, model, loading, self.rules))
         attention = tuple(loaded for loaded in group if loaded.part == ATTENTION)
         return attention, tuple(loaded for loaded in group if loaded.part != ATTENTION)

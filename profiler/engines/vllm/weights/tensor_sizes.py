@@ -37,6 +37,7 @@ ONLINE_SCHEMES = {
 """The `--quantization` methods that quantize an ordinary checkpoint as it loads."""
 _MXFP4_GROUP_SIZE = 32
 _MXFP4_SCALE_TILE_ROWS = 256
+_MXFP4_SCALE_TILE_GROUPS = 4
 _MXFP4_WEIGHT_TILE = (64, 128)
 
 
@@ -154,6 +155,7 @@ def _padded_mxfp4_expert(
     if backend != "triton":
         return rows, columns, rows * groups
     # Triton's kernels work on a tiled copy, and older releases keep the original scales too.
+    groups = round_up(groups, _MXFP4_SCALE_TILE_GROUPS if rules.pads_mxfp4_scale_groups else 1)
     scales = (round_up(rows, _MXFP4_SCALE_TILE_ROWS) + rows * rules.keeps_untiled_scales) * groups
     if rules.tiles_mxfp4_weights:
         rows, columns = (
