@@ -14,13 +14,18 @@ from profiler.cli.options import (
     Json,
     KvQuote,
     ModelAndFlags,
+    ModelOverride,
     PredictedVersion,
+    SettingOverrides,
     Simulate,
+    VersionOverride,
     argument,
+    overrides,
     path_option,
     split_env,
 )
 from profiler.cli.output import print_json, print_sections, say
+from profiler.core.units import counted
 
 
 def estimate(
@@ -108,6 +113,18 @@ def estimate(
 def calibrate(
     sources: Annotated[list[Path], argument("SOURCE")],
     out: Annotated[Path, path_option(metavar="FILE", help="Write the constants to this file.")],
+    gpu: Gpu = None,
+    model: ModelOverride = None,
+    engine_version: VersionOverride = None,
+    settings: SettingOverrides = None,
+    compile_cache: Annotated[
+        str | None,
+        Option(metavar="cold|warm", help="The cache's state, if a log does not show it."),
+    ] = None,
+    fetch_configs: Annotated[
+        bool,
+        Option("--fetch-configs", help="Ask the Hub for the configs of the models that logs name."),
+    ] = False,
     from_scratch: Annotated[
         bool, Option("--from-scratch", help="Do not start from the built-in constants.")
     ] = False,
@@ -115,14 +132,25 @@ def calibrate(
 ) -> None:
     """Fit the memory model's constants to your own measurements.
 
-    SOURCE is a results folder or a measurement file.
+    SOURCE is a results folder, a log, a folder of logs or a measurement file.
+    Options such as --gpu fill in only what a log does not show.
     """
     from profiler.api import calibration
     from profiler.report.calibration import calibration_sections
 
-    fit, summary = calibration.calibrate(sources, out, from_scratch=from_scratch, on_message=say)
+    fit, summary, dataset = calibration.calibrate(
+        sources,
+        out,
+        overrides=overrides(gpu, model, None, engine_version, settings, None),
+        compile_cache=compile_cache,
+        fetch_configs=fetch_configs,
+        from_scratch=from_scratch,
+        on_message=say,
+    )
     if as_json:
-        print_json(summary | {"undetermined": [asdict(each) for each in fit.undetermined]})
+        undetermined = [asdict(each) for each in fit.undetermined]
+        print_json(summary | {"left_out": dataset.left_out, "undetermined": undetermined})
     else:
         print_sections(calibration_sections(fit), end="\n")
-    say(f"Wrote {out}. Use it with --calibration {out}")
+    fitted_on = f"{counted(summary['runs'], 'run')} of {counted(summary['models'], 'model')}"
+    say(f"Wrote {out}, from {fitted_on}. Use it with --calibration {out}")

@@ -32,7 +32,7 @@ CalibrationFile = Annotated[
     path_option(metavar="FILE", help="Predict with constants from `kvscope calibrate`."),
 ]
 Gpu = Annotated[
-    str | None, Option(metavar="NAME", help="The GPU, such as h100, A100-80GB, 24GiB or cpu.")
+    str | None, Option(metavar="NAME", help="The GPU, such as h100, 2xA100-80GB, 24GiB or cpu.")
 ]
 
 # For run and submit.

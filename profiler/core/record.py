@@ -379,3 +379,19 @@ class MeasuredStart(NamedTuple):
     """The model's config.json, if it could be loaded."""
     figures: dict[str, Any]
     """The limiting rank's figures. They include `rank` only if the source names it."""
+    unshown: tuple[str, ...] = ()
+    """The settings that the request has at their defaults only because the evidence lacks them.
+
+    `model` is among them where only its name, or an option for many logs, points to the config.
+    """
+
+
+class IncompleteStart(NamedTuple):
+    """An imported or attached record that lacks an input of its prediction."""
+
+    record: Record
+    missing: tuple[str, ...]
+    """Of `model`, `gpu` and `engine_version`."""
+    unshown: tuple[str, ...]
+    may_be_fetched: bool
+    """Whether its model is named as on the Hub, which has not been asked for it."""

@@ -168,13 +168,18 @@ def _request(deployment: Deployment, combined: Readings, gpu: str, version: str 
     )
 
 
+def hub_id_of(model: str) -> str:
+    """A path into the Hub's cache holds the model's id. Any other name is returned as it is."""
+    in_cache = _HUB_CACHE_FOLDER.search(model)
+    return "/".join(in_cache.groups()) if in_cache else model
+
+
 def _find_config(deployment: Deployment, effective: Mapping[str, object]) -> Config | None:
     """Look only on this machine, since a log may name a private model."""
     model = deployment.model
     if model is None:
         return None
-    in_cache = _HUB_CACHE_FOLDER.search(model)
-    hub_id = "/".join(in_cache.groups()) if in_cache else model
+    hub_id = hub_id_of(model)
     folder = cached_snapshot(hub_id, None) or (Path(model) if model[0] in "/~" else None)
     with suppress(InputError):
         if config := shipped_config(hub_id) or (folder and load_config(str(folder))):

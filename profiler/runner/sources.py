@@ -95,6 +95,15 @@ def _read(source: Path, overrides: Overrides) -> Loaded:
     return loaded
 
 
+def holds_logs(source: Path) -> bool:
+    """False for results, and for what is meant as a file of records or of measurements."""
+    if source.is_dir():
+        return not holds_runs(source)
+    head = _json_head(source)
+    is_data = any(f'"{key}"' in head for key in ("schema_version", "observed"))
+    return source.name != RECORD_FILE and not is_data
+
+
 def _json_head(source: Path) -> str:
     if not source.is_file():
         return ""

@@ -12,7 +12,7 @@ from profiler.core.errors import InputError
 from profiler.engines.vllm.sizing.overheads import CONSTANTS
 from profiler.estimate import load_calibration, predict, read_request
 from profiler.estimate.calibration_file import calibration_text
-from profiler.records.load import load_measured_starts
+from profiler.records.measured_starts import load_measured_starts
 from profiler.scenario import load_scenario
 from tests.support.cli import ROOT
 from tests.support.vllm_model import start_of

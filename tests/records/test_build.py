@@ -8,10 +8,11 @@ import pytest
 from profiler import api
 from profiler.estimate import predict
 from profiler.records.interpret import interpret
-from profiler.records.load import load_measured_starts, load_request
+from profiler.records.load import load_request
+from profiler.records.measured_starts import load_measured_starts
 from profiler.store import RunFolder
 from tests.support.cli import ROOT, json_lines
-from tests.support.logs import READY, text_of, vllm_line, vllm_log
+from tests.support.logs import READY, text_of, vllm_line
 
 ESTIMATE = "VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS"
 GIB = 2**30
@@ -77,17 +78,3 @@ def test_runs_and_measurements_give_the_requests_behind_their_predictions(tmp_pa
     assert (len(runs), measured.figures) == (4, {"weights_bytes": 15 * GIB})
     for start in (*runs, measured):
         assert predict(start.request, start.config).predicted == start.record.predicted
-
-
-@pytest.mark.parametrize(
-    ("overrides", "reason"),
-    [
-        ({}, "it has no prediction; import it again"),
-        ({"gpu": "l4"}, "it does not show max_num_seqs"),
-    ],
-)
-def test_an_import_with_gaps_is_no_measured_start(tmp_path, overrides, reason):
-    (tmp_path / "log").write_text(text_of(line for line in vllm_log() if "args" not in line))
-    api.import_logs(tmp_path / "log", out=tmp_path / "out", model="Qwen/Qwen3-8B", **overrides)
-    (left_out,) = load_measured_starts([tmp_path / "out"])
-    assert left_out.startswith(reason)

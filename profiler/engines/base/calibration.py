@@ -1,7 +1,7 @@
 """What `calibrate` asks of an engine whose memory model has fitted constants."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, NamedTuple
@@ -23,6 +23,8 @@ MARGIN_FIGURES = (
 """`calibrate` stores a held-out error for each of these."""
 FEWEST_MODELS = 3
 """With fewer, a set-up has no held-out error of its own."""
+OTHER_PROCESSES = "other_processes"
+"""Among what a start does not show: whether it had the GPU to itself."""
 
 
 class Equation(NamedTuple):
@@ -59,6 +61,9 @@ class Observation(ABC):
         model = self.model
         return model.text_model_type, model.hidden_size, len(model.layers), model.vocab_size
 
+    def fitted_figures(self, current: Calibration) -> set[str]:
+        return {figure for figure in self.passes if self.equation(figure, current)}
+
     @property
     @abstractmethod
     def constants_used(self) -> set[str]: ...
@@ -86,5 +91,9 @@ class Calibrator(ABC):
         figures: RankFigures,
         knows_its_rank: bool,
         shipped: Calibration,
+        unshown: Collection[str] = (),
     ) -> Observation:
-        """`figures` are the limiting rank's. Raises InputError if they cannot be used."""
+        """`figures` are the limiting rank's. Raises InputError if they cannot be used.
+
+        Whatever depends on a setting in `unshown` is neither fitted nor scored.
+        """

@@ -1,6 +1,10 @@
 """Turns a measured start of vLLM into equations for the constants of its formulas."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from math import inf, isclose
+from typing import Self
 
 from profiler.architecture import Architecture
 from profiler.core.calibration import Calibration
@@ -8,7 +12,13 @@ from profiler.core.errors import InputError
 from profiler.core.figures import FIGURE_NAMES, Outcome, RankFigures
 from profiler.core.request import Request
 from profiler.core.units import GIB
-from profiler.engines.base.calibration import Calibrator, Equation, Observation, Scored
+from profiler.engines.base.calibration import (
+    OTHER_PROCESSES,
+    Calibrator,
+    Equation,
+    Observation,
+    Scored,
+)
 from profiler.engines.vllm.command_line import unmodelled
 from profiler.engines.vllm.sizing.budget import apply_budget, evaluate, fill_pool
 from profiler.engines.vllm.sizing.formulas import (
@@ -23,6 +33,10 @@ from profiler.hardware import Gpu
 
 _LARGEST_GAP_BYTES = 5 * GIB
 _LARGEST_GAP_SHARE = 0.12
+_LOG_ROUNDING_BYTES = 0.01 * GIB
+_SAME_SHARE = 0.002
+_LARGEST_CONTEXT_GAP_BYTES = GIB
+_POOL_FIGURES = frozenset({"kv_cache_bytes", "kv_cache_blocks", "kv_cache_tokens"})
 # A figure that is inferred from the pool's size comes after those that are taken from the pool.
 # Further passes settle which formula is the largest, and the values of undetermined constants.
 _PASSES = {
@@ -54,20 +68,51 @@ class VllmCalibrator(Calibrator):
         figures: RankFigures,
         knows_its_rank: bool,
         shipped: Calibration,
+        unshown: Collection[str] = (),
     ) -> Observation:
         try:
             start = build_formulas(request, model, gpu)
         except RefusedSettingsError as error:
             raise InputError("the model takes the settings for invalid.") from error
-        stage = None
-        if knows_its_rank or len(start.stages) == 1:
-            stage = start.stages[figures.rank // start.resolved.tensor_parallel_size]
-        observation = VllmObservation(model, start.setup, outcome, start, figures, stage)
+        observation = _observation(start, outcome, figures, knows_its_rank)
+        if OTHER_PROCESSES in unshown and not (gpu and gpu.shares_host_memory):
+            observation = observation.without_other_processes(shipped)
+        for name in set(unshown) - {OTHER_PROCESSES}:
+            others = _with_other_values(start, name, gpu)
+            observation = observation.where_it_agrees(
+                [_observation(each, outcome, figures, knows_its_rank) for each in others], shipped
+            )
         if observation.is_implausible(shipped):
             raise InputError(
                 "the pool is far from what the settings allow; check them, and the figures' units."
             )
         return observation
+
+
+def _observation(
+    start: Start, outcome: Outcome, figures: RankFigures, knows_its_rank: bool
+) -> "VllmObservation":
+    resolved, stage = start.resolved, None
+    if knows_its_rank or len(start.stages) == 1:
+        rank = figures.rank % resolved.ranks_per_engine
+        stage = start.stages[rank // resolved.tensor_parallel_size]
+    return VllmObservation(start.model, start.setup, outcome, start, figures, stage)
+
+
+def _with_other_values(start: Start, name: str, gpu: Gpu | None) -> Iterator[Start]:
+    """The same start with a setting far from its default, as far as vLLM would accept."""
+    resolved, request = start.resolved, start.request
+    tokens, seqs = resolved.max_num_batched_tokens, resolved.max_num_seqs
+    values = {
+        "max_num_seqs": (1, min(8 * seqs, tokens)),
+        "max_num_batched_tokens": (max(tokens // 8, seqs), 8 * tokens),
+        "max_model_len": (max(resolved.max_model_len // 8, 1),),
+        "gpu_memory_utilization": (resolved.gpu_memory_utilization / 2,),
+    }
+    for value in values.get(name, ()):
+        other = request.replace(settings=request.settings.replace(**{name: value}))
+        with suppress(RefusedSettingsError):
+            yield build_formulas(other, start.model, gpu)
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +125,51 @@ class VllmObservation(Observation):
     """Of the rank that limits capacity."""
     stage: StageFormulas | None
     """The pipeline stage that the figures are of, if that is known."""
+    unfitted: frozenset[str] = frozenset()
+    unscored: frozenset[str] = frozenset()
+    """Both are figures that depend on a setting which the evidence does not show."""
+
+    def where_it_agrees(self, others: Sequence[Self], shipped: Calibration) -> Self:
+        """Keep the figures that are the same in all of `others`. With no others, keep none."""
+        residuals, scores = self._residuals(shipped), self.score(shipped).figures
+        fitted, scored = (set(residuals), set(scores)) if others else (set(), set())
+        for other in others:
+            fitted &= {
+                figure
+                for figure, residual in other._residuals(shipped).items()
+                if abs(residual - residuals.get(figure, inf)) < _LOG_ROUNDING_BYTES
+            }
+            scored &= {
+                figure
+                for figure, (_, predicted) in other.score(shipped).figures.items()
+                if figure in scores and isclose(predicted, scores[figure][1], rel_tol=_SAME_SHARE)
+            }
+        return replace(
+            self,
+            unfitted=self.unfitted | (residuals.keys() - fitted),
+            unscored=self.unscored | (scores.keys() - scored),
+        )
+
+    def without_other_processes(self, shipped: Calibration) -> Self:
+        """All that is not free at the start reads as the CUDA context, whoever holds it."""
+        excess = self._residuals(shipped).get("context_bytes", 0)
+        if excess < max(_LARGEST_CONTEXT_GAP_BYTES, (self.figures.context_bytes or 0) / 2):
+            return self
+        # Only an extensible pool is sized by what is free, and warm-up is fitted to that pool.
+        pool = _POOL_FIGURES if self.start.resolved.is_extensible else frozenset()
+        return replace(
+            self,
+            unfitted=self.unfitted | {"context_bytes", "warmup_bytes"},
+            unscored=self.unscored | pool,
+        )
+
+    def _residuals(self, calibration: Calibration) -> dict[str, float]:
+        equations = {figure: self.equation(figure, calibration) for figure in self.passes}
+        return {
+            figure: each.size_bytes - each.formula.evaluate(calibration, self.setup)
+            for figure, each in equations.items()
+            if each
+        }
 
     @property
     def constants_used(self) -> set[str]:
@@ -87,6 +177,8 @@ class VllmObservation(Observation):
         return {name for formulas in figures for formula in formulas for name in formula.fitted}
 
     def equation(self, figure: str, current: Calibration) -> Equation | None:
+        if figure in self.unfitted:
+            return None
         size = getattr(self.figures, figure, None)
         # The context is the same on every stage.
         stage = self.start.stages[0] if figure == "context_bytes" else self.stage
@@ -114,13 +206,13 @@ class VllmObservation(Observation):
         room = self._room_for_pool(stage.formulas.block_bytes)
         if room is not None and stage.budget_bytes is not None:
             pairs["kv_cache_bytes"] = room, stage.available_bytes
-        return Scored(pairs, sizing.need())
+        return Scored({k: v for k, v in pairs.items() if k not in self.unscored}, sizing.need())
 
     def is_implausible(self, shipped: Calibration) -> bool:
         """No constant explains such a gap, and fitting one to it would spoil other predictions."""
         stage = evaluate(self.start, shipped).limiting_stage
         room = self._room_for_pool(stage.formulas.block_bytes)
-        if room is None or stage.budget_bytes is None:
+        if room is None or stage.budget_bytes is None or "kv_cache_bytes" in self.unscored:
             return False
         limit = max(_LARGEST_GAP_BYTES, _LARGEST_GAP_SHARE * stage.budget_bytes)
         is_overridden = self.start.request.settings.num_gpu_blocks_override is not None
