@@ -13,7 +13,8 @@ import tempfile
 from pathlib import Path
 
 from profiler.api.arguments import to_stderr
-from profiler.architecture.config import Config, shipped_config, shipped_models
+from profiler.architecture import Config, load_config, read_architecture
+from profiler.architecture.config import shipped_models
 from profiler.architecture.families import FAMILIES
 from profiler.capture.install import EngineChoice, ensure_installed
 from profiler.core.errors import KvscopeError
@@ -35,22 +36,24 @@ ROOM_FOR_ANY_MODEL = {
 PRINT_DEFAULT_CONFIGS = """
 import json, sys
 from transformers import AutoConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as classes
-print(json.dumps({
-    name: AutoConfig.for_model(name).to_diff_dict() | {"architectures": [classes[name]]}
-    for name in sys.argv[1:] if name in classes
-}))
+from transformers.models.auto import modeling_auto as auto
+classes = auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES | auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+configs = {}
+for family in sys.argv[1:]:
+    if name := next((n for n in (family, family.removesuffix("_text")) if n in classes), None):
+        config = AutoConfig.for_model(name).to_diff_dict()
+        configs[family] = config | {"architectures": [classes[name]]}
+print(json.dumps(configs))
 """
 
 
 def configs_by_family(families: list[str], python: Path) -> dict[str, Config]:
     printed = subprocess.check_output([python, "-c", PRINT_DEFAULT_CONFIGS, *families])
     configs: dict[str, Config] = json.loads(printed)
-    for config in filter(None, map(shipped_config, reversed(shipped_models()))):
-        family = config.get("text_config", {}).get("model_type") or config["model_type"]
-        if "quantization_config" not in config or family == "gpt_oss":  # it is published only so
-            configs[family] = config
-    return configs
+    shipped = [(c, read_architecture(c)) for c in map(load_config, shipped_models())]
+    # The last one wins: the family's smallest model, and an unquantized one if there is any.
+    shipped.sort(key=lambda pair: (pair[1].quantization is None, -pair[1].parameter_count))
+    return configs | {model.text_model_type: config for config, model in shipped}
 
 
 def compared(figures: Figures) -> dict[str, float]:

@@ -20,7 +20,7 @@ def on_rank(
 ) -> tuple[Tensor, Loading]:
     """The tensor with the experts of the fullest rank, and how many ways each matrix is split."""
     engines, is_expert_parallel = features.data_parallel_size, features.enable_expert_parallel
-    if not isinstance(layer.mlp, Moe) or (engines == 1 and not is_expert_parallel):
+    if engines == 1 and not is_expert_parallel:
         return tensor, loading
     ranks = loading.tp * engines
     if tensor.experts and is_expert_parallel:
@@ -28,8 +28,10 @@ def on_rank(
     if tensor.experts:  # the engines of an MoE model share its experts in any case
         return tensor, replace(loading, tp=ranks)
     divides_tokens = engines > 1 and model.text_model_type.startswith(_SEQUENCE_PARALLEL)
+    if not isinstance(layer.mlp, Moe):
+        divides_tokens &= model.text_model_type in rules_of(loading.version).sequence_parallel_mlps
     if tensor.part == MLP and is_expert_parallel and divides_tokens:
-        return tensor, replace(loading, tp=1)  # each rank needs the whole shared expert
+        return tensor, replace(loading, tp=1)  # each rank needs the whole MLP for its tokens
     return tensor, loading
 
 
@@ -63,5 +65,8 @@ def _width_multiple(
     is_per_tensor = scheme.format == "fp8" and scheme.block_rows is None
     if is_per_tensor and may_be_flashinfer and loading.capability >= 9:
         return 16 if moe.gated else 128
+    if scheme.format == "fp8" and not model.quantization and rules.pads_online_expert_blocks:
+        return scheme.block_rows or 1
     is_marlin = scheme.format == "nvfp4" or (scheme.format == "int" and scheme.weight_only)
+    is_marlin &= moe.width // loading.tp % (scheme.group_size or 1) == 0
     return lcm(64, scheme.group_size or 1) if is_marlin and rules.pads_marlin_experts else 1

@@ -83,6 +83,11 @@ class Rules(NamedTuple):
     pads_mxfp4_scale_groups: bool = False
     pads_unquantized_experts: bool = False
     pads_marlin_experts: bool = False
+    pads_online_expert_blocks: bool = False
+    refines_expert_blocks: bool = False
+    """An FP8 checkpoint's blocks are cut smaller where a rank's share of an expert needs that."""
+    sequence_parallel_mlps: frozenset[str] = frozenset()
+    """The model types that divide the tokens of their dense layers too, as of their MoE layers."""
     gated_nvfp4_expert_alignment: int = 16
     has_ragged_mla_prefill: bool = False
     has_sparse_flash_attention: bool = False
@@ -120,6 +125,7 @@ _CHANGES: dict[str, dict[str, Any]] = {
     "0.25.1": {
         "pads_unquantized_experts": True,
         "pads_marlin_experts": True,
+        "pads_online_expert_blocks": True,
         "has_sparse_flash_attention": True,
     },
     "0.27.0": {"transformers_backend": {"olmo", "olmo2"}},
@@ -132,6 +138,8 @@ _CHANGES: dict[str, dict[str, Any]] = {
         "gated_nvfp4_expert_alignment": 64,
         "has_ragged_mla_prefill": True,
         "pads_sparse_queries": True,
+        "refines_expert_blocks": True,
+        "sequence_parallel_mlps": {"deepseek_v32", "glm_moe_dsa"},
     },
     "0.32.0": {
         "transformers_backend": {"arcee", "glm", "gpt_neox", "phi", "seed_oss"},

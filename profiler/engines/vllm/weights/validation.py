@@ -3,16 +3,18 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
+from math import gcd
 
 from profiler.architecture.model import Architecture, Attention, Layer, Moe, StateSpace
 from profiler.architecture.tensors import Scheme, Tensor, round_up
 from profiler.engines.vllm.features import NO_FEATURES, Features
-from profiler.engines.vllm.weights.experts import on_rank
+from profiler.engines.vllm.weights.experts import on_rank, padded
 from profiler.engines.vllm.weights.rules import Loading, Rules, rules_of
 from profiler.engines.vllm.weights.stages import tower_tensors
 from profiler.engines.vllm.weights.tensor_sizes import VOCABULARY_PADDING, scheme_of
 
 _BFLOAT16_CAPABILITY = 8.0
+_SMALLEST_BLOCK = 32
 _USUAL_TP_SIZES = range(1, 17)
 _FLAGS_BY_METHOD = {
     "awq": {"awq_marlin", "auto_awq", "moe_wna16", "marlin", "humming"},
@@ -132,7 +134,15 @@ def _split_problems(
         for tensor in layer.tensors:
             if scheme := scheme_of(tensor, architecture, loading):
                 _, split = on_rank(tensor, layer, architecture, loading, features)
-                yield from _scale_problems(tensor, scheme, split.tp)
+                if tensor.experts and _refines_blocks(architecture, rules) and scheme.group_size:
+                    scheme = scheme._replace(group_size=gcd(scheme.group_size, _SMALLEST_BLOCK))
+                loaded = padded(tensor, layer, architecture, split, features)
+                yield from _scale_problems(loaded, scheme, split.tp)
+
+
+def _refines_blocks(architecture: Architecture, rules: Rules) -> bool:
+    checkpoint = architecture.quantization
+    return rules.refines_expert_blocks and checkpoint is not None and checkpoint.method == "fp8"
 
 
 def _layer_problems(layer: Layer, tp: int, features: Features) -> Iterator[str]:
