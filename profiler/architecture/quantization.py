@@ -130,7 +130,17 @@ def _block_scheme(keys: Keys, key: str) -> Scheme:
 def _fp8(keys: Keys) -> _Recipe:
     has_blocks = keys.has("weight_block_size")
     scheme = _block_scheme(keys, "weight_block_size") if has_blocks else FP8_PER_TENSOR
-    return _Recipe("fp8", (_Rule(scheme),))
+    has_mxfp4_experts = (keys.text("store_dtype") or keys.text("expert_dtype")) == "mxfp4"
+    return _Recipe("fp8", (*_for_experts(MXFP4) * has_mxfp4_experts, _Rule(scheme)))
+
+
+def _mxfp8(keys: Keys) -> _Recipe:
+    has_nvfp4_experts = keys.text("moe_quant_algo").upper() == "NVFP4"
+    return _Recipe("mxfp8", (*_for_experts(NVFP4) * has_nvfp4_experts, _Rule(MXFP8)))
+
+
+def _for_experts(scheme: Scheme) -> tuple[_Rule, ...]:
+    return (_Rule(scheme, ModuleMatcher(["experts"], "")),)
 
 
 def _awq(keys: Keys) -> _Recipe:
@@ -219,5 +229,6 @@ _READERS: dict[str, Callable[[Keys], _Recipe]] = {
     "bitsandbytes": _bitsandbytes,
     "compressed-tensors": _compressed_tensors,
     "modelopt": _modelopt,
-    "mxfp4": lambda _: _Recipe("mxfp4", (_Rule(MXFP4, ModuleMatcher(["experts"], "")),)),
+    "mxfp4": lambda _: _Recipe("mxfp4", _for_experts(MXFP4)),
+    "mxfp8": _mxfp8,
 }

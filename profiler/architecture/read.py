@@ -49,6 +49,7 @@ _DTYPES = ("float32", "float16", "bfloat16")
 _GENERATIVE_CLASS = re.compile(
     r"ForCausalLM$|LMHeadModel$|ForConditionalGeneration$|(?:Chat|GLM)Model$"
 )
+_OTHER_CLASS = re.compile(r"Model$|For(?:MaskedLM|\w*Classification|\w*Reward\w*|\w*Embedding)$")
 _UNUSUAL_LAYERS = re.compile(
     r"mamba|ssm|rwkv|lru_|^linear_|^conv_|hybrid|recurrent|state_size|cross_attention_layers"
     r"|^block_configs|^attn_type_list|^compress_ratio|^layer_group_size|^per_layer_config|^swa_"
@@ -84,9 +85,8 @@ def read_architecture(config: Config, overrides: Mapping[str, Any] | None = None
             raise
         # Its keys may mean something else than in the known families, so it may well be right.
         key = _QUOTED.search(str(error))
-        raise _unsupported(
-            name, f"its config does not have a plain decoder's {key[0] if key else 'keys'}"
-        ) from error
+        reason = f"cannot read its {key[0] if key else 'config'} as a plain decoder's"
+        raise _unsupported(name, reason) from error
 
 
 def _read_decoder(config: Config, name: str, text: Keys, text_type: str) -> Architecture:
@@ -167,6 +167,8 @@ def _check_is_decoder(top: Keys, text: Keys, name: str, *, is_known: bool) -> No
             f"{name} is an encoder-decoder, which is not modelled. {_MEASURE_INSTEAD}"
         )
     if not (_GENERATIVE_CLASS.search(name) if top.texts("architectures") else is_known):
+        if not _OTHER_CLASS.search(name):
+            raise _unsupported(name, "its name does not show that it is a decoder")
         raise NotModelledError(
             f"{name} is not a decoder that generates text, so it is not modelled. "
             + _MEASURE_INSTEAD

@@ -4,8 +4,9 @@ import random
 import pytest
 
 from profiler.architecture import load_config, read_architecture
-from profiler.core.errors import InputError
+from profiler.core.errors import InputError, NotModelledError
 from profiler.engines.vllm.weights import Loading, layout_problem, stage_weights
+from tests.support import families
 
 
 @pytest.mark.parametrize(
@@ -59,6 +60,25 @@ def test_a_model_that_is_not_a_plain_decoder_is_refused(llama, change, reason):
         read_architecture(llama | change)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"num_attention_heads": [4, 4, 8, 8]},
+        {"hidden_size": None},
+        {"compress_ratios": [0, 4, 128, 4]},
+        {"sparse_attention_config": {"sparse_block_size": 128}},
+        {"layer_types": ["indexed_attention"] * 4},
+        {"architectures": ["Novel_VL_V2"]},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_an_unknown_architecture_is_called_unsupported_and_not_faulty(llama, change):
+    novel = llama | {"architectures": ["NovelForCausalLM"], "model_type": "novel"}
+    with pytest.raises(NotModelledError, match=r"architecture Novel\w+ is not supported") as raised:
+        read_architecture(novel | change)
+    assert "Correct" not in str(raised.value)
+
+
 def test_an_error_in_a_sub_config_names_its_path():
     config = load_config("google/gemma-3-4b-it")
     with pytest.raises(InputError, match=r"'vision_config\.patch_size'"):
@@ -81,10 +101,17 @@ def places(mapping):
         "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
         "Qwen/Qwen3.5-35B-A3B",
         "openai/gpt-oss-20b",
+        "zai-org/GLM-5.2-FP8",
+        "XiaomiMiMo/MiMo-V2-Flash",
+        *(name for name in vars(families) if name.isupper()),
     ],
 )
 def test_a_damaged_config_gives_a_figure_or_a_message(model):
-    rng, original, refused = random.Random(model), load_config(model), 0
+    rng, original, refused = (
+        random.Random(model),
+        getattr(families, model, None) or load_config(model),
+        0,
+    )
     loading = Loading("0.19.0", "bfloat16", 2, 1, 1024, None, 9.0, on_cpu=False)
     for _ in range(30):
         config = copy.deepcopy(original)

@@ -1,7 +1,8 @@
 import pytest
 
-from profiler.architecture import read_architecture
+from profiler.architecture import load_config, read_architecture
 from profiler.architecture.model import Quantization
+from tests.support import families
 
 FP8_KV = {"num_bits": 8, "type": "float", "dynamic": False}
 
@@ -25,6 +26,12 @@ def bits_by_layer(config, quantization):
     ("quantization", "summary"),
     [
         ({"quant_method": "fp8"}, Quantization("fp8", 8)),
+        ({"quant_method": "mxfp8"}, Quantization("mxfp8", 8)),
+        ({"quant_algo": "INT8_PB_WO"}, Quantization("modelopt_int8", 8)),
+        (
+            {"quant_algo": "NVFP4", "kv_cache_quant_algo": "NVFP4"},
+            Quantization("modelopt_fp4", 4, "nvfp4"),
+        ),
         ({"quant_method": "AWQ", "w_bit": 4}, Quantization("awq", 4)),
         ({"quant_method": "gptq", "bits": 8, "group_size": -1}, Quantization("gptq", 8)),
         ({"quant_method": "bitsandbytes", "load_in_8bit": True}, Quantization("bitsandbytes", 8)),
@@ -80,3 +87,30 @@ def test_modelopt_can_choose_by_layer(llama):
 def test_gptq_skips_what_its_dynamic_rules_exclude(llama):
     gptq = {"quant_method": "gptq", "bits": 4, "dynamic": {"-:.*attn.*": {}}}
     assert bits_by_layer(llama, gptq)[0] == [16, 16, 4, 4]
+
+
+def in_layer_3(algorithm, *modules):
+    return {f"language_model.model.layers.3.{name}": {"quant_algo": algorithm} for name in modules}
+
+
+@pytest.mark.parametrize(
+    "quantization",
+    [
+        {"quant_method": "fp8", "weight_block_size": [128, 128], "store_dtype": "mxfp4"},
+        {"quant_method": "mxfp8", "moe_quant_algo": "NVFP4"},
+        {
+            "quant_algo": "MIXED_PRECISION",
+            "quantized_layers": in_layer_3("MXFP8", "self_attn.q_proj", "self_attn.o_proj")
+            | in_layer_3("MXFP8", "block_sparse_moe.shared_experts")
+            | in_layer_3("NVFP4", "block_sparse_moe.experts.7.w3", "block_sparse_moe.experts.7.w2"),
+        },
+    ],
+)
+def test_routed_experts_may_have_fewer_bits_than_the_rest(quantization):
+    assert bits_by_layer(families.MINIMAX_M3, quantization)[3] == [8, 8, 8, 8, 4, 4]
+
+
+def test_gemma4s_experts_are_not_inside_its_mlp():
+    quantization = {"quant_algo": "NVFP4", "ignore": ["model.language_model.layers.0.mlp*"]}
+    layers = bits_by_layer(load_config("google/gemma-4-26B-A4B"), quantization)
+    assert layers[:2] == [[4, 4, 16, 16, 4, 4], [4] * 6]

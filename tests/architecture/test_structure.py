@@ -6,6 +6,8 @@ import pytest
 from profiler.architecture import load_config, read_architecture
 from profiler.architecture.config import shipped_models
 from profiler.architecture.model import Attention, DenseMlp, LatentAttention, Moe, StateSpace
+from profiler.core.errors import NotModelledError
+from tests.support import families
 from tests.support.shared import SHARED, needs_shared
 
 
@@ -100,6 +102,39 @@ def test_deepseek_has_latent_attention_and_starts_dense():
 def test_sparse_attention_has_an_indexer():
     config = load_config("deepseek-ai/DeepSeek-V3") | {"model_type": "deepseek_v32"}
     assert read_architecture(config).layers[0].mixer.indexer_head_size == 128
+
+
+@pytest.mark.parametrize(
+    ("stated", "indexers"),
+    [
+        ({"index_topk_freq": 1}, "111111"),
+        ({}, "111000"),
+        ({"index_topk_freq": 2, "index_skip_topk_offset": 1}, "101010"),
+        ({"index_topk_pattern": "FSSF"}, "100111"),
+        ({"indexer_types": ["full", "shared", "shared"] * 2}, "100100"),
+    ],
+)
+def test_layers_that_share_an_indexer_have_none(stated, indexers):
+    glm = read_architecture(load_config("zai-org/GLM-5.2-FP8"), {"num_hidden_layers": 6} | stated)
+    assert "".join("01"[bool(each.mixer.indexer_head_size)] for each in glm.layers) == indexers
+    assert {layer.mixer.selected_tokens for layer in glm.layers} == {2048}
+
+
+def test_mimo_has_more_kv_heads_in_its_windows():
+    layers = shipped("XiaomiMiMo/MiMo-V2-Flash").layers
+    assert (layers[0].mixer, layers[0].mlp) == (Attention(64, 4, 192, 128), DenseMlp(16384, True))
+    assert layers[1].mixer == Attention(64, 8, 192, 128, window=128)
+    assert layers[1].mlp == Moe(256, 8, 2048, 0)
+
+
+@pytest.mark.parametrize(
+    "change", [{}, {"layer_types": ["full_attention"] * 3 + ["minimax_m3_sparse"] * 2}]
+)
+def test_minimax_m3_has_an_indexer_in_its_sparse_layers(change):
+    overrides = {"text_config": change | ({"sparse_attention_config": None} if change else {})}
+    layers = read_architecture(families.MINIMAX_M3, overrides).layers
+    assert [layer.mixer.indexer_head_size for layer in layers] == [None] * 3 + [128] * 2
+    assert (layers[0].mlp, layers[3].mlp) == (DenseMlp(12288, True), Moe(128, 4, 3072, 3072))
 
 
 @pytest.mark.parametrize(
@@ -211,3 +246,18 @@ def test_every_published_config_is_known_and_agrees_with_the_shipped_figures():
     # Some copies lack Llama 3.1's rope scaling, which changes neither the length nor the table.
     found = {model: replace(read[model], context=shipped(model).context) for model in both}
     assert [model for model in both if found[model] != shipped(model)] == []
+
+
+@needs_shared
+def test_recent_configs_are_known_and_agree_with_the_shipped_figures():
+    unsupported = []
+    for file in sorted((SHARED / "field" / "configs").glob("*.json")):
+        model = file.stem.replace("--", "/")
+        try:
+            found = read_architecture(json.loads(file.read_text()))
+        except NotModelledError:
+            unsupported.append(model)
+            continue
+        assert found.is_exact, model
+        assert model not in shipped_models() or found == shipped(model), model
+    assert unsupported == ["deepseek-ai/DeepSeek-V4-Flash-0731"]

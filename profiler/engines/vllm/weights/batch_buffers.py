@@ -6,6 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from profiler.architecture.model import Architecture, LatentAttention
+from profiler.architecture.tensors import VISION
 from profiler.engines.vllm.weights.allocator import Term
 from profiler.engines.vllm.weights.latent_workspace import AttentionOptions, latent_workspace
 from profiler.engines.vllm.weights.rules import Loading, rules_of
@@ -29,7 +30,7 @@ def with_batch_buffers(
     attention: AttentionOptions,
 ) -> StageWeights:
     """This is apart from `stage_weights`, whose cached result then serves every batch size."""
-    terms = tuple(_terms(stage.layers, model, loading, tokens, attention))
+    terms = tuple(_terms(stage, model, loading, tokens, attention))
     if not terms:
         return stage
     added = sum(term.bytes for term in terms)
@@ -37,14 +38,15 @@ def with_batch_buffers(
 
 
 def _terms(
-    layers: range,
+    stage: StageWeights,
     model: Architecture,
     loading: Loading,
     tokens: BatchTokens,
     attention: AttentionOptions,
 ) -> Iterator[Term]:
     element = loading.element_bytes
-    if model.vision and (levels := model.vision.deepstack_levels):
+    has_tower = any(term.label == VISION for term in stage.terms)
+    if has_tower and model.vision and (levels := model.vision.deepstack_levels):
         yield _term("deepstack buffers", (levels, tokens.most, model.hidden_size), element)
     if model.vision and (width := model.per_layer_input_size):
         yield _term("per-layer embedding buffer", (tokens.most, len(model.layers), width), element)
@@ -56,7 +58,7 @@ def _terms(
     if selected := first.selected_tokens:
         yield _term("top-k index buffer", (tokens.most, selected), _INDEX_BYTES)
         if rules.groups_selected_tokens:
-            later = (model.layers[index].mixer for index in layers[1:])
+            later = (model.layers[index].mixer for index in stage.layers[1:])
             groups = 1 + sum(bool(getattr(mixer, "indexer_head_size", 0)) for mixer in later)
             shape = groups, min(tokens.most, tokens.decoding) + 1, selected
             yield _term("top-k indices for decoding", shape, _INDEX_BYTES)

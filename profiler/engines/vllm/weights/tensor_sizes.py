@@ -73,12 +73,18 @@ def loaded_tensor(
     method = architecture.quantization.method if architecture.quantization else ""
     if scheme is None:
         is_mxfp4_bias = method == "mxfp4" and tensor.experts and not tensor.modules
-        is_float32 = tensor.float32 or (is_mxfp4_bias and _mxfp4_has_float32_biases(loading, rules))
+        is_float32 = tensor.float32 or (
+            is_mxfp4_bias and _mxfp4_backend(architecture, loading, rules) != "marlin"
+        )
         bits = 32 if is_float32 else 8 * loading.element_bytes
         return _matrices(tensor, rows, columns, bits)
     if scheme.format == "mxfp4" and tensor.experts:
         rows, columns, scales = _padded_mxfp4_expert(
-            rows, columns, loading, rules, is_gate_and_up=tensor.rows.split > 0
+            rows,
+            columns,
+            _mxfp4_backend(architecture, loading, rules),
+            rules,
+            is_gate_and_up=tensor.rows.split > 0,
         )
         return _matrices(tensor, rows, columns, scheme.bits, scales, is_repacked=True)
     scheme = _as_loaded(scheme, method, tensor, loading, rules)
@@ -123,24 +129,20 @@ def _as_loaded(
     return scheme
 
 
-def _mxfp4_backend(loading: Loading, rules: Rules) -> str:
+def _mxfp4_backend(architecture: Architecture, loading: Loading, rules: Rules) -> str:
     least, beyond = rules.mxfp4_triton_capabilities
     if loading.on_cpu:
         return "cpu"
     if int(loading.capability) == 10:
         return "trtllm"
-    return "triton" if least <= loading.capability < beyond else "marlin"
-
-
-def _mxfp4_has_float32_biases(loading: Loading, rules: Rules) -> bool:
-    return _mxfp4_backend(loading, rules) != "marlin"
+    has_triton = architecture.model_type == "gpt_oss" and least <= loading.capability < beyond
+    return "triton" if has_triton else "marlin"
 
 
 def _padded_mxfp4_expert(
-    rows: int, columns: int, loading: Loading, rules: Rules, *, is_gate_and_up: bool
+    rows: int, columns: int, backend: str, rules: Rules, *, is_gate_and_up: bool
 ) -> tuple[int, int, int]:
     """The rows, columns and scale bytes of an MXFP4 expert's matrix, as the backend pads it."""
-    backend = _mxfp4_backend(loading, rules)
     hidden_step, width_step = {
         "cpu": (32, 32),
         "trtllm": (256, rules.trtllm_expert_alignment),

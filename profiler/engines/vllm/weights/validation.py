@@ -22,7 +22,9 @@ _FLAGS_BY_METHOD = {
     "auto-round": {"inc", "gptq", "gptq_marlin", "awq", "awq_marlin"},
     "mxfp4": {"gpt_oss_mxfp4"},
     "modelopt_fp4": {"modelopt"},
-    "modelopt_mxfp8": {"modelopt"},
+    "mxfp8": {"modelopt_mxfp8"},
+    "modelopt_int8": {"modelopt"},
+    "modelopt_mxfp8": {"modelopt", "mxfp8"},
     "modelopt_mixed": {"modelopt", "modelopt_fp4"},
     "modelopt": {"modelopt_fp4"},
 }
