@@ -14,9 +14,10 @@ from profiler.core.errors import InputError
 from profiler.core.files import write_atomically
 from profiler.core.value_types import choose
 from profiler.estimate.calibration_file import calibration_text, is_calibration, load_calibration
+from profiler.hardware import find_gpu
 from profiler.records.infer import Overrides
 from profiler.records.measured_starts import AnyStart, Gaps, load_measured_starts, start_of_record
-from profiler.runner.sources import holds_logs, load_sources
+from profiler.runner.sources import is_results_or_measurements, load_sources
 
 
 class CalibrationResult(NamedTuple):
@@ -50,6 +51,11 @@ def calibrate(
     except ValueError as error:
         raise InputError(f"--compile-cache: {error}") from error
     gaps = Gaps(Overrides.parse(**overrides or {}), cache, fetch_configs)
+    if gpu := gaps.overrides.gpu:
+        try:
+            find_gpu(gpu)
+        except InputError as error:
+            on_message(f"--gpu applies only to logs that show their total memory. {error}")
     found = build_dataset(_starts(sources, gaps, on_message))
     for message in found.messages():
         on_message(message)
@@ -68,10 +74,16 @@ def calibrate(
 
 def _starts(sources: Sequence[Path], gaps: Gaps, on_message: OnMessage) -> Iterator[AnyStart]:
     for source in dict.fromkeys(sources):
-        if not holds_logs(source):
+        if is_results_or_measurements(source):
             yield from load_measured_starts([source], gaps)
             continue
-        logs = load_sources([source])
+        try:
+            logs = load_sources([source])
+        except InputError:
+            if source.suffix != ".jsonl" or not source.is_file():
+                raise
+            yield from load_measured_starts([source], gaps)  # which names the line at fault
+            continue
         for problem in logs.damage:
             on_message(problem)
         yield from (start_of_record(record, None, gaps) for record in logs.records)

@@ -149,7 +149,7 @@ def _has_a_usual_form(matches: list[Gpu]) -> bool:
 
 
 def _of_size(size: str, total_bytes: int) -> Gpu:
-    name = f"{size.replace(' ', '')} GPU"
+    name = f"{total_bytes / GIB:.2f}GiB GPU" if size.isdigit() else f"{size.replace(' ', '')} GPU"
     card = _card_with_total(total_bytes)
     if card is None:
         return Gpu(name, total_bytes)

@@ -95,13 +95,11 @@ def _read(source: Path, overrides: Overrides) -> Loaded:
     return loaded
 
 
-def holds_logs(source: Path) -> bool:
-    """False for results, and for what is meant as a file of records or of measurements."""
+def is_results_or_measurements(source: Path) -> bool:
     if source.is_dir():
-        return not holds_runs(source)
+        return holds_runs(source)
     head = _json_head(source)
-    is_data = any(f'"{key}"' in head for key in ("schema_version", "observed"))
-    return source.name != RECORD_FILE and not is_data
+    return source.name == RECORD_FILE or ('"observed"' in head and '"schema_version"' not in head)
 
 
 def _json_head(source: Path) -> str:

@@ -187,6 +187,35 @@ def test_the_log_of_a_simulated_start_is_left_out(logs, used):
         used(logs(marked), gpu="a10g")
 
 
+def test_exported_records_are_a_source(logs, used, tmp_path):
+    (record,) = api.import_logs(logs(fragment()))
+    (path := tmp_path / "records.jsonl").write_text(record.model_dump_json())
+    assert figures_of(used(path)) == {"non_torch_bytes", "context_bytes"}
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("a.jsonl", 'a.jsonl:1: a measurement needs "request"'),
+        ("a.log", "nothing in it from a start"),
+    ],
+)
+def test_a_source_that_is_neither_a_log_nor_measurements_is_explained(
+    used, tmp_path, name, message
+):
+    (tmp_path / name).write_text('{"request": {}}')
+    with pytest.raises(InputError, match=message):
+        used(tmp_path / name)
+
+
+def test_an_unknown_gpu_is_said_to_need_a_total(logs, tmp_path):
+    said, folder = [], logs(fragment(), vllm_log(TOKENS))
+    options = {"overrides": {"gpu": "A30"}, "on_message": said.append}
+    (observation,) = calibrate([folder], tmp_path / "mine.json", **options).dataset.observations
+    assert observation.setup.gpu == "A30"
+    assert said[0].startswith("--gpu applies only to logs that show their total memory. Unknown")
+
+
 @needs_shared
 def test_published_logs_are_fitted_with_two_options(tmp_path):
     sources = sorted((SHARED / "field" / "logs").glob("field-a40-*"))

@@ -85,7 +85,8 @@ def test_blocks_are_not_taken_for_the_tokens_of_a_hybrid(record_of):
 @pytest.mark.parametrize("labels", [{}, {"kv_cache_size_tokens": 16_384}], ids=["0.19", "0.35"])
 def test_the_blocks_of_data_parallel_engines_are_their_sum(record_of, labels):
     page = vllm_metrics(0.5, engines=2, **labels).replace("0.5\n", "0.25\n", 1)
-    record = record_of(vllm_pages(page), "--gpu", "h100")
+    record = record_of(vllm_pages(page), "--gpu", "2xh100")
+    assert (record["gpu"], record["prediction"]["gpu"]) == ("h100", "H100 SXM")
     assert record["settings"]["data_parallel_size"] == 2
     observed, server = record["observed"], record["server_pool"]
     assert (observed["kv_cache_blocks"], observed["kv_cache_tokens"]) == (1024, 16_384)
