@@ -226,3 +226,12 @@ def test_a_pool_that_no_constant_could_explain_is_left_out(tmp_path):
         rows[0]["observed"]["kv_cache_bytes"] //= 4
 
     assert len(measure(tmp_path, planted(0), spoil=spoil)) == len(REQUESTS) - 1
+
+
+def test_the_figures_may_be_those_of_a_later_data_parallel_engine(tmp_path):
+    def spoil(rows):
+        rows[0]["observed"]["rank"] = 1
+
+    request = REQUESTS[0] | {"settings": REQUESTS[0]["settings"] | {"data_parallel_size": 2}}
+    (observation,) = measure(tmp_path, planted(0), [request], spoil)
+    assert "non_torch_bytes" in observation.fitted_figures(load_calibration())
