@@ -64,6 +64,8 @@ def bytes_of(stage, label):
         ((NANO, 7, "NVFP4"), loading(RTX_PRO), {}, 3_768_571_904),
         ((NANO, 7, "NVFP4"), loading(AMPERE, 2), {}, 1_885_175_296),
         ((QWEN, 2), loading(BLACKWELL), {"data_parallel_size": 4}, 2_140_170_240),
+        ((QWEN, 2), loading(BLACKWELL, 4, "mxfp8"), {}, 751_642_624),
+        ((QWEN, 2), loading(HOPPER, 4, "fp8_per_block"), {}, 738_326_528),
         ((GEMMA, 6), loading(BLACKWELL, 2), {}, 6_219_469_824),
         ((GEMMA, 6), loading(HOPPER, 1, "int8_per_channel_weight_only"), {}, 7_309_366_272),
         (("Qwen/Qwen2.5-VL-7B-Instruct", 2), loading(HOPPER, 1, "fp8"), {}, 2_872_802_816),

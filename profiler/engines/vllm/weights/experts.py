@@ -62,6 +62,9 @@ def _width_multiple(
         return 128 if is_trtllm and rules.pads_unquantized_experts else 1
     if scheme.format == "nvfp4" and may_be_flashinfer and loading.capability >= 10:
         return rules.gated_nvfp4_expert_alignment if moe.gated else 128
+    is_mxfp8 = scheme.format == "fp8" and scheme.scale_bytes == 1
+    if is_mxfp8 and may_be_flashinfer and int(loading.capability) == 10:
+        return 128
     is_per_tensor = scheme.format == "fp8" and scheme.block_rows is None
     if is_per_tensor and may_be_flashinfer and loading.capability >= 9:
         return 16 if moe.gated else 128
