@@ -33,6 +33,15 @@ ROOM_FOR_ANY_MODEL = {
         "kv_cache_memory_bytes": "64GiB",
     },
 }
+UNSET_BY_DEFAULT: dict[str, Config] = {
+    "ministral": {"head_dim": 128},
+    "hunyuan_v1_dense": {"head_dim": 128},
+    "nemotron": {"num_key_value_heads": 8},
+    "qwen3_vl_moe_text": {"norm_topk_prob": True},
+    "glm4_moe_lite": {"first_k_dense_replace": 1},
+    "glm4v_moe_text": {"head_dim": 128, "use_qk_norm": False},
+}
+"""Keys that vLLM needs and published configs state, but that Transformers' defaults lack."""
 PRINT_DEFAULT_CONFIGS = """
 import json, sys
 from transformers import AutoConfig
@@ -50,6 +59,8 @@ print(json.dumps(configs))
 def configs_by_family(families: list[str], python: Path) -> dict[str, Config]:
     printed = subprocess.check_output([python, "-c", PRINT_DEFAULT_CONFIGS, *families])
     configs: dict[str, Config] = json.loads(printed)
+    for family, config in configs.items():
+        config.get("text_config", config).update(UNSET_BY_DEFAULT.get(family, {}))
     shipped = [(c, read_architecture(c)) for c in map(load_config, shipped_models())]
     # The last one wins: the family's smallest model, and an unquantized one if there is any.
     shipped.sort(key=lambda pair: (pair[1].quantization is None, -pair[1].parameter_count))

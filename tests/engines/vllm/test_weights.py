@@ -194,6 +194,7 @@ def test_what_vllm_refuses_is_explained(model, overrides, how, problem):
     [
         (LLAMA_8B, None, {"tp": 16, "pp": 5}),
         (QWEN_7B, AWQ, {"tp": 4, "flag": "awq_marlin"}),
+        (LLAMA, {"quantization_config": {"quant_algo": "NVFP4"}}, {"flag": "fp4"}),
         ("ibm-granite/granite-4.0-h-tiny", None, {"tp": 4}),
         ("openai/gpt-oss-120b", None, {"tp": 8}),
     ],

@@ -21,12 +21,7 @@ _FLAGS_BY_METHOD = {
     "gptq": {"gptq_marlin", "auto_gptq", "moe_wna16", "marlin", "humming"},
     "auto-round": {"inc", "gptq", "gptq_marlin", "awq", "awq_marlin"},
     "mxfp4": {"gpt_oss_mxfp4"},
-    "modelopt_fp4": {"modelopt"},
     "mxfp8": {"modelopt_mxfp8"},
-    "modelopt_int8": {"modelopt"},
-    "modelopt_mxfp8": {"modelopt", "mxfp8"},
-    "modelopt_mixed": {"modelopt", "modelopt_fp4"},
-    "modelopt": {"modelopt_fp4"},
 }
 """The other `--quantization` values that go with a checkpoint's method."""
 _NEEDS_CHECKPOINT = {"compressed-tensors", "awq", "awq_marlin", "gptq", "gptq_marlin"}
@@ -72,7 +67,7 @@ def _precision_problems(
         yield f"vLLM refuses float16 for {architecture.model_type}. Use bfloat16 or float32."
     if loading.dtype == "bfloat16" and capability and capability < _BFLOAT16_CAPABILITY:
         yield f"bfloat16 needs compute capability 8.0, and this GPU has {capability}. Use float16."
-    if checkpoint and flag and flag not in (method, *_FLAGS_BY_METHOD.get(checkpoint.method, ())):
+    if checkpoint and flag and not _accepts(checkpoint.method, flag):
         yield f"The checkpoint is quantized with {method}, not {flag}. Leave quantization unset."
     if not checkpoint and flag in _NEEDS_CHECKPOINT:
         yield f"{flag} needs a checkpoint that was quantized with it. Give one, or use fp8."
@@ -86,6 +81,11 @@ def _precision_problems(
             f"{method} needs compute capability {minimum}, and this GPU has {capability}. "
             "Use another checkpoint or GPU."
         )
+
+
+def _accepts(method: str, flag: str) -> bool:
+    """vLLM replaces whatever was asked for with a ModelOpt checkpoint's own method."""
+    return method.startswith("modelopt") or flag in (method, *_FLAGS_BY_METHOD.get(method, ()))
 
 
 def _parallelism_problems(architecture: Architecture, tp: int, features: Features) -> Iterator[str]:
