@@ -40,6 +40,8 @@ UNSET_BY_DEFAULT: dict[str, Config] = {
     "qwen3_vl_moe_text": {"norm_topk_prob": True},
     "glm4_moe_lite": {"first_k_dense_replace": 1},
     "glm4v_moe_text": {"head_dim": 128, "use_qk_norm": False},
+    "lfm2": {"block_dim": 2560, "conv_dim": 2560, "layer_types": ["conv", "full_attention"] * 16},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16},
 }
 """Keys that vLLM needs and published configs state, but that Transformers' defaults lack."""
 PRINT_DEFAULT_CONFIGS = """
