@@ -1,7 +1,8 @@
 """Write results/published/vllm.jsonl from a collection of published starts and their logs.
 
-Usage: python scripts/convert_published.py FOLDER, where FOLDER holds vllm.jsonl and logs/. Only
-figures carry over. The logs and the configs are other people's files, and stay where they are.
+Usage: python scripts/convert_published.py FILE ..., where each FILE has a start on each line and
+logs/ beside it. Only figures carry over. The logs and the configs are other people's files, and
+stay where they are. Starts in the group `unscored` rest on guesses, and are left out.
 """
 
 import gzip
@@ -10,7 +11,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from profiler.core.units import GIB
+from profiler.core.figures import RankFigures
+from profiler.core.units import GIB, MIB
 from profiler.engines.vllm.log import VllmLogParser
 from profiler.engines.vllm.sizing.defaults import resolve
 from profiler.estimate import read_request
@@ -40,10 +42,16 @@ def with_short_capture_sizes(request: dict[str, Any]) -> dict[str, Any]:
     return short if list(resolved.cudagraph_capture_sizes) == sorted(sizes) else request
 
 
+def is_figure(name: str) -> bool:
+    return name.replace("_gib", "_bytes") in RankFigures.__dataclass_fields__
+
+
 def convert(row: dict[str, Any], folder: Path) -> dict[str, Any]:
     hub_id = row["request"]["model"].removesuffix(".json").replace("--", "/")
     request = row["request"] | {"model": hub_id}
-    observed = dict(row["observed"])
+    observed = {name: value for name, value in row["observed"].items() if is_figure(name)}
+    if used := row["observed"].get("nvidia_smi_used_mib"):
+        observed["device_peak_bytes"] = used * MIB
     if row.get("log") and (context := context_gib(folder / row["log"])):
         observed["context_gib"] = context
     assumed = [note.partition(": ")[2] for note in row["notes"] if note.startswith("assumed, ")]
@@ -59,11 +67,14 @@ def convert(row: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def main() -> None:
-    if len(sys.argv) != 2:
+    if len(sys.argv) < 2:
         sys.exit(__doc__)
-    folder = Path(sys.argv[1])
-    rows = map(json.loads, (folder / "vllm.jsonl").read_text().splitlines())
-    lines = [json.dumps(convert(row, folder), separators=(",", ":")) for row in rows]
+    lines = [
+        json.dumps(convert(row, path.parent), separators=(",", ":"))
+        for path in map(Path, sys.argv[1:])
+        for row in map(json.loads, path.read_text().splitlines())
+        if row["group"] != "unscored"
+    ]
     TARGET.write_text("\n".join(lines) + "\n")
 
 
