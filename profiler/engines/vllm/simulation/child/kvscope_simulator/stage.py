@@ -39,8 +39,13 @@ class Stage:
     def determine_available_memory(self) -> Any:
         gpu.step = "profile"
         gpu.take_outside_torch(self._overheads["non_torch"])
-        with self._graphs_as_asked():
-            return self._worker.determine_available_memory()
+        compilation = self._worker.vllm_config.compilation_config
+        mode = compilation.cudagraph_mode
+        try:
+            with self._graphs_as_asked():
+                return self._worker.determine_available_memory()
+        finally:
+            compilation.cudagraph_mode = mode
 
     def compile_or_warm_up_model(self) -> Any:
         gpu.step = "warmup"
@@ -64,6 +69,9 @@ class Stage:
         del held
         least = self._overheads["activation" if self.failed_steps else "least_activation"]
         gpu.take_briefly(least - (allocator.allocated_bytes - before))
+        if self._captures_graphs:  # 0.20 to 0.33 estimate the graphs only if a mode is set
+            compilation = self._worker.vllm_config.compilation_config
+            compilation.cudagraph_mode = type(compilation.cudagraph_mode).PIECEWISE
 
     def _capture(self, *args: Any, **kwargs: Any) -> int:
         """Replaces graph capture, which needs the driver, with its calibrated size."""
