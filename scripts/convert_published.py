@@ -11,14 +11,24 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from profiler.core.calibration import Calibration, Constant, Setup
 from profiler.core.figures import RankFigures
 from profiler.core.units import GIB, MIB
+from profiler.engines.registry import get_engine
 from profiler.engines.vllm.log import VllmLogParser
+from profiler.engines.vllm.sizing.budget import evaluate
+from profiler.engines.vllm.sizing.constants import CONSTANTS
 from profiler.engines.vllm.sizing.defaults import resolve
+from profiler.engines.vllm.sizing.formulas import build_formulas
 from profiler.estimate import read_request
 from profiler.estimate.prediction import architecture_of, gpu_of
 
 TARGET = Path(__file__).resolve().parents[1] / "results" / "published" / "vllm.jsonl"
+BARE_ARITHMETIC = Calibration(
+    Constant(name, spec.first_guess, Setup("9"), "9", 0, 0)
+    for name, spec in CONSTANTS.items()
+    if spec.figure == "activation_bytes"
+)
 
 
 def context_gib(log: Path) -> float | None:
@@ -42,6 +52,21 @@ def with_short_capture_sizes(request: dict[str, Any]) -> dict[str, Any]:
     return short if list(resolved.cudagraph_capture_sizes) == sorted(sizes) else request
 
 
+def may_be_a_first_start(request: dict[str, Any], observed: dict[str, Any]) -> bool:
+    """Whether the cache's state is unknown, and the pool left room for a cold compile.
+
+    A prediction takes such a start as cold, so the constants are fitted to it in the same way.
+    """
+    if "compile_cache" in request or "kv_cache_tokens" not in observed:
+        return False
+    asked = get_engine("vllm").memory_model.prepare(read_request(request))
+    start = build_formulas(asked, architecture_of(asked), gpu_of(asked))
+    sizing = evaluate(start, BARE_ARITHMETIC)
+    peak = sizing.peak(BARE_ARITHMETIC)
+    has_room = sizing.pool and observed["kv_cache_tokens"] <= sizing.pool.logged_tokens
+    return bool(peak and peak.label == "cold compile" and has_room)
+
+
 def is_figure(name: str) -> bool:
     return name.replace("_gib", "_bytes") in RankFigures.__dataclass_fields__
 
@@ -54,13 +79,16 @@ def convert(row: dict[str, Any], folder: Path) -> dict[str, Any]:
         observed["device_peak_bytes"] = used * MIB
     if row.get("log") and (context := context_gib(folder / row["log"])):
         observed["context_gib"] = context
-    assumed = [note.partition(": ")[2] for note in row["notes"] if note.startswith("assumed, ")]
+    notes = [note.partition(": ")[2] for note in row["notes"] if note.startswith("assumed, ")]
+    assumed = notes[0].split(", ") if notes else []
+    if may_be_a_first_start(request, observed):
+        request, assumed = request | {"compile_cache": "cold"}, [*assumed, "compile_cache"]
     return {
         "id": row["id"],
         "group": row["group"],
         "source": row["source"].removeprefix("github:").partition(":")[0],
         "request": with_short_capture_sizes(request) if row["observed"] else request,
-        **({"assumed": assumed[0].split(", ")} if assumed else {}),
+        **({"assumed": assumed} if assumed else {}),
         "outcome": row["outcome"],
         "observed": observed,
     }

@@ -17,7 +17,10 @@ _SAME_GENERATION = 0.3
 _OTHER_GENERATION = 1.5
 _OTHER_RANK_COUNT = 0.1
 _OTHER_PARALLELISM = 5.0
-_OTHER_INTERCONNECT = 10.0
+_OTHER_INTERCONNECT = 40.0
+_OTHER_KERNELS = 1.0
+_OTHER_KIND_OF_MEMORY = 100.0
+_UNIFIED_CAPABILITY = 12.1
 SAME_SETUP = _OTHER_DRIVER + _OTHER_PATCH_RELEASE
 """Up to this distance, a constant counts as fitted on the very set-up that is asked about."""
 
@@ -32,7 +35,16 @@ class Setup(NamedTuple):
     total_mib: int | None = None
     """The same card shows another total under another driver."""
     layout: str | None = None
-    """`tp2`, `pp4` and so on."""
+    """`tp2`, `pp4` and so on. Data-parallel engines that share experts count as `tp`."""
+
+    @property
+    def is_switched(self) -> bool:
+        """Data-centre GPUs from Hopper on get further all-reduce buffers, and other kernels."""
+        return 9 <= (self.compute_capability or 0) < 11
+
+    @property
+    def has_large_buffers(self) -> bool:
+        return bool(self.layout) and self.is_switched
 
 
 class Constant(NamedTuple):
@@ -54,20 +66,18 @@ class Constant(NamedTuple):
         if own.gpu not in (None, asked.gpu):
             gap = abs((own.compute_capability or 0) - (asked.compute_capability or 8.9))
             distance += _OTHER_GENERATION + gap / 10 if gap else _SAME_GENERATION
+            distance += _OTHER_KERNELS * (own.is_switched != asked.is_switched)
+            # Non-torch memory there includes the host's, which says nothing about another GPU.
+            distance += _OTHER_KIND_OF_MEMORY * (own.compute_capability == _UNIFIED_CAPABILITY)
         elif own.total_mib not in (None, asked.total_mib):
             distance += _OTHER_DRIVER
         if own.layout and asked.layout and own.layout != asked.layout:
             doublings = abs(int(own.layout[2:]).bit_length() - int(asked.layout[2:]).bit_length())
             distance += _OTHER_RANK_COUNT * max(doublings, 1)
             distance += _OTHER_PARALLELISM * (own.layout[:2] != asked.layout[:2])
-        if own.layout and _is_switched(own) != _is_switched(asked):
+        if own.layout and own.is_switched != asked.is_switched:
             distance += _OTHER_INTERCONNECT
         return distance
-
-
-def _is_switched(setup: Setup) -> bool:
-    """vLLM sets up further all-reduce buffers on data-centre GPUs from Hopper on."""
-    return 9 <= (setup.compute_capability or 0) < 11
 
 
 @cache

@@ -9,7 +9,7 @@ from profiler.analysis.calibrate import calibrate
 from profiler.analysis.calibrate.dataset import build_dataset
 from profiler.core.calibration import Calibration, Constant, Setup
 from profiler.core.errors import InputError
-from profiler.engines.vllm.sizing.overheads import CONSTANTS
+from profiler.engines.vllm.sizing.constants import CONSTANTS
 from profiler.estimate import load_calibration, predict, read_request
 from profiler.estimate.calibration_file import calibration_text
 from profiler.records.measured_starts import load_measured_starts

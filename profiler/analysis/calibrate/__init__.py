@@ -168,7 +168,7 @@ def _transfer_margins(by_setup: Scores, by_model: Scores) -> Iterator[Constant]:
     # Every budget rule with data has a set-up to borrow from, so one that is alone says nothing.
     by_setup = [pair for pair in by_setup if rules[pair[0].setup.budget_rule] > 1]
     for prefix, is_parallel in (("transfer_margin", False), ("parallel_transfer_margin", True)):
-        alike = [pair for pair in by_setup if bool(pair[0].setup.layout) is is_parallel]
+        alike = [pair for pair in by_setup if pair[0].setup.has_large_buffers is is_parallel]
         for figure in MARGIN_FIGURES:
             # Every set-up counts once, however many of its starts were published.
             by_setup_errors = [

@@ -120,6 +120,8 @@ def _fit_graphs(
         factor = median(
             each.size_bytes / max(each.formula.evaluate(nearest, setup), 1) for each in own
         )
+        if factor <= 0:  # a size that was inferred from the pool's can come out so
+            continue
         support = [each.observation for each in own]
         constants += [
             constant_from(name, factor * nearest.value(name, setup), setup, support)._replace(
@@ -158,8 +160,10 @@ def _fit_figure(
 
     relative = matrix / scale[:, None]
     points = [round(weights[support[unknown]].sum()) for unknown in unknowns]
-    chosen = independent_columns(relative * np.sqrt(weights)[:, None], _supported(unknowns, points))
+    refused: set[int] = set()
     while True:
+        candidates = _supported(unknowns, points, refused)
+        chosen = independent_columns(relative * np.sqrt(weights)[:, None], candidates)
         rest = (np.delete(matrix, chosen, axis=1) * np.delete(fallbacks, chosen, axis=1)).sum(
             axis=1
         )
@@ -171,7 +175,7 @@ def _fit_figure(
         ]
         if not negative:
             break
-        chosen.remove(negative[-1])
+        refused.add(negative[-1])
     return [
         constant_from(
             name, value, setup, [equations[row].observation for row in support[name, setup]]
@@ -182,11 +186,13 @@ def _fit_figure(
     ]
 
 
-def _supported(unknowns: Sequence[Unknown], points: Sequence[int]) -> list[int]:
+def _supported(unknowns: Sequence[Unknown], points: Sequence[int], refused: set[int]) -> list[int]:
     """A set-up needs two points for each constant of its own, or they would fit any noise."""
     taken: Counter[Setup] = Counter()
     columns = []
     for column, (_, setup) in enumerate(unknowns):
+        if column in refused:
+            continue
         if not (setup.gpu and taken[setup]) or points[column] >= 2 * (taken[setup] + 1):
             taken[setup] += 1
             columns.append(column)

@@ -99,7 +99,7 @@ ARGUMENTS = (
     Argument("enable_(dbo|eplb|elastic_ep)|num_redundant_experts|ubatch_size", LEFT_OUT),
     Argument(r"(dbo|eplb|elastic_ep)_\w+", IGNORED),  # they need one of the switches above
     Argument(r"d?cp_\w+|enable_(hc_sp|batch_sharded_sampling)", UNCERTAIN),
-    Argument(r"disable_(custom_all_reduce|nccl_for_dp_\w+)|enable_shm_tensor_arena", UNCERTAIN),
+    Argument(r"disable_(custom_all_reduce|nccl_for_dp_\w+)|enable_shm_tensor_arena", IGNORED),
     # Offloading, and other layouts of the cache
     Argument("cpu_offload_gb", MODELLED, neutral=0, enables_feature=True),
     Argument(r"offload_\w+|cpu_offload_params", REFUSED),
@@ -110,7 +110,8 @@ ARGUMENTS = (
     Argument(r"mamba_(cache_philox_rounds|ssu_algorithm)|\w+_stochastic_rounding", IGNORED),
     Argument(r"mamba_\w+", UNCERTAIN),
     Argument("swap_space", IGNORED),
-    Argument(r"kv_offloading_\w+|(kv|ec)_transfer_config", UNCERTAIN),
+    Argument(r"kv_offloading_\w+", IGNORED),  # that cache is in the host's memory
+    Argument("(kv|ec)_transfer_config", UNCERTAIN),
     Argument(r"kv_sharing_fast_prefill|swa_bounded_replay|calculate_kv_scales", UNCERTAIN),
     Argument(
         r"enable_mamba_\w+|\w*replayssm\w*|prefix_(match_unit|cache_retention_\w+)", UNCERTAIN
@@ -123,12 +124,14 @@ ARGUMENTS = (
     ),
     Argument("(compilation|attention|kernel|additional)_config|ir_op_priority", UNCERTAIN),
     Argument("monokernel|enable_(flashinfer_autotune|bf16x3_router_gemm)", UNCERTAIN),
-    Argument("disable_cascade_attn|override_attention_dtype|device|worker_cls", UNCERTAIN),
+    Argument("disable_cascade_attn", IGNORED),
+    Argument("override_attention_dtype|device|worker_cls", UNCERTAIN),
     Argument("cuda_graph_sizes|max_(seq|context)_len_to_capture", UNCERTAIN),
     Argument(r"(enable_)?sleep_\w+|enable_(cumem_allocator|nccl_comm_suspend)", UNCERTAIN),
     Argument("checkpoint_prepare_on_startup|(weight_transfer|profiler)_config", UNCERTAIN),
     # Sampling, and what a request can ask for
-    Argument(r"max_logprobs|logprobs_mode|logits_processor\w+|use_fp64_gumbel", UNCERTAIN),
+    Argument("max_logprobs|logits_processor_pattern", IGNORED),
+    Argument("logprobs_mode|logits_processors|use_fp64_gumbel", UNCERTAIN),
     Argument("return_sampling_mask|masked_token_ids|(watermark|aux_output)_config", UNCERTAIN),
     Argument("enable_(return_routed_experts|trace_replay|prompt_embeds)", UNCERTAIN),
     Argument("(structured_outputs|reasoning)_config|guided_decoding_backend", IGNORED),
@@ -197,7 +200,9 @@ VARIABLES = (
     Argument("VLLM_ALLOW_LONG_MAX_MODEL_LEN|VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS", MODELLED),
     Argument(r"VLLM_\w*(USAGE|LOGGING|TIMEOUT|MULTIPROC|_ROOT|_DIR|_PATH)\w*", IGNORED),
     Argument(r"VLLM_(HOST_IP|PORT|API_KEY|CPU_\w+|SERVER_DEV_MODE)", IGNORED),
-    Argument("VLLM_DO_NOT_TRACK|VLLM_USE_MODELSCOPE", IGNORED),
+    Argument("VLLM_DO_NOT_TRACK|VLLM_USE_MODELSCOPE|VLLM_FLOAT32_MATMUL_PRECISION", IGNORED),
+    Argument(r"VLLM_(ALLOW_(RUNTIME_LORA_UPDATING|INSECURE_\w+)|NIXL_SIDE_CHANNEL_\w+)", IGNORED),
+    Argument(r"VLLM_(LOG_\w+|TRACE_FUNCTION|SKIP_P2P_CHECK|SLEEP_WHEN_IDLE|\w+_URL)", IGNORED),
 )
 
 _BY_NAME = {row.name: row for row in ARGUMENTS}

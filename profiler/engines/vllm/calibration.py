@@ -21,6 +21,7 @@ from profiler.engines.base.calibration import (
 )
 from profiler.engines.vllm.command_line import unmodelled
 from profiler.engines.vllm.sizing.budget import apply_budget, evaluate, fill_pool
+from profiler.engines.vllm.sizing.constants import CONSTANTS
 from profiler.engines.vllm.sizing.formulas import (
     RefusedSettingsError,
     StageFormulas,
@@ -28,7 +29,6 @@ from profiler.engines.vllm.sizing.formulas import (
     assumes_cold_cache,
     build_formulas,
 )
-from profiler.engines.vllm.sizing.overheads import CONSTANTS
 from profiler.hardware import Gpu
 
 _LARGEST_GAP_BYTES = 5 * GIB
@@ -43,8 +43,8 @@ _PASSES = {
     "context_bytes": 2,
     "activation_bytes": 3,
     "cuda_graph_bytes": 1,
-    "cuda_graph_estimate_bytes": 1,
     "non_torch_bytes": 2,
+    "cuda_graph_estimate_bytes": 1,
     "warmup_bytes": 1,
 }
 
@@ -186,8 +186,16 @@ class VllmObservation(Observation):
             largest = stage.largest(figure, current, self.setup)
             is_assumed = assumes_cold_cache(self.start, largest)
             return None if is_assumed else Equation(largest, size)
-        remainder = "warmup_bytes" if self.start.resolved.is_extensible else "non_torch_bytes"
-        return self._implied(figure, current) if figure == remainder else None
+        return self._implied(figure, current) if figure == self._remainder else None
+
+    @property
+    def _remainder(self) -> str:
+        """Of the charges that were not observed, the one that varies most between set-ups."""
+        resolved = self.start.resolved
+        if resolved.is_extensible:
+            return "warmup_bytes"
+        is_unseen = resolved.subtracts_graph_estimate and not self.figures.cuda_graph_estimate_bytes
+        return "cuda_graph_estimate_bytes" if is_unseen else "non_torch_bytes"
 
     def score(self, calibration: Calibration) -> Scored:
         sizing = evaluate(self.start, calibration)

@@ -129,6 +129,8 @@ class Traits(NamedTuple):
     groups_chunked_layers: bool = False
     largest_group_ratio: float = 0
     """A group is as large as the largest bucket while that is under this times the smallest."""
+    window_block_size: int | None = None
+    """Of sliding-window layers, where they do not follow `block_size`."""
     counts_batches_in_flight: bool = False
     fit_leaves_out_null_block: bool = False
     needs_a_state_block_per_request: bool = False
@@ -222,7 +224,11 @@ _CHANGES: dict[str, dict[str, Any]] = {
     "0.22.0": {"oldest_glibc": "2.28", "runner_v2_models": "qwen3", "fits_video_in_batch": True},
     "0.23.0": {"runner_v2_models": "llama"},
     "0.24.0": {"takes_gpu_uuids": True},
-    "0.25.0": {"runner_v2_models": "dense", "uncompiled": {"DeepseekV4", "MiniMaxM3Sparse"}},
+    "0.25.0": {
+        "window_block_size": 16,
+        "runner_v2_models": "dense",
+        "uncompiled": {"DeepseekV4", "MiniMaxM3Sparse"},
+    },
     "0.26.0": {"counts_batches_in_flight": True},
     "0.27.0": {
         "budget_rule": BudgetRule.CONSUMED,
@@ -243,10 +249,11 @@ _CHANGES: dict[str, dict[str, Any]] = {
     },
     "0.31.0": {"captures_request_limit": True},
     "0.32.0": {"checkpointed_states": {"mamba2"}},
-    "0.33.0": {"counted_as_small": ("a100", "gb10"), "runner_v2_samples_in_full": True},
+    "0.33.0": {"runner_v2_samples_in_full": True},
     "0.34.0": {
         "has_extensible_kv_cache": True,
         "block_size": 64,
+        "window_block_size": None,
         "can_choose_runner": False,
         "captures_long_prefills": True,
         "checkpointed_states": {"gated_delta"},

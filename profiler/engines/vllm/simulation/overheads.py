@@ -12,9 +12,10 @@ from profiler.core.errors import InputError
 from profiler.core.request import Request
 from profiler.engines.base.simulation import Message
 from profiler.engines.vllm.features import NO_FEATURES
+from profiler.engines.vllm.sizing.activation import VISION_ENCODER, Stage
 from profiler.engines.vllm.sizing.defaults import Resolved, resolve
 from profiler.engines.vllm.sizing.formulas import setup_of
-from profiler.engines.vllm.sizing.overheads import Overheads, Stage, overheads_of
+from profiler.engines.vllm.sizing.overheads import Overheads, overheads_of
 from profiler.hardware import Gpu
 
 _IMAGE_INPUTS = ("pixels", "image tokens")
@@ -48,19 +49,15 @@ class Calibrated(NamedTuple):
         )
         has_graphs = bool(resolved.cudagraph_capture_sizes) and not resolved.is_extensible
         resolved = resolved._replace(estimates_graphs=has_graphs)  # vLLM decides whether it asks
+        # NCCL's buffers for data, expert and context parallelism are taken as those for TP.
+        ranks = summary["communicating_ranks"] // len(summary["stages"])
+        resolved = resolved._replace(communicating_ranks=ranks)
         is_cold = request.compile_cache != "warm"
         stages = [
             overheads_of(Stage(model, resolved, range(*layers), is_cold))
             for layers in summary["stages"]
         ]
         setup = setup_of(resolved)
-        if (ranks := summary["communicating_ranks"] // len(stages)) > resolved.tensor_parallel_size:
-            # NCCL's buffers for data, expert and context parallelism are taken as those for TP.
-            wide = resolved._replace(tensor_parallel_size=ranks)
-            setup = setup_of(wide)
-            whole = overheads_of(Stage(model, wide, range(len(model.layers)), is_cold))
-            for stage in stages:
-                stage |= {name: whole[name] for name in ("non_torch_bytes", "context_bytes")}
         lacks_processor = summary["takes_media"] and not folder.has_processor
         has_formula = bool(model.vision and model.vision.tokens_per_item)
         return cls(summary, resolved, setup, calibration, stages, lacks_processor, has_formula)
@@ -72,16 +69,17 @@ class Calibrated(NamedTuple):
 
     def _overheads(self, stage: Overheads) -> dict[str, int]:
         peaks = stage["activation_bytes"]
-        unseen = ["cold compile", *(["vision encoder"] if self.lacks_processor else [])]
+        unseen = ["cold compile", *([VISION_ENCODER] if self.lacks_processor else [])]
         (non_torch,) = stage["non_torch_bytes"]
+        warmup = stage.get("warmup_bytes", ())
         held = [size for name, size in peaks[0].exact.items() if name in _IMAGE_INPUTS]
         return {
             "context": self._largest(stage["context_bytes"]),
-            # Its exact terms are tensors, which the simulation allocates itself.
+            # The exact terms of these two are tensors, which the simulation allocates itself.
             "non_torch": self._largest([non_torch._replace(exact={})]),
+            "warmup": self._largest([each._replace(exact={}) for each in warmup]),
             "graphs": self._largest(stage.get("cuda_graph_bytes", ())),
             "graph_estimate": self._largest(stage.get("cuda_graph_estimate_bytes", ())),
-            "warmup": self._largest(stage.get("warmup_bytes", ())),
             "activation": self._largest(peaks),
             "least_activation": self._largest([each for each in peaks if each.label in unseen]),
             "held_in_profile": sum(map(prod, held)) if self.lacks_processor else 0,

@@ -25,6 +25,7 @@ _CPU_LATENT_BLOCK_SIZE = 16
 _AMPERE, _HOPPER = 8.0, 9.0
 _MODALITIES = ("image", "video", "audio")
 _VIDEO_FRAMES, _FRAME_TOKENS = 32, 78
+_TRITON_ATTENTION = ("gpt_oss", "gemma4")
 _RUNNER_V2_MOE = ("deepseek_v2", "qwen2_moe", "granitemoe")
 _RUNNER_V2_FAMILIES = {"qwen3": ("qwen3",), "llama": ("qwen3", "llama", "mistral")}
 
@@ -53,6 +54,9 @@ class Resolved(NamedTuple):
     state_cache_mode: str
     """`none`, `align` or `all`, as in `mamba_cache_mode`."""
     speculative_tokens: int
+    communicating_ranks: int
+    """Those that work on one layer together. The engines of an MoE model share its experts."""
+    uses_flashinfer_attention: bool
     decode_capture_sizes: tuple[int, ...]
     """The token counts of the full graphs for decoding."""
 
@@ -77,6 +81,15 @@ class Resolved(NamedTuple):
     @property
     def ranks_per_engine(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def generation(self) -> int:
+        return _generation(self.gpu)
+
+    @property
+    def is_hopper_or_later(self) -> bool:
+        """Among data-centre GPUs, which have kernels of their own."""
+        return self.generation in (9, 10)
 
     @property
     def element_bytes(self) -> int:
@@ -161,6 +174,9 @@ def resolve(
         drafter=drafter,
         state_cache_mode=_state_cache_mode(features, traits, model, caches_prefixes),
         speculative_tokens=speculative_tokens,
+        communicating_ranks=(asked.tensor_parallel_size or 1)
+        * (features.data_parallel_size if _is_moe(model) else 1),
+        uses_flashinfer_attention=_uses_flashinfer(features, model, gpu, kv_cache_dtype),
         decode_capture_sizes=sizes.decode,
         is_compiled=not (is_v0 or asked.enforce_eager or is_breakable),
         dtype=dtype,
@@ -183,6 +199,27 @@ def resolve(
 def _switch(env: Mapping[str, str], name: str) -> bool | None:
     value = env.get(name, "").strip().lower()
     return value not in ("0", "false") if value else None
+
+
+def _generation(gpu: Gpu | None) -> int:
+    """Hopper is assumed for a GPU that is known only by its size."""
+    return int((gpu.compute_capability or _HOPPER) if gpu else 0)
+
+
+def _is_moe(model: Architecture) -> bool:
+    return any(isinstance(layer.mlp, Moe) for layer in model.distinct_layers)
+
+
+def _uses_flashinfer(
+    features: Features, model: Architecture, gpu: Gpu | None, kv_cache_dtype: str
+) -> bool:
+    """FlashAttention comes first except on a B200, but only Hopper's takes an FP8 cache."""
+    if features.attention_backend not in (None, "auto"):
+        return str(features.attention_backend).upper() == "FLASHINFER"
+    if _generation(gpu) == 10:
+        return True
+    needs_triton = model.model_type in _TRITON_ATTENTION
+    return kv_cache_dtype.startswith("fp8") and _generation(gpu) != 9 and not needs_triton
 
 
 def _is_older_than(gpu: Gpu | None, capability: float) -> bool:
@@ -222,7 +259,7 @@ def _batch_limits(
         tokens, seqs = _V0_BATCH
     elif gpu.total_bytes >= 160 * GIB and traits.largest_gpu_batch:
         tokens, seqs = traits.largest_gpu_batch
-    elif gpu.total_bytes < 70 * GIB or any(n in gpu.name.lower() for n in traits.counted_as_small):
+    elif _counts_as_small(gpu, traits):
         tokens, seqs = traits.small_gpu_batch
     else:
         tokens, seqs = traits.large_gpu_batch
@@ -241,6 +278,12 @@ def _batch_limits(
     return tokens, seqs
 
 
+def _counts_as_small(gpu: Gpu, traits: Traits) -> bool:
+    """vLLM asks NVML, which reports no total for unified memory."""
+    is_named = any(name in gpu.calibrated_as.lower() for name in traits.counted_as_small)
+    return gpu.total_bytes < 70 * GIB or is_named or gpu.shares_host_memory
+
+
 def _uses_runner_v2(
     traits: Traits, env: Mapping[str, str], model: Architecture, has_state: bool
 ) -> bool:
@@ -248,8 +291,7 @@ def _uses_runner_v2(
     if chosen is not None and traits.can_choose_runner:
         return chosen
     if traits.runner_v2_models == "dense":
-        is_moe = any(isinstance(layer.mlp, Moe) for layer in model.distinct_layers)
-        return not has_state and (not is_moe or model.model_type in _RUNNER_V2_MOE)
+        return not has_state and (not _is_moe(model) or model.model_type in _RUNNER_V2_MOE)
     families = _RUNNER_V2_FAMILIES.get(traits.runner_v2_models, ())
     is_listed = model.model_type in families and model.quantization is None
     return traits.runner_v2_models == "all" or is_listed

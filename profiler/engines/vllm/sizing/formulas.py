@@ -9,15 +9,20 @@ from profiler.core.request import Request
 from profiler.core.settings import GRAPH_SETTINGS
 from profiler.core.units import MIB
 from profiler.engines.vllm.command_line import missing_from_release
+from profiler.engines.vllm.sizing.activation import Stage
+from profiler.engines.vllm.sizing.constants import CONSTANTS
 from profiler.engines.vllm.sizing.defaults import Resolved, resolve
 from profiler.engines.vllm.sizing.kv_layout import KvLayout, lay_out
-from profiler.engines.vllm.sizing.overheads import CONSTANTS, Overheads, Stage, overheads_of
+from profiler.engines.vllm.sizing.overheads import Overheads, overheads_of
 from profiler.engines.vllm.weights import (
+    AttentionOptions,
+    BatchTokens,
     Loading,
     StageWeights,
     context_limits,
     layout_problem,
     stage_weights,
+    with_batch_buffers,
 )
 from profiler.engines.vllm.weights.drafter import drafter_problem, drafter_weights
 from profiler.engines.vllm.weights.rules import predates
@@ -84,16 +89,27 @@ def build_formulas(request: Request, model: Architecture, gpu: Gpu | None) -> St
         raise RefusedSettingsError(refusal)
     of_drafter = drafter_weights(drafter, model, loading, features) if drafter else None
     layout, is_cold = lay_out(model, resolved), request.compile_cache != "warm"
+    decoding = resolved.max_num_seqs * (1 + resolved.speculative_tokens)
+    batch = BatchTokens(resolved.max_num_batched_tokens, decoding)
+    attention = AttentionOptions(resolved.kv_cache_dtype, features.attention_backend)
     stages = tuple(
         StageFormulas(
             weights,
             layout.block_bytes(weights.layers),
-            overheads_of(Stage(model, resolved, weights.layers, is_cold)) if gpu else {},
+            _overheads(model, resolved, weights, is_cold) if gpu else {},
             of_drafter if weights.layers.stop == len(model.layers) else None,
         )
-        for weights in stage_weights(model, loading, features)
+        for bare in stage_weights(model, loading, features)
+        for weights in [with_batch_buffers(bare, model, loading, batch, attention)]
     )
     return Start(request, model, resolved, layout, stages, setup_of(resolved))
+
+
+def _overheads(
+    model: Architecture, resolved: Resolved, weights: StageWeights, is_cold: bool
+) -> Overheads:
+    shared = sum(term.bytes for term in weights.terms if term.label == "attention workspace")
+    return overheads_of(Stage(model, resolved, weights.layers, is_cold, shared))
 
 
 def assumes_cold_cache(start: Start, formula: Linear) -> bool:
@@ -108,16 +124,14 @@ def best_case(start: Start) -> Start:
         resolved = resolved._replace(sampler="flashinfer")
     is_cold = start.request.compile_cache == "cold"
     stages = (
-        stage._replace(
-            overheads=overheads_of(Stage(start.model, resolved, stage.weights.layers, is_cold))
-        )
+        stage._replace(overheads=_overheads(start.model, resolved, stage.weights, is_cold))
         for stage in start.stages
     )
     return start._replace(stages=tuple(stages))
 
 
 def setup_of(resolved: Resolved) -> Setup:
-    gpu, tp, pp = resolved.gpu, resolved.tensor_parallel_size, resolved.pipeline_parallel_size
+    gpu, tp, pp = resolved.gpu, resolved.communicating_ranks, resolved.pipeline_parallel_size
     return Setup(
         version=resolved.version,
         budget_rule=resolved.budget_rule.value,

@@ -58,6 +58,7 @@ class CacheOptions(NamedTuple):
     drafter: Drafter | None
     state_cache_mode: str
     speculative_tokens: int
+    generation: int
 
 
 class KvLayout(NamedTuple):
@@ -226,7 +227,10 @@ def _head_bytes(elements: int, options: CacheOptions) -> int:
 def _latent_bytes(mixer: LatentAttention, options: CacheOptions) -> int:
     index = mixer.indexer_head_size or 0
     dtype = options.kv_cache_dtype
-    if mixer.selected_tokens and dtype.startswith("fp8"):
+    # A B200's default backend keeps plain FP8, and SM 12's only one keeps nothing but its own.
+    is_plain = options.generation == 10 and options.features.attention_backend != "FLASHMLA_SPARSE"
+    is_packed = dtype.startswith("fp8") or (dtype == "auto" and options.generation == 12)
+    if mixer.selected_tokens and is_packed and not is_plain:
         dtype = "fp8_ds_mla"
     latent = _SPARSE_LATENT_BYTES.get(dtype) or _head_bytes(
         mixer.kv_lora_rank + mixer.rope_head_size, options
@@ -271,15 +275,20 @@ def _groups(
 ) -> Iterator[Group]:
     """Of `depth` layers, the first `own` are the model's and the rest the drafter's."""
 
+    def own_tokens(kind: CacheKind) -> int:
+        for_windows = traits_of(options.version).window_block_size
+        return (kind.rule == "sliding" and for_windows) or block_size
+
     def own_page(kind: CacheKind) -> int:
-        return kind.size if kind.rule == "state" else kind.size * block_size
+        return kind.size if kind.rule == "state" else kind.size * own_tokens(kind)
 
     def by_layer(pages: dict[int, int]) -> tuple[int, ...]:
         return tuple(pages.get(index, 0) for index in range(depth))
 
     if len({(kind.rule, kind.span) for kind in kinds.values()}) == 1:
         pages = {index: own_page(kind) for index, kind in kinds.items()}
-        yield Group(next(iter(kinds.values())), block_size, by_layer(pages))
+        kind = next(iter(kinds.values()))
+        yield Group(kind, own_tokens(kind), by_layer(pages))
         return
 
     buckets: dict[CacheKind, list[int]] = defaultdict(list)
@@ -295,7 +304,7 @@ def _groups(
     for kind, layers in buckets.items():
         # A smaller page takes more tokens where that fills it exactly, and is padded otherwise.
         fills = kind.rule != "state" and page % own_page(kind) == 0
-        tokens = block_size * (page // own_page(kind) if fills else 1)
+        tokens = own_tokens(kind) * (page // own_page(kind) if fills else 1)
         count = ceil(len(layers) / size)
         for first in range(count):
             yield Group(kind, tokens, by_layer(dict.fromkeys(layers[first::count], page)))
