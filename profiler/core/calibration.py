@@ -42,10 +42,6 @@ class Setup(NamedTuple):
         """Data-centre GPUs from Hopper on get further all-reduce buffers, and other kernels."""
         return 9 <= (self.compute_capability or 0) < 11
 
-    @property
-    def has_large_buffers(self) -> bool:
-        return bool(self.layout) and self.is_switched
-
 
 class Constant(NamedTuple):
     name: str

@@ -28,7 +28,7 @@ SCORED_FIGURES = (
 )
 _SETUP_SCOPE = ("version", "budget_rule", "gpu", "compute_capability")
 _ANYWHERE = Setup("")
-_FEWEST_SETUPS_FOR_A_MARGIN = 3
+_FEWEST_SETUPS_FOR_A_MARGIN = 2
 _SMALLEST_MARGIN_BYTES = 20 * MIB
 """Logs round each of several figures to 0.01 GiB."""
 
@@ -167,16 +167,18 @@ def _transfer_margins(by_setup: Scores, by_model: Scores) -> Iterator[Constant]:
     rules = Counter(setup.budget_rule for setup in {_setup_of(each) for each, _ in by_setup})
     # Every budget rule with data has a set-up to borrow from, so one that is alone says nothing.
     by_setup = [pair for pair in by_setup if rules[pair[0].setup.budget_rule] > 1]
-    for prefix, is_parallel in (("transfer_margin", False), ("parallel_transfer_margin", True)):
-        alike = [pair for pair in by_setup if pair[0].setup.has_large_buffers is is_parallel]
-        for figure in MARGIN_FIGURES:
+    for figure in MARGIN_FIGURES:
+        by_name: dict[str, Scores] = defaultdict(list)
+        for pair in by_setup:
+            by_name[pair[0].transfer_margin(figure)].append(pair)
+        for name, alike in by_name.items():
             # Every set-up counts once, however many of its starts were published.
             by_setup_errors = [
                 (residuals[0][0], _p90(residual for _, residual in residuals))
                 for residuals in _residuals(alike, figure).values()
             ]
             if len(by_setup_errors) >= _FEWEST_SETUPS_FOR_A_MARGIN:
-                yield _margin(f"{prefix}.{figure}", _ANYWHERE, by_setup_errors)
+                yield _margin(name, _ANYWHERE, by_setup_errors)
     if error := error_of(by_model, "activation_bytes"):
         support = [observation for observation, _ in by_model]
         yield constant_from("relative_margin.activation_bytes", error.p90, _ANYWHERE, support)

@@ -117,9 +117,11 @@ def _fit_graphs(
             sparse[setup] = own
     nearest = Calibration(constants).over(current)
     for setup, own in sparse.items():
-        factor = median(
-            each.size_bytes / max(each.formula.evaluate(nearest, setup), 1) for each in own
-        )
+        by_model = defaultdict(list)
+        for each in own:
+            size = max(each.formula.evaluate(nearest, setup), 1)
+            by_model[each.observation.shape].append(each.size_bytes / size)
+        factor = median(map(median, by_model.values()))
         if factor <= 0:  # a size that was inferred from the pool's can come out so
             continue
         support = [each.observation for each in own]

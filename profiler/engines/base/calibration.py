@@ -72,6 +72,10 @@ class Observation(ABC):
     def equation(self, figure: str, current: Calibration) -> Equation | None:
         """None if this start says nothing about the figure's constants."""
 
+    def transfer_margin(self, figure: str) -> str:
+        """The constant for the error of such a start when its set-up has not been calibrated."""
+        return f"transfer_margin.{figure}"
+
     @abstractmethod
     def score(self, calibration: Calibration) -> Scored: ...
 

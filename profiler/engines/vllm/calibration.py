@@ -29,6 +29,7 @@ from profiler.engines.vllm.sizing.formulas import (
     assumes_cold_cache,
     build_formulas,
 )
+from profiler.engines.vllm.sizing.margins import transfer_margins
 from profiler.hardware import Gpu
 
 _LARGEST_GAP_BYTES = 5 * GIB
@@ -196,6 +197,9 @@ class VllmObservation(Observation):
             return "warmup_bytes"
         is_unseen = resolved.subtracts_graph_estimate and not self.figures.cuda_graph_estimate_bytes
         return "cuda_graph_estimate_bytes" if is_unseen else "non_torch_bytes"
+
+    def transfer_margin(self, figure: str) -> str:
+        return transfer_margins(figure, self.start.resolved, self.setup)[-1]
 
     def score(self, calibration: Calibration) -> Scored:
         sizing = evaluate(self.start, calibration)

@@ -15,7 +15,7 @@ from profiler.engines.vllm.features import NO_FEATURES
 from profiler.engines.vllm.sizing.activation import VISION_ENCODER, Stage
 from profiler.engines.vllm.sizing.defaults import Resolved, resolve
 from profiler.engines.vllm.sizing.formulas import setup_of
-from profiler.engines.vllm.sizing.overheads import Overheads, overheads_of
+from profiler.engines.vllm.sizing.overheads import Overheads, overheads_of, size_of
 from profiler.hardware import Gpu
 
 _IMAGE_INPUTS = ("pixels", "image tokens")
@@ -71,13 +71,13 @@ class Calibrated(NamedTuple):
         peaks = stage["activation_bytes"]
         unseen = ["cold compile", *([VISION_ENCODER] if self.lacks_processor else [])]
         (non_torch,) = stage["non_torch_bytes"]
-        warmup = stage.get("warmup_bytes", ())
+        warmup = [each._replace(exact={}) for each in stage.get("warmup_bytes", ())]
         held = [size for name, size in peaks[0].exact.items() if name in _IMAGE_INPUTS]
         return {
             "context": self._largest(stage["context_bytes"]),
             # The exact terms of these two are tensors, which the simulation allocates itself.
             "non_torch": self._largest([non_torch._replace(exact={})]),
-            "warmup": self._largest([each._replace(exact={}) for each in warmup]),
+            "warmup": size_of("warmup_bytes", warmup, self.calibration, self.setup),
             "graphs": self._largest(stage.get("cuda_graph_bytes", ())),
             "graph_estimate": self._largest(stage.get("cuda_graph_estimate_bytes", ())),
             "activation": self._largest(peaks),

@@ -80,7 +80,7 @@ def read_result(
         attention_backends=tuple(backends),
         sources=sources_of(stages[limiting], report["stages"][limiting], calibrated, limiting),
     )
-    return Simulation(assess(prediction, calibrated, report, limiting), failure, probed.versions)
+    return Simulation(assess(prediction, calibrated, report), failure, probed.versions)
 
 
 def _failure(report: Message, logged: Failure | None, folder: ModelFolder) -> Failure | None:

@@ -9,10 +9,10 @@ from profiler.core.units import GIB, format_bytes
 from profiler.engines.base.simulation import Message
 from profiler.engines.vllm.releases import SIMULATED_RELEASES, BudgetRule, release_of
 from profiler.engines.vllm.simulation.overheads import Calibrated
+from profiler.engines.vllm.sizing.margins import calibrated_margins
 from profiler.engines.vllm.sizing.uncertainty import (
     UNMEASURED_PEAK_SHARE,
-    UNMEASURED_WARMUP_BYTES,
-    calibrated_margins,
+    room_for_features,
 )
 
 _POOL_FIGURES = ("kv_cache_bytes", "kv_cache_blocks", "kv_cache_tokens", "max_concurrency")
@@ -38,13 +38,10 @@ def sources_of(
     return {name: sources[name] for name in figures.known() if name in sources and name != "rank"}
 
 
-def assess(
-    prediction: Prediction, calibrated: Calibrated, report: Message, index: int
-) -> Prediction:
-    """Add the intervals and the warnings. `index` is that of the limiting stage."""
+def assess(prediction: Prediction, calibrated: Calibrated, report: Message) -> Prediction:
+    """Add the intervals and the warnings."""
     figures, resolved = prediction.predicted, calibrated.resolved
-    (non_torch,) = calibrated.stages[index]["non_torch_bytes"]
-    found = calibrated_margins(non_torch, calibrated.setup, resolved, calibrated.calibration)
+    found = calibrated_margins(calibrated.setup, resolved, calibrated.calibration)
     margins = found.margins
     more_room = less_room = margins["kv_cache_bytes"]
     if prediction.sources.get("activation_bytes") == "model":
@@ -53,12 +50,7 @@ def assess(
         more_room, less_room = more_room + unseen, less_room + unseen
     if calibrated.lacks_processor and not calibrated.has_encoder_formula:
         less_room += _UNSEEN_ENCODER_BYTES
-    if resolved.is_extensible:
-        graphs = figures.cuda_graph_bytes or 0
-        more_room += graphs / 2
-        less_room += UNMEASURED_WARMUP_BYTES + (graphs and margins["cuda_graph_bytes"])
-    elif figures.cuda_graph_estimate_bytes and resolved.subtracts_graph_estimate:
-        less_room += margins["cuda_graph_estimate_bytes"]
+    less_room += room_for_features(resolved, figures.cuda_graph_bytes or 0)
     known = figures.known()
     interval = {
         name: (max(value - round(margin), min(value, 0)), value + round(margin))

@@ -13,6 +13,7 @@ from profiler.architecture.model import (
 )
 from profiler.core.calibration import Factors, Linear
 from profiler.core.units import GIB
+from profiler.engines.vllm.releases import BudgetRule
 from profiler.engines.vllm.sizing.defaults import Resolved
 
 ONCE: Factors = ()
@@ -118,11 +119,15 @@ def kept_in_profile_run(stage: Stage) -> dict[str, Factors]:
 
 
 def peaks(stage: Stage, width: int, kept: dict[str, Factors]) -> tuple[Linear, ...]:
-    """`kept` adds to each peak that comes after it."""
     resolved, model = stage.resolved, stage.model
     tokens, element = resolved.max_num_batched_tokens, resolved.element_bytes
     images, encoder = _vision(stage)
+    # The encoder and the compiler run before `kept` is allocated, and the rest after it.
     held = kept | images
+    before: dict[str, Factors] = {}
+    if resolved.budget_rule is BudgetRule.CONSUMED:  # it counts from what remains at the end
+        held = images
+        before = {f"less the {name}": (-first, *rest) for name, (first, *rest) in kept.items()}
     forward = _LIBRARY_WORKSPACE | {"forward_factor": (tokens, width, element)}
     found = []
     if stage.is_cold and resolved.is_compiled:
@@ -131,13 +136,13 @@ def peaks(stage: Stage, width: int, kept: dict[str, Factors]) -> tuple[Linear, .
         elif stage.is_first and not stage.tower:  # with images, the embedding is not compiled
             rows = model.vocab_size // resolved.tensor_parallel_size + 2 * tokens
             copy = {"compile_embedding_factor": (rows, model.hidden_size, element)}
-            found.append(Linear("cold compile", {}, copy))
+            found.append(Linear("cold compile", before, copy))
     found.append(Linear(FORWARD_PASS, held, forward))
     if expanded := _latent_context(stage):
         hidden = {"hidden states": (tokens, _LIVE_HIDDEN_STATES * model.hidden_size, element)}
         found.append(Linear("latent attention", held | hidden | expanded, _LIBRARY_WORKSPACE))
     if encoder:
-        found.append(Linear(VISION_ENCODER, images | encoder, _LIBRARY_WORKSPACE))
+        found.append(Linear(VISION_ENCODER, images | encoder | before, _LIBRARY_WORKSPACE))
     if stage.is_last:
         held = held | {"hidden states": (tokens, model.hidden_size, element)}
         found.append(_sampler(stage, held))

@@ -15,6 +15,7 @@ from profiler.engines.base.model import Headroom, Need
 from profiler.engines.vllm.releases import BudgetRule
 from profiler.engines.vllm.sizing.formulas import StageFormulas, Start
 from profiler.engines.vllm.sizing.kv_in_use import blocks_needed
+from profiler.engines.vllm.sizing.overheads import size_of
 from profiler.engines.vllm.weights import context_limits
 
 # vLLM's own numbers for an extensible pool, and the driver's mapping granule.
@@ -56,7 +57,7 @@ class Pool(NamedTuple):
 
 def size_stage(start: Start, stage: StageFormulas, calibration: Calibration) -> StageSizing:
     sizes = {
-        figure: max(0, *(formula.evaluate(calibration, start.setup) for formula in formulas))
+        figure: size_of(figure, formulas, calibration, start.setup)
         for figure, formulas in stage.overheads.items()
     }
     return apply_budget(start, stage, sizes)

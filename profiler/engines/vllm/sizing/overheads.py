@@ -1,7 +1,9 @@
 """The formulas for what a rank holds beside its weights and its pool."""
 
+from collections.abc import Iterable
+
 from profiler.architecture.model import Attention, LatentAttention, Layer, Moe
-from profiler.core.calibration import Factors, Linear
+from profiler.core.calibration import Calibration, Factors, Linear, Setup
 from profiler.core.units import GIB, MIB
 from profiler.engines.vllm.releases import BudgetRule
 from profiler.engines.vllm.sizing.activation import (
@@ -37,7 +39,7 @@ def overheads_of(stage: Stage) -> Overheads:
     host: dict[str, Factors] = {"the host's own use": (HOST_USE_BYTES,)} if is_unified else {}
 
     overheads: Overheads = {
-        "activation_bytes": peaks(stage, width, {} if counts_as_consumed else kept),
+        "activation_bytes": peaks(stage, width, kept),
         "non_torch_bytes": (Linear("non-torch", outside_torch, non_torch),),
         "context_bytes": (Linear("context", host, context),),
     }
@@ -49,6 +51,12 @@ def overheads_of(stage: Stage) -> Overheads:
         warmup = Linear("warm-up", _attention_workspaces(stage), {"warmup_bytes": ONCE})
         overheads["warmup_bytes"] = (warmup,)
     return overheads
+
+
+def size_of(figure: str, formulas: Iterable[Linear], calibration: Calibration, setup: Setup) -> int:
+    """Warm-up may be negative, since it also corrects the figures that were charged before it."""
+    largest = max((formula.evaluate(calibration, setup) for formula in formulas), default=0)
+    return largest if figure == "warmup_bytes" else max(largest, 0)
 
 
 def _runner_buffers(stage: Stage) -> dict[str, Factors]:

@@ -1,30 +1,33 @@
 """How far a prediction can be trusted: 90% intervals, and warnings that say why they are wide.
 
-The measured part of a margin comes from held-out residuals, which `calibrate` stores. The shares
-below are judgement, for what no measurement covers.
+The measured part of an interval is in `margins`. The sizes and shares below are judgement, for what
+no measurement covers.
 """
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from math import prod
 
-from profiler.core.calibration import SAME_SETUP, Calibration, Constant, Linear, Setup
+from profiler.core.calibration import Calibration
 from profiler.core.figures import Figures, Outcome
 from profiler.core.prediction import Risk, RiskKind
-from profiler.core.units import GIB, counted, format_bytes
-from profiler.engines.base.calibration import FEWEST_MODELS, MARGIN_FIGURES
+from profiler.core.units import GIB, format_bytes
 from profiler.engines.base.model import FRAGMENTED_SHARE_OF_PEAK
 from profiler.engines.vllm.command_line import unmodelled
 from profiler.engines.vllm.releases import NEWEST_RELEASE, release_of
+from profiler.engines.vllm.sizing.activation import EXPERT_WORKSPACE, FORWARD_PASS, VISION_ENCODER
 from profiler.engines.vllm.sizing.budget import Sizing, pool_bytes
 from profiler.engines.vllm.sizing.defaults import Resolved
+from profiler.engines.vllm.sizing.margins import calibrated_margins
+from profiler.engines.vllm.sizing.overheads import HOST_USE_BYTES
 
-CALIBRATION_SCENARIO = "gpu-calibrate"
-
-_DOUBLING_DISTANCE = 3.0
-"""A margin has doubled at this distance from the nearest calibrated set-up, and then stays."""
-UNMEASURED_WARMUP_BYTES = GIB // 2
 UNMEASURED_PEAK_SHARE = 0.3
-_UNKNOWN_FLAG_SHARE = 0.05
+_CONTEXT_PARALLEL_BYTES = GIB // 2
+_RESERVE_GROWTH_SHARE = 0.6
+"""An extensible pool leaves room for what torch reserves in a step, which exceeds its peak."""
+_KERNEL_WORKSPACE_SHARE = 0.5
+"""Some expert kernels need less for the tokens of data-parallel engines than Triton's do."""
+_GRAPH_FIGURES = ("cuda_graph_bytes", "cuda_graph_estimate_bytes")
+_UNCERTAIN_FLAG_BYTES = GIB // 2
 _LEFT_OUT_FLAG_SHARE = 0.3
 _NEWER_RELEASE_SHARE = 0.05
 _GENERIC_LAYOUT_SHARE = 0.25
@@ -40,6 +43,8 @@ class Uncertainty:
     less_activation: float = 0
     is_calibrated: bool = True
     warnings: list[str] = field(default_factory=list)
+    usual_caveats: list[str] = field(default_factory=list)
+    """Nearly every prediction has these, so they share one warning."""
     risks: list[Risk] = field(default_factory=list)
 
     def add_risk(self, kind: RiskKind, message: str) -> None:
@@ -78,104 +83,63 @@ def uncertainty_of(sizing: Sizing, best: Sizing | None, calibration: Calibration
     if best is not None:
         _add_what_is_left_open(uncertainty, sizing, best)
     _warn_if_borderline(uncertainty, sizing)
-    uncertainty.warnings = list(dict.fromkeys(uncertainty.warnings))
+    usual = " ".join(uncertainty.usual_caveats)
+    uncertainty.warnings = list(filter(None, dict.fromkeys([*uncertainty.warnings, usual])))
     return uncertainty
-
-
-class Margins(NamedTuple):
-    margins: dict[str, float]
-    is_calibrated: bool
-    is_own_setup: bool
-    constants: list[tuple[Constant, float] | None]
-    """Those of the non-torch memory, each with its distance from this set-up."""
-
-
-def calibrated_margins(
-    non_torch: Linear, setup: Setup, resolved: Resolved, calibration: Calibration
-) -> Margins:
-    found = [calibration.nearest(name, setup) for name in non_torch.fitted]
-    distance = max(each[1] if each else _DOUBLING_DISTANCE for each in found)
-    is_own_setup = distance <= SAME_SETUP and 1 in (
-        resolved.tensor_parallel_size,
-        resolved.pipeline_parallel_size,
-    )
-    is_calibrated = is_own_setup and (found[0][0].models if found[0] else 0) >= FEWEST_MODELS
-    growth = 1 + min(distance / _DOUBLING_DISTANCE, 1)
-    margins = {}
-    for figure in MARGIN_FIGURES:
-        own = calibration.nearest(f"margin.{figure}", setup)
-        if own and own[1] <= SAME_SETUP and is_calibrated:
-            margins[figure] = own[0].value
-            continue
-        margin = calibration.value(f"transfer_margin.{figure}", setup)
-        if setup.layout:
-            margin = max(margin, calibration.value(f"parallel_transfer_margin.{figure}", setup))
-        margins[figure] = growth * margin
-    return Margins(margins, is_calibrated, is_own_setup, found)
 
 
 def _add_measured_margins(
     uncertainty: Uncertainty, sizing: Sizing, calibration: Calibration
 ) -> None:
     setup, stage, resolved = sizing.start.setup, sizing.limiting_stage, sizing.start.resolved
-    (non_torch,) = stage.formulas.overheads["non_torch_bytes"]
-    uncertainty.margins, uncertainty.is_calibrated, is_own_setup, found = calibrated_margins(
-        non_torch, setup, resolved, calibration
+    uncertainty.margins, uncertainty.is_calibrated, caveat = calibrated_margins(
+        setup, resolved, calibration
     )
-    if "cuda_graph_estimate_bytes" in stage.charges and not uncertainty.is_calibrated:
-        uncertainty.margins["kv_cache_bytes"] += uncertainty.margins["cuda_graph_estimate_bytes"]
+    uncertainty.usual_caveats += [caveat] if caveat else []
     # A batch far larger than any measured has an error in proportion.
     scaled = calibration.value("relative_margin.activation_bytes", setup)
     for figure in ("activation_bytes", "kv_cache_bytes"):
         uncertainty.margins[figure] = max(
             uncertainty.margins[figure], scaled * stage.sizes["activation_bytes"]
         )
-    if uncertainty.is_calibrated or not found[0] or resolved.is_extensible:
-        return
-    layout = f" with {resolved.tensor_parallel_size * resolved.pipeline_parallel_size} ranks"
-    nearest = max(filter(None, found), key=lambda each: each[1])[0].setup
-    state = f"has not been calibrated. The nearest set-up is {nearest.version} on {nearest.gpu}"
-    if is_own_setup:
-        state = f"is calibrated on {counted(found[0][0].models, 'model')} only"
-    uncertainty.warnings.append(
-        f"vLLM {setup.version} on {setup.gpu}{layout if setup.layout else ''} {state}, "
-        "so the interval is wider."
-    )
+
+
+def room_for_features(resolved: Resolved, graph_bytes: int) -> float:
+    """What the pool may lose, by judgement, to features of which few starts have been published."""
+    room: float = _CONTEXT_PARALLEL_BYTES * (resolved.features.decode_context_parallel_size > 1)
+    if resolved.gpu and resolved.gpu.shares_host_memory:
+        room += HOST_USE_BYTES
+    return room + graph_bytes * bool(resolved.drafter and resolved.drafter.architecture)
 
 
 def _add_unmeasured_parts(
     uncertainty: Uncertainty, sizing: Sizing, calibration: Calibration
 ) -> None:
     start, stage = sizing.start, sizing.limiting_stage
-    resolved, margins = start.resolved, uncertainty.margins
-    peak_margin = UNMEASURED_PEAK_SHARE * stage.sizes["activation_bytes"]
+    resolved, margins, formulas = start.resolved, uncertainty.margins, stage.formulas.overheads
     if resolved.gpu is not None:
         uncertainty.more_room += resolved.gpu.total_spread_bytes * resolved.gpu_memory_utilization
+    graphs = (stage.charges.get(name, 0) for name in _GRAPH_FIGURES)
+    uncertainty.less_room += room_for_features(resolved, sum(graphs))
     if resolved.is_extensible:
-        warmup = calibration.nearest("warmup_bytes", start.setup)
-        if not (warmup and warmup[1] <= SAME_SETUP and uncertainty.is_calibrated):
-            uncertainty.is_calibrated = False
+        peaks = {each.label: each for each in formulas["activation_bytes"]}
+        forward = peaks[FORWARD_PASS].evaluate(calibration, start.setup)
+        growth = (1 + _RESERVE_GROWTH_SHARE) * forward - stage.sizes["activation_bytes"]
+        uncertainty.less_room += max(growth, 0)
+    if resolved.communicating_ranks > resolved.tensor_parallel_size:
+        either = (*formulas["non_torch_bytes"], *formulas["activation_bytes"])
+        workspace = max(prod(each.exact.get(EXPERT_WORKSPACE, (0,))) for each in either)
+        uncertainty.more_room += _KERNEL_WORKSPACE_SHARE * workspace
+    tower = start.model.vision
+    if tower is not None and resolved.features.takes_any(tower.modalities):
+        peak = stage.formulas.largest("activation_bytes", calibration, start.setup)
+        if peak.label == VISION_ENCODER or not tower.tokens_per_item:
+            peak_margin = UNMEASURED_PEAK_SHARE * stage.sizes["activation_bytes"]
             margins["activation_bytes"] += peak_margin
             margins["kv_cache_bytes"] += peak_margin
-            graphs = stage.sizes.get("cuda_graph_bytes", 0)
-            uncertainty.more_room += graphs / 2
-            uncertainty.less_room += UNMEASURED_WARMUP_BYTES + (
-                graphs and margins["cuda_graph_bytes"]
-            )
             uncertainty.warnings.append(
-                f"These figures are uncalibrated: vLLM {resolved.version} sizes its pool after "
-                f"warm-up, and that has not been calibrated on {start.setup.gpu}. To "
-                f"calibrate, run scenarios/{CALIBRATION_SCENARIO}.yaml (`kvscope init "
-                f"{CALIBRATION_SCENARIO}`), then `kvscope calibrate`."
-            )
-    tower = start.model.vision
-    if tower is not None:
-        peak = stage.formulas.largest("activation_bytes", calibration, start.setup)
-        if peak.label == "vision encoder" or not tower.tokens_per_item:
-            margins["activation_bytes"] += 2 * peak_margin
-            margins["kv_cache_bytes"] += 2 * peak_margin
-            uncertainty.warnings.append(
-                "The vision encoder may set the peak activation, and its formula is uncalibrated."
+                "The vision encoder may set the peak activation, and few starts have checked its "
+                "formula."
             )
 
 
@@ -195,9 +159,9 @@ def _add_what_is_not_modelled(uncertainty: Uncertainty, sizing: Sizing) -> None:
             f"{cause} The figures leave it out, so expect the lower part of the interval.",
         )
     if uncertain := [flag for flag, row in flags.items() if not row]:
-        _widen(uncertainty, _UNKNOWN_FLAG_SHARE * whole)
+        uncertainty.margins["kv_cache_bytes"] += _UNCERTAIN_FLAG_BYTES * bool(whole)
         uncertainty.warnings.append(
-            f"{', '.join(uncertain)} may change memory a little, and "
+            f"{', '.join(uncertain)} may change memory, and "
             f"{'is' if len(uncertain) == 1 else 'are'} taken to change nothing."
         )
     if release_of(start.resolved.version).release[:2] > release_of(NEWEST_RELEASE).release[:2]:
@@ -220,14 +184,14 @@ def _add_what_is_left_open(uncertainty: Uncertainty, sizing: Sizing, best: Sizin
         return
     uncertainty.less_activation = gain
     uncertainty.more_room += gain
-    lighter = "This is a first start. A warm compile cache adds"
+    lighter = "A warm compile cache adds"
     if sizing.start.resolved.sampler_is_assumed:
         lighter = (
             "This is with PyTorch's sampler. FlashInfer's, which this release takes wherever it is "
             "installed (--env VLLM_USE_FLASHINFER_SAMPLER=1), adds"
         )
     if gain > GIB // 10:
-        uncertainty.warnings.append(f"{lighter} {format_bytes(gain)} to the pool.")
+        uncertainty.usual_caveats.append(f"{lighter} {format_bytes(gain)} to the pool.")
 
 
 def _warn_if_borderline(uncertainty: Uncertainty, sizing: Sizing) -> None:
@@ -290,7 +254,7 @@ def intervals(
         ),
     }
     if gpu := sizing.start.resolved.gpu:
-        # No published run has NVML's total, so every part that makes it up counts in full.
+        # Torch caches a step's activations only once such a step has run, so they count in full.
         peak = known["device_peak_bytes"]
         spread = round(
             known["activation_bytes"] + margins["cuda_graph_bytes"] + margins["non_torch_bytes"]
