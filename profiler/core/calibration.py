@@ -19,6 +19,7 @@ _OTHER_RANK_COUNT = 0.1
 _OTHER_PARALLELISM = 5.0
 _OTHER_INTERCONNECT = 40.0
 _OTHER_KERNELS = 1.0
+_OTHER_CAPTURE = 25.0
 _OTHER_KIND_OF_MEMORY = 100.0
 _UNIFIED_CAPABILITY = 12.1
 SAME_SETUP = _OTHER_DRIVER + _OTHER_PATCH_RELEASE
@@ -36,6 +37,8 @@ class Setup(NamedTuple):
     """The same card shows another total under another driver."""
     layout: str | None = None
     """`tp2`, `pp4` and so on. Data-parallel engines that share experts count as `tp`."""
+    captures_twice: bool | None = None
+    """The graphs are captured once to estimate them, which makes the second capture smaller."""
 
     @property
     def is_switched(self) -> bool:
@@ -59,6 +62,8 @@ class Constant(NamedTuple):
         distance = _version_distance(own.version, self.last_version, asked.version)
         if own.budget_rule not in (None, asked.budget_rule):
             distance += _OTHER_BUDGET_RULE
+        if own.captures_twice not in (None, asked.captures_twice):
+            distance += _OTHER_CAPTURE
         if own.gpu not in (None, asked.gpu):
             gap = abs((own.compute_capability or 0) - (asked.compute_capability or 8.9))
             distance += _OTHER_GENERATION + gap / 10 if gap else _SAME_GENERATION

@@ -75,14 +75,20 @@ def calibrate(observations: Sequence[Observation], base: Calibration) -> Calibra
         }
         for figure in SCORED_FIGURES
     }
+    guessed = {each for each in observations if each.rests_on_a_guess(fitted.over(base))}
+
+    def certain(scores: Scores) -> Scores:
+        return [pair for pair in scores if pair[0] not in guessed]
+
     constants = [
         *_tied_to_their_gpus(fitted, observations, base),
         *_rule_factors(after),
-        *_margins(by_model),
+        *_margins(certain(by_model)),
     ]
     # A few set-ups say less about other set-ups than the shipped margins do.
     if not base.constants:
-        constants += _transfer_margins(_held_out(observations, base, _setup_of), by_model)
+        by_setup = _held_out(observations, base, _setup_of)
+        constants += _transfer_margins(certain(by_setup), by_model)
     return Calibrated(
         Calibration(constants),
         {figure: found for figure, found in errors.items() if found},

@@ -1,7 +1,7 @@
 """Fits the constants of the formulas to observations, by robust least squares."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from math import prod
@@ -101,6 +101,40 @@ def _equations(
 def _fit_graphs(
     equations: Sequence[_Equation], current: Calibration, specs: Specs
 ) -> list[Constant]:
+    """A constant that all set-ups share is what its runs leave over, after the others' fit."""
+    by_shared = defaultdict(list)
+    for each in equations:
+        shared = (name for name in each.formula.fitted if not specs[name].scope)
+        by_shared[next(shared, None)].append(each)
+    constants = _fit_graphs_by_setup(by_shared.pop(None, []), current, specs)
+    nearest = Calibration(constants).over(current)
+    for name, own in by_shared.items():
+        assert name is not None
+        value = _median_of_models(
+            (each, each.size_bytes - _without(name, each).evaluate(nearest, each.observation.setup))
+            for each in own
+        )
+        support = [each.observation for each in own]
+        constants.append(constant_from(name, max(value, 0), Setup(""), support))
+    return constants
+
+
+def _without(name: str, equation: _Equation) -> Linear:
+    formula = equation.formula
+    return formula._replace(fitted={k: v for k, v in formula.fitted.items() if k != name})
+
+
+def _median_of_models(values: Iterable[tuple[_Equation, float]]) -> float:
+    """A model counts once, however many of its starts there are."""
+    by_model = defaultdict(list)
+    for equation, value in values:
+        by_model[equation.observation.shape].append(value)
+    return median(map(median, by_model.values()))
+
+
+def _fit_graphs_by_setup(
+    equations: Sequence[_Equation], current: Calibration, specs: Specs
+) -> list[Constant]:
     """Where a set-up has too few runs for its constants, those of the nearest one are scaled."""
     by_setup = defaultdict(list)
     for equation in equations:
@@ -117,11 +151,12 @@ def _fit_graphs(
             sparse[setup] = own
     nearest = Calibration(constants).over(current)
     for setup, own in sparse.items():
-        by_model = defaultdict(list)
-        for each in own:
-            size = max(each.formula.evaluate(nearest, setup), 1)
-            by_model[each.observation.shape].append(each.size_bytes / size)
-        factor = median(map(median, by_model.values()))
+        # NCCL may add to the graphs of a parallel start, which says nothing about the others.
+        alone = [each for each in own if not each.observation.setup.layout]
+        factor = _median_of_models(
+            (each, each.size_bytes / max(each.formula.evaluate(nearest, setup), 1))
+            for each in alone or own
+        )
         if factor <= 0:  # a size that was inferred from the pool's can come out so
             continue
         support = [each.observation for each in own]

@@ -72,6 +72,10 @@ class Observation(ABC):
     def equation(self, figure: str, current: Calibration) -> Equation | None:
         """None if this start says nothing about the figure's constants."""
 
+    def rests_on_a_guess(self, calibration: Calibration) -> bool:
+        """If so, its error comes from what the request leaves open, which has its own margin."""
+        return False
+
     def transfer_margin(self, figure: str) -> str:
         """The constant for the error of such a start when its set-up has not been calibrated."""
         return f"transfer_margin.{figure}"

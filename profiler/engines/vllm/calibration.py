@@ -193,10 +193,14 @@ class VllmObservation(Observation):
     def _remainder(self) -> str:
         """Of the charges that were not observed, the one that varies most between set-ups."""
         resolved = self.start.resolved
-        if resolved.is_extensible:
+        if resolved.is_extensible and self.figures.non_torch_bytes:
             return "warmup_bytes"
         is_unseen = resolved.subtracts_graph_estimate and not self.figures.cuda_graph_estimate_bytes
         return "cuda_graph_estimate_bytes" if is_unseen else "non_torch_bytes"
+
+    def rests_on_a_guess(self, calibration: Calibration) -> bool:
+        peak = evaluate(self.start, calibration).peak(calibration)
+        return peak is not None and assumes_cold_cache(self.start, peak)
 
     def transfer_margin(self, figure: str) -> str:
         return transfer_margins(figure, self.start.resolved, self.setup)[-1]

@@ -4,7 +4,7 @@ from profiler.core.calibration import ConstantSpec
 from profiler.core.units import MIB
 
 _SETUP = ("version", "budget_rule", "gpu", "compute_capability")
-_DRIVER = (*_SETUP, "total_mib")
+_DRIVER = (*_SETUP, "total_mib", "captures_twice")
 _LAYOUT = (*_SETUP, "layout")
 _ANY_RUN = "any start with the default KV size and a stated compile_cache"
 
@@ -60,5 +60,8 @@ CONSTANTS = {
     ),
     **_graph_constants("graph", "cuda_graph_bytes"),
     **_graph_constants("graph_estimate", "cuda_graph_estimate_bytes"),
+    "triton_attention_bytes": ConstantSpec(
+        "cuda_graph_estimate_bytes", (), "a start with Triton's attention, on vLLM 0.29 to 0.33"
+    ),
 }
 """Within a figure, an earlier constant is preferred where the data cannot tell two apart."""

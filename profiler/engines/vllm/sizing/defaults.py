@@ -25,7 +25,7 @@ _CPU_LATENT_BLOCK_SIZE = 16
 _AMPERE, _HOPPER = 8.0, 9.0
 _MODALITIES = ("image", "video", "audio")
 _VIDEO_FRAMES, _FRAME_TOKENS = 32, 78
-_TRITON_ATTENTION = ("gpt_oss", "gemma4")
+_TRITON_ATTENTION = ("gpt_oss", "gemma4_text")
 _RUNNER_V2_MOE = ("deepseek_v2", "qwen2_moe", "granitemoe")
 _RUNNER_V2_FAMILIES = {"qwen3": ("qwen3",), "llama": ("qwen3", "llama", "mistral")}
 
@@ -56,7 +56,8 @@ class Resolved(NamedTuple):
     speculative_tokens: int
     communicating_ranks: int
     """Those that work on one layer together. The engines of an MoE model share its experts."""
-    uses_flashinfer_attention: bool
+    attention_backend: str
+    """`FLASHINFER`, `TRITON`, or another name where the backend takes no memory of its own."""
     decode_capture_sizes: tuple[int, ...]
     """The token counts of the full graphs for decoding."""
 
@@ -81,6 +82,11 @@ class Resolved(NamedTuple):
     @property
     def ranks_per_engine(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def captures_twice(self) -> bool:
+        """Model runner V1 estimates from two graphs, and V2 from nearly all of them."""
+        return self.estimates_graphs and self.uses_runner_v2
 
     @property
     def generation(self) -> int:
@@ -176,7 +182,7 @@ def resolve(
         speculative_tokens=speculative_tokens,
         communicating_ranks=(asked.tensor_parallel_size or 1)
         * (features.data_parallel_size if _is_moe(model) else 1),
-        uses_flashinfer_attention=_uses_flashinfer(features, model, gpu, kv_cache_dtype),
+        attention_backend=_attention_backend(features, model, gpu, kv_cache_dtype),
         decode_capture_sizes=sizes.decode,
         is_compiled=not (is_v0 or asked.enforce_eager or is_breakable),
         dtype=dtype,
@@ -210,16 +216,19 @@ def _is_moe(model: Architecture) -> bool:
     return any(isinstance(layer.mlp, Moe) for layer in model.distinct_layers)
 
 
-def _uses_flashinfer(
+def _attention_backend(
     features: Features, model: Architecture, gpu: Gpu | None, kv_cache_dtype: str
-) -> bool:
-    """FlashAttention comes first except on a B200, but only Hopper's takes an FP8 cache."""
-    if features.attention_backend not in (None, "auto"):
-        return str(features.attention_backend).upper() == "FLASHINFER"
-    if _generation(gpu) == 10:
-        return True
-    needs_triton = model.model_type in _TRITON_ATTENTION
-    return kv_cache_dtype.startswith("fp8") and _generation(gpu) != 9 and not needs_triton
+) -> str:
+    """Outside Hopper, FlashAttention takes no FP8 cache, attention sinks, large heads or MLA."""
+    asked, generation = (features.attention_backend or "auto").upper(), _generation(gpu)
+    if asked != "AUTO":
+        return asked.removesuffix("_ATTN").replace("TRITON_MLA", "TRITON")
+    if generation in (9, 10):
+        return "FLASHINFER" if generation == 10 else "FLASH"
+    has_latent = any(isinstance(layer.mixer, LatentAttention) for layer in model.distinct_layers)
+    if has_latent or model.text_model_type in _TRITON_ATTENTION:
+        return "TRITON"
+    return "FLASHINFER" if kv_cache_dtype.startswith("fp8") else "FLASH"
 
 
 def _is_older_than(gpu: Gpu | None, capability: float) -> bool:

@@ -140,6 +140,7 @@ def setup_of(resolved: Resolved) -> Setup:
         # Logs round the total to 0.01 GiB, and drivers differ by more than this.
         total_mib=round(gpu.total_bytes / (64 * MIB)) * 64 if gpu else None,
         layout=f"tp{tp}" if tp > 1 else f"pp{pp}" if pp > 1 else None,
+        captures_twice=resolved.captures_twice,
     )
 
 

@@ -33,8 +33,7 @@ def transfer_margins(figure: str, resolved: Resolved, setup: Setup) -> list[str]
 
 
 def calibrated_margins(setup: Setup, resolved: Resolved, calibration: Calibration) -> Margins:
-    names = ["warmup_bytes" if resolved.is_extensible else "non_torch_bytes"]
-    names += ["communication_bytes"] * bool(setup.layout)
+    names = ["non_torch_bytes", *["communication_bytes"] * bool(setup.layout)]
     found = [calibration.nearest(name, setup) for name in names]
     distance = max(each[1] if each else _DOUBLING_DISTANCE for each in found)
     has_one_layout = 1 in (resolved.communicating_ranks, resolved.pipeline_parallel_size)

@@ -46,7 +46,11 @@ def overheads_of(stage: Stage) -> Overheads:
     if resolved.cudagraph_capture_sizes:
         overheads["cuda_graph_bytes"] = (_graphs("graph", stage, width),)
     if resolved.estimates_graphs and resolved.cudagraph_capture_sizes:
-        overheads["cuda_graph_estimate_bytes"] = (_graphs("graph_estimate", stage, width),)
+        estimate = _graphs("graph_estimate", stage, width)
+        if resolved.captures_twice and resolved.attention_backend == "TRITON":
+            # The profile run skips attention, so its kernels are first loaded here.
+            estimate = estimate._replace(fitted={**estimate.fitted, "triton_attention_bytes": ONCE})
+        overheads["cuda_graph_estimate_bytes"] = (estimate,)
     if resolved.is_extensible:
         warmup = Linear("warm-up", _attention_workspaces(stage), {"warmup_bytes": ONCE})
         overheads["warmup_bytes"] = (warmup,)
@@ -69,7 +73,7 @@ def _attention_workspaces(stage: Stage) -> dict[str, Factors]:
     """FlashInfer allocates these at the first real step. A drafter's backend has its own."""
     resolved = stage.resolved
     mixers = [each.mixer for each in stage.distinct_layers if isinstance(each.mixer, Attention)]
-    if not (mixers and resolved.uses_flashinfer_attention):
+    if not (mixers and resolved.attention_backend == "FLASHINFER"):
         return {}
     queries = max(each.heads * each.head_size for each in mixers) // resolved.tensor_parallel_size
     size = resolved.max_num_batched_tokens * queries * _FLASHINFER_BYTES_PER_QUERY_ELEMENT
