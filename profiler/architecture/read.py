@@ -195,8 +195,10 @@ def _with_family_keys(keys: Keys, family: Family) -> Keys:
 
 
 def _is_tied(top: Keys, keys: Keys) -> bool:
+    """Where the two levels of a config disagree, one holds a default, and the head is its own."""
     key = "tie_word_embeddings"
-    return (top if key in top.values and key not in keys.values else keys).flag(key)
+    stating = [each for each in (top, keys) if key in each.values]
+    return all(each.flag(key) for each in stating or [keys])
 
 
 def _dtype(top: Keys, text: Keys) -> str:

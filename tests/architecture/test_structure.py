@@ -208,6 +208,14 @@ def test_an_override_updates_a_sub_config_and_leaves_the_original_alone():
     assert len(read_architecture(config).layers) == 34
 
 
+@pytest.mark.parametrize(
+    ("outer", "inner", "is_tied"), [(True, True, True), (False, True, False), (True, False, False)]
+)
+def test_a_head_is_tied_only_if_both_levels_of_the_config_say_so(outer, inner, is_tied):
+    overrides = {"tie_word_embeddings": outer, "text_config": {"tie_word_embeddings": inner}}
+    assert read_architecture(load_config("Qwen/Qwen3.5-27B"), overrides).tied_embeddings == is_tied
+
+
 def test_an_unknown_decoder_is_read_generically_and_named(llama):
     novel = read_architecture(llama | {"architectures": ["NovelForCausalLM"], "model_type": "x"})
     assert novel.parameter_count == read_architecture(llama).parameter_count
