@@ -10,6 +10,7 @@ from profiler.engines.base.simulation import Message
 from profiler.engines.vllm.releases import SIMULATED_RELEASES, BudgetRule, release_of
 from profiler.engines.vllm.simulation.overheads import Calibrated
 from profiler.engines.vllm.sizing.margins import calibrated_margins
+from profiler.engines.vllm.sizing.overheads import expert_workspace_bytes
 from profiler.engines.vllm.sizing.uncertainty import (
     UNMEASURED_PEAK_SHARE,
     room_for_features,
@@ -51,6 +52,15 @@ def assess(prediction: Prediction, calibrated: Calibrated, report: Message) -> P
     if calibrated.lacks_processor and not calibrated.has_encoder_formula:
         less_room += _UNSEEN_ENCODER_BYTES
     less_room += room_for_features(resolved, figures.cuda_graph_bytes or 0)
+    seen = (figures.activation_bytes or 0) + (figures.non_torch_bytes or 0)
+    unseen_workspace = max(map(expert_workspace_bytes, calibrated.stages)) - seen
+    notes = []
+    if unseen_workspace > 0:
+        less_room += unseen_workspace
+        notes.append(
+            "The expert kernel allocates its workspace inside, where a simulation cannot see it. "
+            f"By kvscope's model it may take {format_bytes(unseen_workspace)} more from the pool."
+        )
     known = figures.known()
     interval = {
         name: (max(value - round(margin), min(value, 0)), value + round(margin))
@@ -67,7 +77,11 @@ def assess(prediction: Prediction, calibrated: Calibrated, report: Message) -> P
     if prediction.outcome is Outcome.OK and interval.get("max_concurrency", (1,))[0] < 1:
         message = "At the low end of the interval, one request does not fit."
         risks.append(Risk(RiskKind.MAY_NOT_START, message))
-    warnings = (*_warnings(calibrated, report, found.is_calibrated), *(r.message for r in risks))
+    warnings = (
+        *_warnings(calibrated, report, found.is_calibrated),
+        *notes,
+        *(r.message for r in risks),
+    )
     return replace(
         prediction,
         interval=interval,

@@ -190,8 +190,13 @@ def _warm_up_peaks(stage: Stage, held: dict[str, Factors]) -> list[Linear]:
     tokens, element = resolved.max_num_batched_tokens, resolved.element_bytes
     logits = {"logits": (min(tokens, _PROMPT_LOGITS_ROWS), vocabulary, element)}
     found = [Linear("prompt logprobs", held | logits, _LIBRARY_WORKSPACE)]
+    rows = min(resolved.max_num_seqs * (1 + resolved.speculative_tokens), tokens)
+    mixers = (layer.mixer for layer in stage.distinct_layers)
+    is_sparse = any(isinstance(each, LatentAttention) and each.indexer_head_size for each in mixers)
+    if is_sparse and resolved.generation == 9:  # it scores every position for each decoded token
+        scores = {"scores": (rows, resolved.max_model_len, 4)}
+        found.append(Linear("sparse attention's indexer", held | scores, _LIBRARY_WORKSPACE))
     if resolved.drafter:
-        rows = min(resolved.max_num_seqs * (1 + resolved.speculative_tokens), tokens)
         verified = {
             "logits": (rows, vocabulary, element),
             "float32 chunk": (min(rows, _REJECTION_CHUNK_BYTES // (4 * vocabulary)), vocabulary, 4),

@@ -60,7 +60,9 @@ def calibrated_margins(setup: Setup, resolved: Resolved, calibration: Calibratio
     elif known := [each for each in found if each]:
         nearest = max(known, key=lambda each: each[1])[0].setup
         layout = f" with {nearest.layout}" if nearest.layout else ""
-        caveat = f"The nearest calibrated set-up is {nearest.version} on {nearest.gpu}{layout}."
+        caveat = (
+            f"Not calibrated: the constants are from {nearest.version} on {nearest.gpu}{layout}."
+        )
     else:
         caveat = "This set-up has not been calibrated."
     return Margins(margins, False, caveat)

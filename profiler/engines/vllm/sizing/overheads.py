@@ -1,12 +1,14 @@
 """The formulas for what a rank holds beside its weights and its pool."""
 
 from collections.abc import Iterable
+from math import prod
 
 from profiler.architecture.model import Attention, LatentAttention, Layer, Moe
 from profiler.core.calibration import Calibration, Factors, Linear, Setup
 from profiler.core.units import GIB, MIB
 from profiler.engines.vllm.releases import BudgetRule
 from profiler.engines.vllm.sizing.activation import (
+    EXPERT_WORKSPACE,
     ONCE,
     Stage,
     forward_width,
@@ -61,6 +63,11 @@ def size_of(figure: str, formulas: Iterable[Linear], calibration: Calibration, s
     """Warm-up may be negative, since it also corrects the figures that were charged before it."""
     largest = max((formula.evaluate(calibration, setup) for formula in formulas), default=0)
     return largest if figure == "warmup_bytes" else max(largest, 0)
+
+
+def expert_workspace_bytes(overheads: Overheads) -> int:
+    either = (*overheads["non_torch_bytes"], *overheads["activation_bytes"])
+    return max(prod(each.exact.get(EXPERT_WORKSPACE, (0,))) for each in either)
 
 
 def _runner_buffers(stage: Stage) -> dict[str, Factors]:

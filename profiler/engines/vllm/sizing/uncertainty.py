@@ -5,7 +5,6 @@ no measurement covers.
 """
 
 from dataclasses import dataclass, field
-from math import prod
 
 from profiler.core.calibration import Calibration
 from profiler.core.figures import Figures, Outcome
@@ -14,11 +13,11 @@ from profiler.core.units import GIB, format_bytes
 from profiler.engines.base.model import FRAGMENTED_SHARE_OF_PEAK
 from profiler.engines.vllm.command_line import unmodelled
 from profiler.engines.vllm.releases import NEWEST_RELEASE, release_of
-from profiler.engines.vllm.sizing.activation import EXPERT_WORKSPACE, FORWARD_PASS, VISION_ENCODER
+from profiler.engines.vllm.sizing.activation import FORWARD_PASS, VISION_ENCODER
 from profiler.engines.vllm.sizing.budget import Sizing, pool_bytes
 from profiler.engines.vllm.sizing.defaults import Resolved
 from profiler.engines.vllm.sizing.margins import calibrated_margins
-from profiler.engines.vllm.sizing.overheads import HOST_USE_BYTES
+from profiler.engines.vllm.sizing.overheads import HOST_USE_BYTES, expert_workspace_bytes
 
 UNMEASURED_PEAK_SHARE = 0.3
 _CONTEXT_PARALLEL_BYTES = GIB // 2
@@ -27,6 +26,7 @@ _RESERVE_GROWTH_SHARE = 0.6
 _KERNEL_WORKSPACE_SHARE = 0.5
 """Some expert kernels need less for the tokens of data-parallel engines than Triton's do."""
 _GRAPH_FIGURES = ("cuda_graph_bytes", "cuda_graph_estimate_bytes")
+_LARGEST_MEASURED_CAPTURE = 1024
 _UNCERTAIN_FLAG_BYTES = GIB // 2
 _LEFT_OUT_FLAG_SHARE = 0.3
 _NEWER_RELEASE_SHARE = 0.05
@@ -119,17 +119,17 @@ def _add_unmeasured_parts(
     resolved, margins, formulas = start.resolved, uncertainty.margins, stage.formulas.overheads
     if resolved.gpu is not None:
         uncertainty.more_room += resolved.gpu.total_spread_bytes * resolved.gpu_memory_utilization
-    graphs = (stage.charges.get(name, 0) for name in _GRAPH_FIGURES)
-    uncertainty.less_room += room_for_features(resolved, sum(graphs))
+    graphs = sum(stage.charges.get(name, 0) for name in _GRAPH_FIGURES)
+    uncertainty.less_room += room_for_features(resolved, graphs)
+    if max(resolved.cudagraph_capture_sizes, default=0) > _LARGEST_MEASURED_CAPTURE:
+        margins["kv_cache_bytes"] += graphs / 2
     if resolved.is_extensible:
         peaks = {each.label: each for each in formulas["activation_bytes"]}
         forward = peaks[FORWARD_PASS].evaluate(calibration, start.setup)
         growth = (1 + _RESERVE_GROWTH_SHARE) * forward - stage.sizes["activation_bytes"]
         uncertainty.less_room += max(growth, 0)
     if resolved.communicating_ranks > resolved.tensor_parallel_size:
-        either = (*formulas["non_torch_bytes"], *formulas["activation_bytes"])
-        workspace = max(prod(each.exact.get(EXPERT_WORKSPACE, (0,))) for each in either)
-        uncertainty.more_room += _KERNEL_WORKSPACE_SHARE * workspace
+        uncertainty.more_room += _KERNEL_WORKSPACE_SHARE * expert_workspace_bytes(formulas)
     tower = start.model.vision
     if tower is not None and resolved.features.takes_any(tower.modalities):
         peak = stage.formulas.largest("activation_bytes", calibration, start.setup)
