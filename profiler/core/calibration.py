@@ -57,6 +57,9 @@ class Constant(NamedTuple):
     is_scaled: bool = False
     """The runs fixed only a common factor for this constant and the others of its formula."""
 
+    def covers(self, version: str) -> bool:
+        return _version_distance(self.setup.version, self.last_version, version) <= SAME_SETUP
+
     def distance_to(self, asked: Setup) -> float:
         own = self.setup
         distance = _version_distance(own.version, self.last_version, asked.version)

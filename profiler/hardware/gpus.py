@@ -26,8 +26,8 @@ _SIZE_OR_WORD = re.compile(r"\b(\d+) ?gi?b?\b|(\b(?:g[bh]|[a-z])\d+[a-z]?\b|hbm\
 _MODEL = re.compile(r"(?:g[bh]|[a-z])\d+[a-z]?|\d{3,}|ti|ada|pro")
 """The words without which a name means another card."""
 _NICKNAMES = {"spark": "gb10"}
-_SIZE = re.compile(r"[\d.]+ ?[mg]i?b?", re.I)
-_ONLY_A_SIZE = re.compile(r"(?P<size>[\d.]+ ?(?:[kmg]i?)?b?)(?: GPU(?: \(.+\))?)?", re.I)
+_SIZE = re.compile(r"[\d.]+ ?(?:[mg]i?b?|ti?b)", re.I)
+_ONLY_A_SIZE = re.compile(r"(?P<size>[\d.]+ ?(?:[kmg]i?|ti?(?=b))?b?)(?: GPU(?: \(.+\))?)?", re.I)
 """As a user gives it, or as `_of_size` names it."""
 _LOG_ROUNDING_BYTES = 0.011 * GIB
 _UNIFIED_MEMORY_CAPABILITY = 12.1

@@ -207,7 +207,8 @@ def test_one_model_does_not_make_a_set_up_calibrated(tmp_path):
     prediction = predict(
         read_request(REQUESTS[0]), calibration=result.calibration.over(load_calibration())
     )
-    assert (prediction.is_calibrated, "uncalibrated" in prediction.warnings[0]) == (False, True)
+    assert not prediction.is_calibrated
+    assert "calibrated on 1 model." in prediction.warnings[0]
 
 
 def test_runs_on_one_card_leave_a_calibrated_other_card_alone(tmp_path):

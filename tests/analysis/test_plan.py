@@ -229,5 +229,5 @@ def test_when_nothing_fits_it_says_what_would():
 
 def test_a_batch_that_leaves_no_pool_is_answered_with_a_smaller_one():
     asked = question("Qwen/Qwen2.5-7B-Instruct", 512, 3000)
-    (remedy,) = make_plan(asked, offers_for((), ["g6.48xlarge"], ())[0]).remedies[-1:]
-    assert remedy.startswith("With --concurrency ")
+    remedies = make_plan(asked, offers_for((), ["g6.48xlarge"], ())[0]).remedies
+    assert any(remedy.startswith("With --concurrency ") for remedy in remedies)

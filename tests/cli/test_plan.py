@@ -165,7 +165,7 @@ def test_the_sagemaker_script_creates_its_endpoint(kvscope, monkeypatch, tmp_pat
         (("--engine", "tgi", "--concurrency", "8", "--max-batch-size", "4"), "size is too low"),
         (("--emit", "tgi", "--concurrency", "8", "--max-concurrent-requests", "4"), "too low"),
         (("--emit", "tgi", "--context", "8k", "--max-batch-total-tokens", "4k"), "to 8,000"),
-        (("--speculative-config", '{"model": "Qwen/Qwen3-32B"}'), "no draft model"),
+        (("--speculative-config", '{"model": "Qwen/Qwen3-32B"}'), "num_speculative_tokens"),
         (("--engine", "tgi", "--env", "SPECULATE=3"), "no draft model"),
         (("--tensor-parallel-size", "3"), "have 1, 2, 4, 8 GPUs"),
         (("--context", "8k", "--max-model-len", "4k"), "Give one of them"),
@@ -193,7 +193,7 @@ def test_no_secret_is_written_out(kvscope, target, given):
 
 
 def test_what_may_change_the_purchase_stands_above_the_tables(kvscope):
-    output = kvscope("plan", "Qwen/Qwen3-8B", "--context", "8k").out
+    output = kvscope("plan", "Qwen/Qwen3-8B", "--context", "20k").out
     assert "0.95, g6.xlarge (1 × L4) at $0.80/h fits too" in flat(output.partition("Options")[0])
     output = kvscope(*EXAMPLE, "--users", "40").out
     assert "passed on to the engine: --users" in flat(output.partition("Options")[0])
@@ -219,3 +219,20 @@ def test_a_refusal_that_no_machine_escapes_is_told_once(kvscope):
 def test_a_terminal_without_unicode(workspace):
     workspace.env["PYTHONIOENCODING"] = "ascii"
     assert "g7e.24xlarge (4 ? RTX" in workspace.kvscope(*EXAMPLE).stdout
+
+
+def test_data_parallel_engines_share_the_requests(kvscope):
+    asked = ("Qwen/Qwen3-8B", "--context", "32K", "--gpu", "2xl40s", "--concurrency", "8")
+    (option,) = options(kvscope, "plan", *asked, "-dp", "2")
+    assert (option["gpu_count"], option["settings"]["tensor_parallel_size"]) == (2, 1)
+    assert option["full_length_requests"] == 2 * int(option["interval"]["max_concurrency"][0])
+    assert option["bounds"]["max_tokens_per_s"] is None
+
+
+def test_a_plan_counts_a_drafter_and_offloaded_weights(kvscope):
+    asked = ("plan", "Qwen/Qwen3-8B", "--context", "8K", "--gpu", "l4")
+    drafter = '{"model": "Qwen/Qwen3-4B", "num_speculative_tokens": 3}'
+    assert options(kvscope, *asked)[0]["gpu_count"] == 1
+    assert options(kvscope, *asked, "--speculative-config", drafter)[0]["gpu_count"] == 2
+    larger = ("plan", "Qwen/Qwen3-14B", *asked[2:], "--cpu-offload-gb", "14")
+    assert options(kvscope, *larger)[0]["gpu_count"] == 1

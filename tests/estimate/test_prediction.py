@@ -130,18 +130,25 @@ def test_used_kv_counts_whole_blocks_of_the_requests_that_fit_a_batch():
     assert used == (2 + 7) * 16 * 131_072
 
 
-def test_the_default_release_says_that_it_is_uncalibrated_and_how_to_mend_that():
-    prediction = ask(version=None)
+@pytest.mark.parametrize("gpu", ["h100", "h200", "a100-80gb", "l40s", "b200"])
+@pytest.mark.parametrize("model", [LLAMA_8B, "Qwen/Qwen3-14B"])
+def test_a_default_estimate_has_one_line_of_caveat(model, gpu):
+    prediction = ask(model, gpu, version=None)
+    (caveat,) = prediction.warnings
+    assert caveat.startswith("Not calibrated for this release")
+    assert len(caveat) <= 80
     assert not prediction.is_calibrated
-    assert "uncalibrated" in prediction.warnings[0]
-    assert "gpu-calibrate" in prediction.warnings[0]
-    assert ask().is_calibrated
+
+
+def test_a_calibrated_set_up_has_no_caveat():
+    for prediction in (ask(), ask(gpu="h200", version="0.34.0")):
+        assert (prediction.is_calibrated, prediction.warnings) == (True, ())
 
 
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"gpu": "b200"}, "B200"),
+        ({"gpu": "b200"}, "Not calibrated for this GPU"),
         ({"env": {"VLLM_ATTENTION_BACKEND": "FLASHINFER"}}, "VLLM_ATTENTION_BACKEND"),
         ({"enable_dbo": True}, "--enable-dbo"),
         ({"speculative_config": {"method": "medusa", "model": "a/b"}}, "medusa"),

@@ -1,6 +1,7 @@
 """What a plan is asked for, and the machines that it chooses from."""
 
 from collections.abc import Iterable
+from math import ceil
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,7 +34,11 @@ class PlanRequest(NamedTuple):
 
     @property
     def demand(self) -> Demand:
-        return Demand(self.request, self.model, self.context, self.concurrency)
+        return Demand(self.request, self.model, self.context, ceil(self.concurrency / self.engines))
+
+    @property
+    def engines(self) -> int:
+        return self.request.settings.data_parallel_size or 1
 
     @property
     def leaves_utilization_open(self) -> bool:

@@ -106,7 +106,9 @@ def try_settings(plan_request: PlanRequest, offer: Offer, settings: Settings) ->
     worst_case = int(prediction.interval["kv_cache_blocks"][0])
     usable = max(worst_case - blocks.reserved, 0)
     per_request = blocks.blocks_per_request(plan_request.context)
-    requests, wanted = usable / per_request, plan_request.concurrency
+    requests, wanted = usable / per_request, plan_request.demand.concurrency
+    if plan_request.engines > 1:  # a request cannot span two engines
+        requests = int(requests) * plan_request.engines
     spare = usable - wanted * per_request
     expected = (prediction.predicted.kv_cache_blocks or 0) - blocks.reserved
     candidate = Candidate(
@@ -128,7 +130,10 @@ def try_settings(plan_request: PlanRequest, offer: Offer, settings: Settings) ->
     dtype = str(
         prediction.settings.get("dtype") or plan_request.demand.dtype.replace("auto", "float16")
     )
-    bounds = bounds_of(plan_request.model, offer.gpu, settings, dtype, plan_request.context, wanted)
+    bounds = Bounds()
+    if plan_request.planner.has_speed_bounds(plan_request.demand):
+        model, context = plan_request.model, plan_request.context
+        bounds = bounds_of(model, offer.gpu, settings, dtype, context, wanted)
     return candidate._replace(
         bounds=bounds, why_not=_why_too_slow(bounds, plan_request), has_room=True
     )
@@ -155,6 +160,8 @@ def _why_too_small(candidate: Candidate, plan_request: PlanRequest) -> str:
 def _why_too_slow(bounds: Bounds, plan_request: PlanRequest) -> str | None:
     if plan_request.min_tokens_per_s is None:
         return None
+    if not plan_request.planner.has_speed_bounds(plan_request.demand):
+        return "It fits, but there is no bound on its speed with a drafter or data parallelism."
     if bounds.max_tokens_per_s is None:
         return "It fits, but its bandwidth is unknown, so its speed cannot be checked."
     if bounds.max_tokens_per_s < plan_request.min_tokens_per_s:
@@ -177,7 +184,8 @@ def search(plan_request: PlanRequest, offer: Offer) -> Candidate | None:
         return Candidate(offer, plan_request.request.settings, why_not)
     misses = []
     for settings in _precisions(plan_request, offer):
-        if _least_bytes(plan_request, settings) < _budget(offer, settings):
+        offloaded = offer.gpu_count * plan_request.planner.offloaded_bytes(plan_request.demand)
+        if _least_bytes(plan_request, settings) - offloaded < _budget(offer, settings):
             misses.append(_fit_at(plan_request, offer, settings))
             if misses[-1].fits:
                 return misses[-1]
@@ -273,8 +281,8 @@ def _precisions(plan_request: PlanRequest, offer: Offer) -> Iterator[Settings]:
 def _layouts(plan_request: PlanRequest, count: int) -> Iterator[_Changes]:
     """Tensor parallelism first, which is the one that makes a request faster."""
     fixed = plan_request.request.settings
-    for tp in range(count, 0, -1):
-        pp, rest = divmod(count, tp)
+    for tp in range(count // plan_request.engines, 0, -1):
+        pp, rest = divmod(count, tp * plan_request.engines)
         is_asked = fixed.tensor_parallel_size in (None, tp) and fixed.pipeline_parallel_size in (
             None,
             pp,

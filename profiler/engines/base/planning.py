@@ -23,6 +23,7 @@ class Demand(NamedTuple):
     model: Architecture
     context: int
     concurrency: int
+    """For each data-parallel engine."""
 
     @property
     def version(self) -> str:
@@ -78,6 +79,14 @@ class Planner:
         """The settings to try in turn, the preferred ones first."""
         return [{}]
 
+    def offloaded_bytes(self, demand: Demand) -> float:
+        """The most weights that each GPU leaves in the host's memory."""
+        return 0
+
+    def has_speed_bounds(self, demand: Demand) -> bool:
+        """They hold for one token a step, with every weight read from the engine's own GPUs."""
+        return True
+
     def image(self, version: str) -> str | None:
         """The container image for a scenario, if kvscope cannot install the engine itself."""
         return None
@@ -97,13 +106,6 @@ def check_limit(flag: str, limit: object, needed: int) -> None:
         raise InputError(
             f"{flag} is too low for --concurrency. Raise it to {needed:,}, or leave it out."
         )
-
-
-def speculation_error(flag: str) -> InputError:
-    return InputError(
-        f"{flag}: a plan counts no draft model, and its speed bounds would not hold. "
-        "Plan without it, then add it to the scenario from --emit and run that."
-    )
 
 
 def local_folder(model: str) -> Path | None:

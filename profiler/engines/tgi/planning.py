@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from profiler.core.errors import InputError
 from profiler.engines.base.planning import (
     FIRST_WITH_FP8,
     Demand,
     Planner,
     Target,
     check_limit,
-    speculation_error,
 )
 from profiler.engines.tgi import deployment
 from profiler.engines.tgi.flags import given_options
@@ -38,7 +38,10 @@ class TgiPlanner(Planner):
         ):
             check_limit(flag, given.get(flag), needed)
         if flag := next((each for each in given if "speculat" in each), ""):
-            raise speculation_error(flag)
+            raise InputError(
+                f"{flag}: a plan for TGI counts no draft model. Plan without it, then add it to "
+                "the scenario from --emit and run that."
+            )
 
     def why_unsupported(self, demand: Demand, capability: float) -> str | None:
         if not _OLDEST_GPU <= capability <= _NEWEST_GPU:

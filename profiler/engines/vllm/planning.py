@@ -1,13 +1,14 @@
 """Plans for vLLM, and the `vllm serve` line of a planned server."""
 
-import re
 import shlex
 from collections.abc import Mapping
 from typing import Any
 
 from profiler.core.prediction import Prediction
-from profiler.engines.base.planning import Demand, Planner, Target, local_folder, speculation_error
-from profiler.engines.vllm.command_line import flags_of, serve_flags
+from profiler.core.units import GIB
+from profiler.engines.base.planning import Demand, Planner, Target, local_folder
+from profiler.engines.vllm.command_line import serve_flags
+from profiler.engines.vllm.features import features_of
 from profiler.engines.vllm.releases import NEWEST_RELEASE, release_of
 from profiler.engines.vllm.weights.rules import rules_of
 from profiler.hardware.offers import Offer
@@ -33,11 +34,12 @@ class VllmPlanner(Planner):
     has_pipeline_stages = True
     targets: Mapping[str, Target] = {"vllm": Target(serve_command)}
 
-    def check(self, demand: Demand) -> None:
-        super().check(demand)
-        for word in (*flags_of(demand.request.settings.others), *demand.request.extra_args):
-            if re.match("--(num[-_])?spec(ulat|[-_])", word):
-                raise speculation_error(word.partition("=")[0])
+    def offloaded_bytes(self, demand: Demand) -> float:
+        return features_of(demand.request).cpu_offload_gb * GIB
+
+    def has_speed_bounds(self, demand: Demand) -> bool:
+        asked = features_of(demand.request)
+        return asked.data_parallel_size == 1 and not asked.speculative_config
 
     def why_unsupported(self, demand: Demand, capability: float) -> str | None:
         release = release_of(demand.version)

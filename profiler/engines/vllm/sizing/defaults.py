@@ -130,7 +130,10 @@ def resolve(
     tokens, seqs = _batch_limits(request, features, model, gpu, length, is_v0, is_chunked)
     caches_prefixes = asked.enable_prefix_caching
     if caches_prefixes is None:
-        caches_prefixes = not is_v0 and (traits.caches_state_prefixes or not has_state)
+        mixers = [layer.mixer for layer in model.distinct_layers if layer.mixer]
+        is_hybrid = not all(isinstance(mixer, StateSpace) for mixer in mixers)
+        caches_states = traits.caches_state_prefixes and is_hybrid
+        caches_prefixes = not is_v0 and (caches_states or not has_state)
 
     mode = asked.cudagraph_mode or ("FULL_DECODE_ONLY" if is_v0 else traits.graph_mode)
     if gpu is None or asked.enforce_eager:

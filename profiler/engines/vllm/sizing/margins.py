@@ -56,13 +56,11 @@ def calibrated_margins(setup: Setup, resolved: Resolved, calibration: Calibratio
     if is_calibrated:
         return Margins(margins, True, None)
     if is_own_setup:
-        caveat = f"This set-up is calibrated on {counted(models, 'model')} only."
-    elif known := [each for each in found if each]:
-        nearest = max(known, key=lambda each: each[1])[0].setup
-        layout = f" with {nearest.layout}" if nearest.layout else ""
-        caveat = (
-            f"Not calibrated: the constants are from {nearest.version} on {nearest.gpu}{layout}."
-        )
-    else:
-        caveat = "This set-up has not been calibrated."
-    return Margins(margins, False, caveat)
+        return Margins(margins, False, f"This set-up is calibrated on {counted(models, 'model')}.")
+    nearest = [each[0] for each in found if each]
+    differs = {
+        "release": any(not each.covers(setup.version) for each in nearest),
+        "GPU": any(each.setup.gpu != setup.gpu for each in nearest),
+    }
+    what = " and ".join(name for name in differs if differs[name]) or "layout"
+    return Margins(margins, False, f"Not calibrated for this {what}.")

@@ -184,14 +184,14 @@ def _add_what_is_left_open(uncertainty: Uncertainty, sizing: Sizing, best: Sizin
         return
     uncertainty.less_activation = gain
     uncertainty.more_room += gain
-    lighter = "A warm compile cache adds"
+    lighter = "A warm compile cache frees"
     if sizing.start.resolved.sampler_is_assumed:
         lighter = (
             "This is with PyTorch's sampler. FlashInfer's, which this release takes wherever it is "
-            "installed (--env VLLM_USE_FLASHINFER_SAMPLER=1), adds"
+            "installed (--env VLLM_USE_FLASHINFER_SAMPLER=1), frees"
         )
     if gain > GIB // 10:
-        uncertainty.usual_caveats.append(f"{lighter} {format_bytes(gain)} to the pool.")
+        uncertainty.usual_caveats.append(f"{lighter} {format_bytes(gain)}.")
 
 
 def _warn_if_borderline(uncertainty: Uncertainty, sizing: Sizing) -> None:
