@@ -66,7 +66,8 @@ def main() -> None:
                 widths.append((high - low) / tokens)
             if "-v" in sys.argv:
                 shown = ", ".join(f"{name} {error:+.1%}" for name, error in found.items())
-                print(f"{row['id']}: {prediction.outcome}, {shown}", flush=True)
+                place = ", outside its interval" if tokens and not inside[-1] else ""
+                print(f"{row['id']}: {prediction.outcome}, {shown}{place}", flush=True)
     for name, values in sorted(errors.items()):
         median, p90 = np.quantile(values, [0.5, 0.9])
         print(f"{name}: {median:.2%} / {p90:.2%} ({len(values)} starts)")

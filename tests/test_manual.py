@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from profiler.engines.vllm.sizing.constants import CONSTANTS
 from profiler.estimate.calibration_file import SHIPPED_PATH
 from profiler.report.export import Format, render
 from profiler.store import read_records
@@ -31,6 +32,13 @@ def test_the_accuracy_page_states_the_shipped_errors():
             for name in ("held_out", "after")
         )
         assert f"| {stages['after']['runs']} | {' | '.join(cells)} |" in page
+
+
+def test_every_constant_is_documented():
+    page = (ROOT / "docs" / "constants.md").read_text()
+    shipped = (each["name"] for each in json.loads(SHIPPED_PATH.read_text())["constants"])
+    names = {*CONSTANTS, *(name.partition(".")[0] for name in shipped)}
+    assert [name for name in names if f"`{name}`" not in page] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -18,6 +18,8 @@ from profiler.engines.vllm.sizing.activation import (
 
 HOST_USE_BYTES = 6 * GIB
 """Judgement, from one log of a DGX Spark: what the host's own processes take of unified memory."""
+LARGEST_MEASURED_CAPTURE = 1024
+"""Tokens beyond it are taken to add one forward pass to the graphs, and no fitted multiple."""
 _FLASHINFER_WORKSPACE_BYTES = 394 * MIB
 _FLASHINFER_BYTES_PER_QUERY_ELEMENT = 16
 
@@ -102,12 +104,15 @@ def _graphs(prefix: str, stage: Stage, width: int) -> Linear:
     count = len(captured) * (1 + resolved.features.enable_lora)
     drafted = resolved.drafter.layers if resolved.drafter and stage.is_last else ()
     layers = sum(map(_kernels, (*stage.own_layers, *drafted, *drafted)))  # its two kinds of step
+    largest, element = max(captured, default=0), resolved.element_bytes
+    fitted_size = min(largest, LARGEST_MEASURED_CAPTURE)
     return Linear(
         "graphs",
-        fitted={
+        {"larger steps": (largest - fitted_size, width, element)} if largest > fitted_size else {},
+        {
             f"{prefix}_fixed_bytes": ONCE,
             f"{prefix}_bytes_per_layer": (count, round(layers)),
-            f"{prefix}_pool_factor": (max(captured, default=0), width, resolved.element_bytes),
+            f"{prefix}_pool_factor": (fitted_size, width, element),
         },
     )
 

@@ -17,7 +17,11 @@ from profiler.engines.vllm.sizing.activation import FORWARD_PASS, VISION_ENCODER
 from profiler.engines.vllm.sizing.budget import Sizing, pool_bytes
 from profiler.engines.vllm.sizing.defaults import Resolved
 from profiler.engines.vllm.sizing.margins import calibrated_margins
-from profiler.engines.vllm.sizing.overheads import HOST_USE_BYTES, expert_workspace_bytes
+from profiler.engines.vllm.sizing.overheads import (
+    HOST_USE_BYTES,
+    LARGEST_MEASURED_CAPTURE,
+    expert_workspace_bytes,
+)
 
 UNMEASURED_PEAK_SHARE = 0.3
 _CONTEXT_PARALLEL_BYTES = GIB // 2
@@ -26,7 +30,6 @@ _RESERVE_GROWTH_SHARE = 0.6
 _KERNEL_WORKSPACE_SHARE = 0.5
 """Some expert kernels need less for the tokens of data-parallel engines than Triton's do."""
 _GRAPH_FIGURES = ("cuda_graph_bytes", "cuda_graph_estimate_bytes")
-_LARGEST_MEASURED_CAPTURE = 1024
 _UNCERTAIN_FLAG_BYTES = GIB // 2
 _LEFT_OUT_FLAG_SHARE = 0.3
 _NEWER_RELEASE_SHARE = 0.05
@@ -121,7 +124,7 @@ def _add_unmeasured_parts(
         uncertainty.more_room += resolved.gpu.total_spread_bytes * resolved.gpu_memory_utilization
     graphs = sum(stage.charges.get(name, 0) for name in _GRAPH_FIGURES)
     uncertainty.less_room += room_for_features(resolved, graphs)
-    if max(resolved.cudagraph_capture_sizes, default=0) > _LARGEST_MEASURED_CAPTURE:
+    if max(resolved.cudagraph_capture_sizes, default=0) > LARGEST_MEASURED_CAPTURE:
         margins["kv_cache_bytes"] += graphs / 2
     if resolved.is_extensible:
         peaks = {each.label: each for each in formulas["activation_bytes"]}
