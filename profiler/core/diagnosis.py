@@ -1,7 +1,7 @@
 """Why a start failed, and the changes that would fix it."""
 
 from enum import StrEnum
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, JsonValue
 
@@ -14,6 +14,12 @@ class FailureCause(StrEnum):
 
     HOST_MEMORY = "host_memory"
     """An allocation in the host's memory failed."""
+    COMPILER_KILLED = "compiler_killed"
+    """A compiler that the engine ran was killed, as happens when the host's memory runs out."""
+    DRAFTER = "drafter"
+    """GPU memory ran out in the drafter's code, or as its weights were loading."""
+    MEDIA_ENCODER = "media_encoder"
+    """GPU memory ran out in the encoder of images, video or audio."""
     MEMORY_FREED_DURING_PROFILING = "memory_freed_during_profiling"
     """Another process freed GPU memory while the engine was measuring its own."""
 
@@ -26,6 +32,8 @@ class FailureDetails(Data):
     """The size of the allocation that failed."""
     device_total_bytes: int | None = None
     device_free_bytes: int | None = None
+    startup_free_bytes: int | None = None
+    """What was free on the device before the weights were loaded, from any line of the log."""
     process_bytes: int | None = None
     """What the engine's own process held on the device."""
     budget_bytes: int | None = None
@@ -51,7 +59,9 @@ class FailureDetails(Data):
 class Remedy(Data):
     text: str
     settings: dict[str, JsonValue] = Field(default_factory=dict)
-    """The changes, where they can be put as settings."""
+    """The whole change. None removes a setting. It is empty where no value can be given."""
+    env: Annotated[dict[str, str], Field(exclude_if=lambda env: not env)] = {}
+    """The environment variables that are part of the change."""
     checked_by: Literal["model", "figures"] | None = None
     """Checked by the memory model or by the engine's own figures. None if it is unchecked."""
 
@@ -63,4 +73,4 @@ class Diagnosis(Data):
     shortfall_bytes: int | None = None
     """The memory missing on one device. After a failed allocation, it is a lower bound."""
     remedies: tuple[Remedy, ...] = ()
-    """Alternatives, the least drastic first."""
+    """Alternatives, the best first."""
