@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, JsonValue
 
-from profiler.core.figures import Phase
+from profiler.core.figures import UNLESS_UNSET, Phase
 from profiler.core.value_types import Data
 
 
@@ -13,7 +13,9 @@ class FailureCause(StrEnum):
     """A cause that the outcome alone does not tell."""
 
     HOST_MEMORY = "host_memory"
-    """An allocation in the host's memory failed."""
+    """An allocation in the host's memory failed, or Ray or the kernel killed a process for it."""
+    PROCESS_KILLED = "process_killed"
+    """A process of the engine got SIGKILL, most often because the host's memory ran out."""
     COMPILER_KILLED = "compiler_killed"
     """A compiler that the engine ran was killed, as happens when the host's memory runs out."""
     DRAFTER = "drafter"
@@ -28,6 +30,9 @@ class FailureDetails(Data):
     """What the engine's error message states. A number that it does not state is None."""
 
     cause: FailureCause | None = None
+    stage_is_unknown: Annotated[bool | None, UNLESS_UNSET] = None
+    """GPU memory ran out, and nothing shows when. Every `oom_` outcome names a stage, so the
+    outcome is then `error`."""
     allocation_bytes: int | None = None
     """The size of the allocation that failed."""
     device_total_bytes: int | None = None
