@@ -70,6 +70,22 @@ class ResultsFolder:
         return RunFolder(self.path / run_id)
 
     @contextmanager
+    def one_writer(self) -> Iterator[None]:
+        """Wait for other imports, so that a record cannot change between reading and replacing."""
+        self.create()
+        try:
+            with FileLock(self._work / "import.lock"):
+                yield
+        except NotImplementedError as error:
+            raise self._has_no_locks() from error
+
+    def _has_no_locks(self) -> MachineError:
+        return MachineError(
+            f"The file system of {self.path} has no locks. Give --out a folder on another, "
+            "or have it mounted with flock."
+        )
+
+    @contextmanager
     def claim(self, run_id: str) -> Iterator[RunFolder | None]:
         """Yield the folder to work in, or None if another process is measuring this run."""
         draft = RunFolder(self._work / run_id)
@@ -84,10 +100,7 @@ class ResultsFolder:
                 self.publish(draft)
             yield draft
         except NotImplementedError as error:
-            raise MachineError(
-                f"The file system of {self.path} has no locks. Give --out a folder on another, "
-                "or have it mounted with flock."
-            ) from error
+            raise self._has_no_locks() from error
         except OSError as error:
             if (
                 error.errno in (errno.ENOSPC, errno.EDQUOT)
