@@ -19,9 +19,9 @@ _MAY_DOWNLOAD = ContextVar("may_download", default=True)
 
 
 @contextmanager
-def without_downloads() -> Iterator[None]:
-    """Look for drafters only on this machine, since a log may name a private one."""
-    token = _MAY_DOWNLOAD.set(False)
+def downloads(*, are_allowed: bool) -> Iterator[None]:
+    """Without them, drafters are looked for only on this machine: a log may name a private one."""
+    token = _MAY_DOWNLOAD.set(are_allowed)
     try:
         yield
     finally:

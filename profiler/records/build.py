@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Any, Required, TypedDict, Unpack
 
 from profiler.analysis.diagnose import diagnose
+from profiler.architecture.drafter_config import downloads
 from profiler.core.build import EngineBuild
 from profiler.core.calibration import Calibration
 from profiler.core.figures import FIGURE_NAMES, Figures, Outcome, Phase, RankFigures
@@ -68,9 +69,10 @@ def build_record(
     observed = Figures.of(chosen.observed)
     ranks = (RankFigures.of(each.observed | {"rank": n}) for n, each in by_rank.items())
     request, config = deployment.request, deployment.config
-    prediction, no_prediction = (
-        predict_run(request, config, calibration) if request else (None, None)
-    )
+    with downloads(are_allowed=not deployment.is_inferred):
+        prediction, no_prediction = (
+            predict_run(request, config, calibration) if request else (None, None)
+        )
     has_guesses = deployment.is_inferred and prediction is not None
     record = Record(
         engine=deployment.engine,
@@ -123,7 +125,8 @@ def build_record(
     )
     if record.is_simulated:
         record = _without_observations(record, simulation or SimulationDetails())
-    diagnosis = diagnose(record, request if prediction else None, config, calibration)
+    with downloads(are_allowed=not deployment.is_inferred):
+        diagnosis = diagnose(record, request if prediction else None, config, calibration)
     return record.model_copy(update={"diagnosis": diagnosis})
 
 

@@ -14,7 +14,7 @@ from profiler.estimate import predict, read_request
 from tests.support.models import DEEPSEEK_V2, GEMMA3, LLAMA, QWEN3_NEXT
 
 GIB = 2**30
-DENSE, MOE = "Qwen/Qwen3-8B", "Qwen/Qwen3-30B-A3B"
+DENSE, SMALL, MOE = "Qwen/Qwen3-8B", "Qwen/Qwen3-0.6B", "Qwen/Qwen3-30B-A3B"
 HYBRID, VISION = "Qwen/Qwen3.6-27B", "google/gemma-3-27b-it"
 EXPERT_BYTES = 48 * 128 * 3 * 2048 * 768 * 2  # layers × experts × matrices × hidden × width × B
 
@@ -157,6 +157,112 @@ def test_there_is_no_verdict_while_a_drafter_is_left_out():
     assert [risk.kind for risk in prediction.risks] == [RiskKind.UNMODELLED_MEMORY]
 
 
+def test_a_drafter_that_samples_keeps_the_logits_of_each_drafted_token():
+    greedy, sampled = (
+        ask(**drafting("draft_model", model=SMALL, draft_sample_method=method)).predicted
+        for method in ("greedy", "probabilistic")
+    )
+    assert sampled.weights_bytes - greedy.weights_bytes == 1024 * 3 * 151_936 * 2
+
+
+@pytest.mark.parametrize(("scheme", "bytes_in_16"), [("fp8", 16), ("nvfp4", 9)])
+def test_a_quantized_head_is_a_copy_beside_the_model_s_own(scheme, bytes_in_16):
+    shared, copied = (
+        ask(HYBRID, **drafting("mtp", draft_lm_head_quantization=each)).predicted
+        for each in (None, scheme)
+    )
+    assert copied.weights_bytes - shared.weights_bytes == 248_320 * 5120 * bytes_in_16 // 16
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        (drafting("eagle3", subfolder="eagle3"), "subfolder"),
+        (
+            drafting("draft_model", model=SMALL, draft_sample_method="probabilistic")
+            | {"engine_version": "0.29.0"},
+            "probabilistic",
+        ),
+        (
+            drafting("draft_model", model=SMALL, draft_decode_context_parallel_size=1)
+            | {"tp": 16, "dcp": 2},
+            "own decode context parallelism",
+        ),
+        ({"env": {"VLLM_ALL2ALL_BACKEND": "deepep_low_latency"}}, "VLLM_ALL2ALL_BACKEND"),
+    ],
+)
+def test_there_is_no_verdict_where_an_option_takes_memory_that_is_left_out(settings, cause):
+    prediction = ask(**settings)
+    assert (prediction.outcome, cause in prediction.reason) == (None, True)
+
+
+def pasted(*flags, version="0.35.0"):
+    request = {"model": DENSE, "gpu": "h100", "engine_version": version, "extra_args": flags}
+    return predict(read_request(request))
+
+
+def test_only_the_keys_of_a_speculative_config_that_may_change_memory_get_a_warning():
+    config = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 4}
+    harmless, other = (
+        pasted("-sc", json.dumps(config | more))
+        for more in ({"parallel_drafting": None}, {"attention_backend": "FLASHINFER"})
+    )
+    assert harmless.warnings == pasted().warnings
+    assert other.warnings[0].startswith("speculative_config.attention_backend may change memory")
+
+
+def test_a_flag_that_the_release_no_longer_takes_is_a_risk():
+    (risk,) = pasted("--speculative-model", "[ngram]", "--num-speculative-tokens", "5").risks
+    assert risk.kind is RiskKind.MAY_NOT_START
+    assert "no longer takes --speculative-model, --num-speculative-tokens" in risk.message
+    assert pasted("--mamba-cache-mode", "align", version="0.29.0").risks == ()
+
+
+@pytest.mark.parametrize(("version", "tokens"), [("0.29.0", 12), ("0.35.0", 8)])
+def test_suffix_decoding_drafts_as_deep_as_its_tree(version, tokens):
+    by_depth, stated = (
+        ask(HYBRID, engine_version=version, max_num_seqs=16, **config).predicted
+        for config in (
+            drafting("suffix", None, suffix_decoding_max_tree_depth=12),
+            drafting("suffix", tokens),
+        )
+    )
+    assert by_depth == stated
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "reason"),
+    [
+        (DENSE, drafting("draft_model", model="meta-llama/Llama-3.2-1B-Instruct"), "128,256"),
+        (
+            DENSE,
+            drafting("draft_model", model=SMALL, draft_tensor_parallel_size=1)
+            | {"tp": 2, "engine_version": "0.29.0"},
+            "Leave out draft_tensor_parallel_size",
+        ),
+        (
+            DENSE,
+            drafting("draft_model", model=SMALL, draft_lm_head_quantization="fp8"),
+            "shares the model's output head",
+        ),
+        (DENSE, {"enable_lora": True, "max_lora_rank": 48, "engine_version": "0.19"}, "rank of 48"),
+        (MOE, {"tp": 8, "dcp": 2, "engine_version": "0.8.5"}, "has no decode_context"),
+        (VISION, {"language_model_only": True, "engine_version": "0.11"}, "has no language_model"),
+        (HYBRID, {"mamba_block_size": 512, "enable_prefix_caching": False}, "needs enable_prefix"),
+    ],
+)
+def test_an_option_that_vllm_refuses_is_predicted_so(model, settings, reason):
+    prediction = ask(model, **settings)
+    assert (prediction.outcome, reason in prediction.reason) == ("invalid_settings", True)
+
+
+def test_until_0_25_a_batch_must_hold_a_block_of_a_hybrid_that_caches_prefixes():
+    small = {"enable_prefix_caching": True, "max_num_batched_tokens": 512, "max_num_seqs": 16}
+    old, new = (ask(HYBRID, engine_version=each, **small) for each in ("0.25.1", "0.29.0"))
+    assert (old.outcome, new.outcome) == ("invalid_settings", "ok")
+    assert "from 512 to at least 784" in old.reason
+
+
 def test_lora_slots_are_reserved_in_every_linear_layer():
     qkv, output = 3 * 256 + 512, 256 + 256
     gate_and_up, down = 2 * 256 + 1280, 640 + 256
@@ -179,6 +285,25 @@ def test_offloading_makes_room_for_a_model_that_would_not_load():
 def test_a_tower_that_gets_no_input_is_not_loaded(settings):
     saved = parameters(ask(VISION)) - parameters(ask(VISION, **settings))
     assert saved == pytest.approx(2 * 423e6, rel=0.01)
+
+
+@pytest.mark.parametrize(("version", "is_loaded"), [("0.11.0", True), ("0.15.0", False)])
+def test_an_old_release_loads_a_tower_that_gets_no_input(version, is_loaded):
+    whole, text = (
+        parameters(ask(VISION, engine_version=version, limit_mm_per_prompt={"image": count}))
+        for count in (1, 0)
+    )
+    assert (text == whole) is is_loaded
+
+
+def test_from_0_34_the_mamba_cache_mode_has_no_effect():
+    def blocks(version, mode):
+        settings = {"enable_prefix_caching": True, "mamba_cache_mode": mode}
+        model = "nvidia/NVIDIA-Nemotron-Nano-9B-v2"
+        return blocks_per_request(ask(model, engine_version=version, max_num_seqs=16, **settings))
+
+    assert blocks("0.29.0", "all") > blocks("0.29.0", "align")
+    assert blocks("0.34.0", "all") == blocks("0.34.0", "align")
 
 
 def test_the_encoder_s_profile_run_follows_the_limits():
@@ -248,6 +373,7 @@ def test_flashinfer_s_workspaces_come_out_of_an_extensible_pool():
     plain, other = ask(), ask(attention_backend="FLASHINFER")
     lost = plain.predicted.kv_cache_bytes - other.predicted.kv_cache_bytes
     assert lost == pytest.approx(8192 * 32 * 128 * 16 + 394 * 2**20, abs=72 * 2**20)
+    assert "--attention-backend may change in memory is modelled only in part" in other.warnings[0]
 
 
 def test_a_dgx_spark_has_small_batches_and_leaves_the_host_its_memory():

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from profiler.architecture.drafter_config import downloads
 from profiler.core.errors import InputError, KvscopeError
 from profiler.core.figures import RankFigures
 from profiler.core.prediction import RiskKind
@@ -150,7 +151,8 @@ def _choose(start: MeasuredStart | IncompleteStart) -> _Used | _Lacks | str:
         names = tuple(dict.fromkeys((*start.missing, *needed)))
         return _Lacks(record, names, may_be_fetched=start.may_be_fetched)
     try:
-        return _observe(start, calibrator)
+        with downloads(are_allowed=record.origin is None):
+            return _observe(start, calibrator)
     except KvscopeError as error:
         return str(error)
 

@@ -125,7 +125,8 @@ ARGUMENTS = (
     Argument("(compilation|attention|kernel|additional)_config|ir_op_priority", UNCERTAIN),
     Argument("monokernel|enable_(flashinfer_autotune|bf16x3_router_gemm)", UNCERTAIN),
     Argument("disable_cascade_attn", IGNORED),
-    Argument("override_attention_dtype|device|worker_cls", UNCERTAIN),
+    Argument("override_attention_dtype|worker_cls", UNCERTAIN),
+    Argument("device", UNCERTAIN, neutral="cuda"),
     Argument("cuda_graph_sizes|max_(seq|context)_len_to_capture", UNCERTAIN),
     Argument(r"(enable_)?sleep_\w+|enable_(cumem_allocator|nccl_comm_suspend)", UNCERTAIN),
     Argument("checkpoint_prepare_on_startup|(weight_transfer|profiler)_config", UNCERTAIN),
@@ -154,7 +155,8 @@ ARGUMENTS = (
     Argument(
         r"safetensors_\w+|shuffle_safetensors_files|ignore_patterns|use_tqdm_on_load", IGNORED
     ),
-    Argument("hf_config_path|model_(impl|class_overrides|loader_extra_config)", UNCERTAIN),
+    Argument("model_impl", UNCERTAIN, neutral="auto"),
+    Argument("hf_config_path|model_(class_overrides|loader_extra_config)", UNCERTAIN),
     Argument("quantization_(config|param_path)|pt_load_map_location|rope_theta", UNCERTAIN),
     Argument("(pooler|diffusion|engram|override_pooler|override_neuron)_config", UNCERTAIN),
     # Speculative decoding and LoRA
@@ -196,6 +198,7 @@ ARGUMENTS = (
 
 VARIABLES = (
     Argument("VLLM_MLA_DISABLE|VLLM_PP_LAYER_PARTITION", REFUSED),
+    Argument("VLLM_ALL2ALL_BACKEND", LEFT_OUT),
     Argument("VLLM_USE_(V1|V2_MODEL_RUNNER|FLASHINFER_SAMPLER|BREAKABLE_CUDAGRAPH)", MODELLED),
     Argument("VLLM_ALLOW_LONG_MAX_MODEL_LEN|VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS", MODELLED),
     Argument(r"VLLM_\w*(USAGE|LOGGING|TIMEOUT|MULTIPROC|_ROOT|_DIR|_PATH)\w*", IGNORED),
@@ -203,6 +206,7 @@ VARIABLES = (
     Argument("VLLM_DO_NOT_TRACK|VLLM_USE_MODELSCOPE|VLLM_FLOAT32_MATMUL_PRECISION", IGNORED),
     Argument(r"VLLM_(ALLOW_(RUNTIME_LORA_UPDATING|INSECURE_\w+)|NIXL_SIDE_CHANNEL_\w+)", IGNORED),
     Argument(r"VLLM_(LOG_\w+|TRACE_FUNCTION|SKIP_P2P_CHECK|SLEEP_WHEN_IDLE|\w+_URL)", IGNORED),
+    Argument(r"VLLM_(ENABLE_RESPONSES_API_STORE|MEDIA_\w+|KEEP_ALIVE_ON_ENGINE_DEATH)", IGNORED),
 )
 
 _BY_NAME = {row.name: row for row in ARGUMENTS}

@@ -35,7 +35,9 @@ _OTHER_METHODS = (
 _METHOD_BY_NAME = {"eagle-": "eagle", "eagle3": "eagle3", "dflash": "dflash", "dspark": "dspark"}
 """Where no method is given, vLLM looks for these in the drafter's name, in this order."""
 _OLDEST_READ = "0.19.0"
-_SUFFIX_TOKENS = {"0.0.0": 24, "0.35.0": 8}
+_LOADS_DRAFT_LOGITS = "0.34.0"
+"""Earlier releases allocate them at other times, and not all of those are within the budget."""
+_LIMITS_SUFFIX_TOKENS, _MOST_SUFFIX_TOKENS = "0.35.0", 8
 _UNSEEN_EMBEDDING = (
     "vLLM shares the target's embedding with an EAGLE head unless its checkpoint holds a "
     "different one, which the config does not show. It is counted as {}."
@@ -61,6 +63,11 @@ class Drafter(NamedTuple):
     """None for the target's."""
     tensor_parallel_size: int | None = None
     """As asked for. Whatever that is, the drafter is split over the target's ranks."""
+    head_quantization: str | None = None
+    """The format of its own copy of the target's output head."""
+    keeps_logits: bool = False
+    """It samples, so each drafted token's logits are kept until the token is verified."""
+    maps_vocabulary: bool = False
     left_out: str | None = None
     """Why its memory is not known."""
 
@@ -107,9 +114,11 @@ def _drafter(
 ) -> Drafter:
     method = _stated_method(asked)
     if method in _LOOKUP_METHODS:
-        default = _by_release(_SUFFIX_TOKENS, version) if method == "suffix" else None
-        return Drafter(method, _tokens(asked, default))
-    if asked.model is None and method not in ("mtp", *_OTHER_METHODS):
+        depth = asked.suffix_decoding_max_tree_depth
+        if release_of(version) >= release_of(_LIMITS_SUFFIX_TOKENS):
+            depth = min(depth, _MOST_SUFFIX_TOKENS)
+        return Drafter(method, _tokens(asked, depth if method == "suffix" else None))
+    if not (asked.model or asked.subfolder) and method not in ("mtp", *_OTHER_METHODS):
         raise InputError(
             "speculative_config names no drafter. Give its 'model', or the method mtp or ngram."
         )
@@ -118,19 +127,27 @@ def _drafter(
     except NotModelledError as error:
         method = method or _method_by_name(asked) or "draft_model"
         return Drafter(method, asked.num_speculative_tokens or 1, left_out=str(error))
-    left_out = None
-    if release_of(version) < release_of(_OLDEST_READ):
-        left_out = f"A drafter's memory is modelled from vLLM {_OLDEST_READ}, not for {version}."
     return drafter._replace(
         quantization=asked.quantization,
         kv_cache_dtype=asked.kv_cache_dtype,
         tensor_parallel_size=asked.draft_tensor_parallel_size,
-        left_out=left_out,
+        head_quantization=asked.draft_lm_head_quantization,
+        keeps_logits=asked.draft_sample_method == "probabilistic",
+        maps_vocabulary=asked.use_heterogeneous_vocab,
+        left_out=_left_out(asked, version),
     )
 
 
-def _by_release(values: dict[str, int], version: str) -> int:
-    return [each for first, each in values.items() if release_of(first) <= release_of(version)][-1]
+def _left_out(asked: Speculation, version: str) -> str | None:
+    if release_of(version) < release_of(_OLDEST_READ):
+        return f"A drafter's memory is modelled from vLLM {_OLDEST_READ}, not for {version}."
+    is_sampled = asked.draft_sample_method == "probabilistic"
+    if is_sampled and release_of(version) < release_of(_LOADS_DRAFT_LOGITS):
+        return (
+            "The logits that a probabilistic drafter keeps are modelled from vLLM "
+            f"{_LOADS_DRAFT_LOGITS}, not for {version}."
+        )
+    return None
 
 
 def _stated_method(asked: Speculation) -> str | None:
@@ -188,6 +205,8 @@ def _read_drafter(
 def _check_is_modelled(method: str | None, asked: Speculation) -> None:
     if method and method not in _MODEL_METHODS:
         raise NotModelledError(f"The drafter of the method {method[:60]} is not modelled.")
+    if asked.subfolder:
+        raise NotModelledError("A drafter in a subfolder of the model is not read.")
     if asked.parallel_drafting:
         raise NotModelledError("A drafter with parallel_drafting is not modelled.")
 

@@ -1,9 +1,11 @@
 """The arguments for parallelism, drafters, LoRA, vision and state caches, with their defaults."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache
+from itertools import filterfalse
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -34,6 +36,11 @@ _SPECULATION_FLAGS = {
     "speculative_model_quantization": "quantization",
 }
 """Flags that stand for a key of `speculative_config`."""
+_HARMLESS_SPECULATION_KEYS = re.compile(
+    r"(prompt_lookup|suffix_decoding|synthetic_acceptance|posterior|fly)_\w+|code_revision"
+    r"|max_model_len|draft_(load_config|enable_eplb)|use_local_argmax_reduction"
+    r"|(acceptance|rejection_sample)_method|disable_(by_batch_size|log_stats|logprobs)"
+)
 
 
 class _Arguments(BaseModel):
@@ -45,6 +52,7 @@ class Speculation(_Arguments):
 
     method: str | None = None
     model: str | None = None
+    subfolder: str | None = None
     revision: str | None = None
     num_speculative_tokens: _Count | None = None
     draft_tensor_parallel_size: _Count | None = None
@@ -52,9 +60,23 @@ class Speculation(_Arguments):
     kv_cache_dtype: str | None = None
     parallel_drafting: bool = False
     use_heterogeneous_vocab: bool = False
-    draft_lm_head_quantization: str | None = None
-    moe_backend: str | None = None
-    disable_padded_drafter_batch: bool = False
+    draft_lm_head_quantization: Literal["fp8", "nvfp4"] | None = None
+    draft_sample_method: Literal["greedy", "probabilistic"] = "greedy"
+    draft_decode_context_parallel_size: _Count | None = None
+    suffix_decoding_max_tree_depth: _Count = 24
+    uncertain_keys: tuple[str, ...] = ()
+    """The other keys that were given, and may change memory."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _note_other_keys(cls, given: object) -> object:
+        if not isinstance(given, Mapping):
+            return given
+        stated = {key: value for key, value in given.items() if value is not None}
+        others = sorted(stated.keys() - cls.model_fields.keys())
+        return stated | {
+            "uncertain_keys": [*filterfalse(_HARMLESS_SPECULATION_KEYS.fullmatch, others)]
+        }
 
 
 class MediaLimit(_Arguments):

@@ -93,6 +93,7 @@ class Traits(NamedTuple):
     caches_state_prefixes: bool = False
     caches_every_mamba_state: bool = False
     """Whether prefix caching defaults to the mode `all` in the models that support it."""
+    takes_mamba_cache_mode: bool = True
     fits_video_in_batch: bool = False
     uncompiled: frozenset[str] = frozenset()
     """Prefixes of the architectures that run with breakable graphs and no torch.compile."""
@@ -134,6 +135,7 @@ class Traits(NamedTuple):
     counts_batches_in_flight: bool = False
     fit_leaves_out_null_block: bool = False
     needs_a_state_block_per_request: bool = False
+    batch_must_hold_a_state_block: bool = False
     checkpointed_states: frozenset[str] = frozenset()
     """The kinds of state layer that hold a further block for prefix caching during prefill."""
 
@@ -200,7 +202,11 @@ _CHANGES: dict[str, dict[str, Any]] = {
     "0.12.0": {"oldest_glibc": "2.31", "largest_group_ratio": 1.25},
     "0.13.0": {"compile_copies_embedding": True, "keeps_expert_workspace": True},
     "0.14.0": {"has_auto_fit": True},
-    "0.17.0": {"sampler": "triton", "groups_chunked_layers": True},
+    "0.17.0": {
+        "sampler": "triton",
+        "groups_chunked_layers": True,
+        "batch_must_hold_a_state_block": True,
+    },
     "0.18.0": {
         "estimates_graphs": True,
         "activation_includes_graph_estimate": True,
@@ -229,7 +235,7 @@ _CHANGES: dict[str, dict[str, Any]] = {
         "runner_v2_models": "dense",
         "uncompiled": {"DeepseekV4", "MiniMaxM3Sparse"},
     },
-    "0.26.0": {"counts_batches_in_flight": True},
+    "0.26.0": {"counts_batches_in_flight": True, "batch_must_hold_a_state_block": False},
     "0.27.0": {
         "budget_rule": BudgetRule.CONSUMED,
         "activation_includes_graph_estimate": True,
@@ -256,6 +262,7 @@ _CHANGES: dict[str, dict[str, Any]] = {
         "window_block_size": None,
         "can_choose_runner": False,
         "captures_long_prefills": True,
+        "takes_mamba_cache_mode": False,
         "checkpointed_states": {"gated_delta"},
         "uncompiled": {"Qwen3_5"},
     },

@@ -345,6 +345,8 @@ def _state_cache_mode(
 ) -> str:
     if not caches_prefixes:
         return "none"
+    if not traits.takes_mamba_cache_mode:
+        return "align"
     mixers = (layer.mixer for layer in model.distinct_layers)
     is_mamba = any(isinstance(each, StateSpace) and "mamba" in each.kind for each in mixers)
     is_default = features.mamba_cache_mode in (None, "none")

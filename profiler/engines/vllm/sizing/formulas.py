@@ -9,6 +9,8 @@ from profiler.core.request import Request
 from profiler.core.settings import GRAPH_SETTINGS
 from profiler.core.units import MIB
 from profiler.engines.vllm.command_line import missing_from_release
+from profiler.engines.vllm.features import NO_FEATURES
+from profiler.engines.vllm.releases import release_of
 from profiler.engines.vllm.sizing.activation import Stage
 from profiler.engines.vllm.sizing.constants import CONSTANTS
 from profiler.engines.vllm.sizing.defaults import Resolved, resolve
@@ -29,6 +31,9 @@ from profiler.engines.vllm.weights.rules import predates
 from profiler.hardware import Gpu
 
 _CPU_BLOCK_MULTIPLE = 32
+_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+_NOT_BEFORE = {"decode_context_parallel_size": "0.10.2", "language_model_only": "0.16.0"}
+"""The arguments that would promise a larger pool on a release that does not have them."""
 
 
 class RefusedSettingsError(Exception):
@@ -83,12 +88,17 @@ def build_formulas(request: Request, model: Architecture, gpu: Gpu | None) -> St
     features, drafter = resolved.features, resolved.drafter
     if refusal := (
         _refusal(request, model, resolved)
+        or _feature_refusal(resolved)
         or layout_problem(model, loading, features)
         or (drafter and drafter_problem(drafter, model, loading))
     ):
         raise RefusedSettingsError(refusal)
-    of_drafter = drafter_weights(drafter, model, loading, features) if drafter else None
+    of_drafter = drafter and drafter_weights(
+        drafter, model, loading, features, resolved.max_num_seqs
+    )
     layout, is_cold = lay_out(model, resolved), request.compile_cache != "warm"
+    if refusal := _state_refusal(resolved, layout):
+        raise RefusedSettingsError(refusal)
     decoding = resolved.max_num_seqs * (1 + resolved.speculative_tokens)
     batch = BatchTokens(resolved.max_num_batched_tokens, decoding)
     attention = AttentionOptions(resolved.kv_cache_dtype, features.attention_backend)
@@ -168,4 +178,34 @@ def _refusal(request: Request, model: Architecture, resolved: Resolved) -> str |
         is_latent = resolved.enable_chunked_prefill is False and asked_block == 16
         if asked_block % _CPU_BLOCK_MULTIPLE and not is_latent:
             return f"On a CPU, block_size must be a multiple of {_CPU_BLOCK_MULTIPLE}."
+    return None
+
+
+def _feature_refusal(resolved: Resolved) -> str | None:
+    features, version = resolved.features, resolved.version
+    for name, first in _NOT_BEFORE.items():
+        is_asked = getattr(features, name) != getattr(NO_FEATURES, name)
+        if is_asked and release_of(version) < release_of(first):
+            return f"vLLM {version} has no {name}. Leave it out, or use a later release."
+    if features.enable_lora and features.max_lora_rank not in _LORA_RANKS:
+        return (
+            f"vLLM takes no max_lora_rank of {features.max_lora_rank}. "
+            f"Choose from {', '.join(map(str, _LORA_RANKS))}."
+        )
+    has_state_blocks = features.mamba_block_size not in (None, resolved.max_model_len)
+    if has_state_blocks and not resolved.enable_prefix_caching:
+        return "mamba_block_size needs enable_prefix_caching. Turn that on, or leave it out."
+    return None
+
+
+def _state_refusal(resolved: Resolved, layout: KvLayout) -> str | None:
+    has_state = any(group.kind.rule == "state" for group in layout.groups)
+    is_hybrid = has_state and layout.unsplit_bytes_per_token
+    is_checked = resolved.traits.batch_must_hold_a_state_block and is_hybrid
+    tokens = resolved.max_num_batched_tokens
+    if is_checked and resolved.state_cache_mode == "align" and layout.block_size > tokens:
+        return (
+            f"With prefix caching, a batch must hold one of this model's blocks. Raise "
+            f"max_num_batched_tokens from {tokens:,} to at least {layout.block_size:,}."
+        )
     return None

@@ -4,14 +4,22 @@ The measured part of an interval is in `margins`. The sizes and shares below are
 no measurement covers.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from profiler.core.calibration import Calibration
 from profiler.core.figures import Figures, Outcome
 from profiler.core.prediction import Risk, RiskKind
+from profiler.core.settings import canonical_name
 from profiler.core.units import GIB, format_bytes
 from profiler.engines.base.model import FRAGMENTED_SHARE_OF_PEAK
-from profiler.engines.vllm.command_line import unmodelled
+from profiler.engines.vllm.arguments import serve_arguments
+from profiler.engines.vllm.command_line import (
+    bearing_on_memory,
+    flag_of,
+    given_arguments,
+    unmodelled,
+)
 from profiler.engines.vllm.releases import NEWEST_RELEASE, release_of
 from profiler.engines.vllm.sizing.activation import FORWARD_PASS, VISION_ENCODER
 from profiler.engines.vllm.sizing.budget import Sizing, pool_bytes
@@ -31,6 +39,7 @@ _KERNEL_WORKSPACE_SHARE = 0.5
 """Some expert kernels need less for the tokens of data-parallel engines than Triton's do."""
 _GRAPH_FIGURES = ("cuda_graph_bytes", "cuda_graph_estimate_bytes")
 _UNCERTAIN_FLAG_BYTES = GIB // 2
+_PARTLY_MODELLED = ("attention_backend", "moe_backend")
 _LEFT_OUT_FLAG_SHARE = 0.3
 _NEWER_RELEASE_SHARE = 0.05
 _GENERIC_LAYOUT_SHARE = 0.25
@@ -152,7 +161,15 @@ def _add_what_is_not_modelled(uncertainty: Uncertainty, sizing: Sizing) -> None:
     request, drafter = start.request, start.resolved.drafter
     flags = unmodelled(request.settings, request.extra_args, request.env)
     left_out = [f"{flag} takes memory that is not modelled." for flag, row in flags.items() if row]
-    for cause in [*left_out, *([drafter.left_out] if drafter and drafter.left_out else [])]:
+    uncertain = [flag for flag, row in flags.items() if not row]
+    features = start.resolved.features
+    if drafter and (speculation := features.speculative_config):
+        left_out += [drafter.left_out] if drafter.left_out else []
+        ranks = speculation.draft_decode_context_parallel_size
+        if ranks not in (None, features.decode_context_parallel_size):
+            left_out.append("A drafter's own decode context parallelism is not modelled.")
+        uncertain += [f"speculative_config.{key[:60]}" for key in speculation.uncertain_keys]
+    for cause in left_out:
         # A drafter has cache layers too, so even a fixed pool holds fewer tokens.
         uncertainty.less_room = max(
             uncertainty.less_room, _LEFT_OUT_FLAG_SHARE * (whole or stage.available_bytes)
@@ -161,11 +178,13 @@ def _add_what_is_not_modelled(uncertainty: Uncertainty, sizing: Sizing) -> None:
             RiskKind.UNMODELLED_MEMORY,
             f"{cause} The figures leave it out, so expect the lower part of the interval.",
         )
-    if uncertain := [flag for flag, row in flags.items() if not row]:
-        uncertainty.margins["kv_cache_bytes"] += _UNCERTAIN_FLAG_BYTES * bool(whole)
-        uncertainty.warnings.append(
-            f"{', '.join(uncertain)} may change memory, and "
-            f"{'is' if len(uncertain) == 1 else 'are'} taken to change nothing."
+    uncertainty.margins["kv_cache_bytes"] += _UNCERTAIN_FLAG_BYTES * bool(whole and uncertain)
+    uncertainty.warnings += _warnings_of_uncertain(uncertain)
+    if removed := _removed_flags(request.extra_args, start.resolved.version):
+        uncertainty.add_risk(
+            RiskKind.MAY_NOT_START,
+            f"vLLM {start.resolved.version} no longer takes {', '.join(removed)}. Change the "
+            "command, or give the release that it is for.",
         )
     if release_of(start.resolved.version).release[:2] > release_of(NEWEST_RELEASE).release[:2]:
         _widen(uncertainty, _NEWER_RELEASE_SHARE * (whole or stage.available_bytes))
@@ -175,6 +194,26 @@ def _add_what_is_not_modelled(uncertainty: Uncertainty, sizing: Sizing) -> None:
         )
     if not start.model.is_exact:
         _widen(uncertainty, _GENERIC_LAYOUT_SHARE * max(stage.available_bytes, 0))
+
+
+def _warnings_of_uncertain(flags: list[str]) -> Iterator[str]:
+    kernels = [flag for flag in flags if canonical_name(flag) in _PARTLY_MODELLED]
+    if others := [flag for flag in flags if flag not in kernels]:
+        yield (
+            f"{', '.join(others)} may change memory, and "
+            f"{'is' if len(others) == 1 else 'are'} taken to change nothing."
+        )
+    if kernels:
+        yield f"What {' and '.join(kernels)} may change in memory is modelled only in part."
+
+
+def _removed_flags(args: Sequence[str], version: str) -> list[str]:
+    """Of those that bear on memory. The table is complete only for its own release."""
+    names = dict.fromkeys(path[0] for path, _ in given_arguments(bearing_on_memory(args)))
+    if not names or release_of(version) < release_of((table := serve_arguments()).release):
+        return []
+    known = (name for name in names if name in table.types)
+    return [flag_of(name) for name in known if table.types[name].release != table.release]
 
 
 def _widen(uncertainty: Uncertainty, size_bytes: float) -> None:

@@ -62,6 +62,8 @@ class Rules(NamedTuple):
     final_norm_on_last_stage: frozenset[str] = frozenset(_QWEN3_5 | _LFM2 | {"qwen3_next"})
     """Further types that have the final norm only on the last stage."""
     has_tower_on_every_stage: bool = True
+    skips_unused_tower: frozenset[str] = frozenset()
+    """Prefixes of the model types that load no tower when the arguments allow it no input."""
     removed: frozenset[str] = frozenset()
     no_float16: frozenset[str] = frozenset()
     short_mrope_table: frozenset[str] = frozenset()
@@ -106,6 +108,7 @@ _CHANGES: dict[str, dict[str, Any]] = {
     "0.8.0": {"spreads_leftover_layers": True},
     "0.9.2": {"no_float16": {"gemma2", "gemma3", "glm4"}},
     "0.10.0": {"unpacks_nested_scales": True},
+    "0.10.1": {"skips_unused_tower": {"llava", "llama4", "mistral3", "qwen"}},
     "0.11.0": {"no_float16": {"gemma3_text"}, "mxfp4_triton_capabilities": (9.0, 99.0)},
     "0.11.1": {
         "imported_mla_workspaces": (2, 1),
@@ -113,6 +116,7 @@ _CHANGES: dict[str, dict[str, Any]] = {
         "defaults_to_short_rope": True,
     },
     "0.12.0": {"prefers_mistral_format": True, "mxfp4_triton_capabilities": (9.0, 11.0)},
+    "0.15.0": {"skips_unused_tower": {""}},  # every type
     "0.17.0": {"marlin_capability": 7.5},
     "0.21.0": {"splits_large_blocks": False},
     "0.22.1": {"tiles_mxfp4_weights": False},

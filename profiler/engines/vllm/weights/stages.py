@@ -237,7 +237,9 @@ def tower_tensors(
     architecture: Architecture, rules: Rules, features: Features
 ) -> tuple[Tensors, Tensors]:
     """The tensors of one layer of the vision tower, and those outside its layers."""
-    if (vision := architecture.vision) is None or not features.takes_any(vision.modalities):
+    may_skip = architecture.model_type.startswith(tuple(rules.skips_unused_tower))
+    vision = architecture.vision
+    if vision is None or (may_skip and not features.takes_any(vision.modalities)):
         return (), ()
     is_data_parallel = features.mm_encoder_tp_mode == "data" and (
         architecture.model_type.startswith(_DATA_PARALLEL_TOWERS)
