@@ -65,7 +65,7 @@ class Remedy(Data):
     text: str
     settings: dict[str, JsonValue] = Field(default_factory=dict)
     """The whole change. None removes a setting. It is empty where no value can be given."""
-    env: Annotated[dict[str, str], Field(exclude_if=lambda env: not env)] = {}
+    env: dict[str, str] = Field(default_factory=dict, exclude_if=lambda env: not env)
     """The environment variables that are part of the change."""
     checked_by: Literal["model", "figures"] | None = None
     """Checked by the memory model or by the engine's own figures. None if it is unchecked."""
