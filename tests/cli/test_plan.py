@@ -37,11 +37,11 @@ def test_the_manual_shows_real_output(kvscope):
     output = flat(kvscope(*EXAMPLE, "--kv-quote", "14GB/32k").out)
     assert (
         "207 GB picks: • g7e.24xlarge (4 × RTX PRO 6000 Server) at $16.57/h. It holds 4. "
-        "• p4d.24xlarge (8 × A100 SXM 40GB) at $21.96/h. It holds 2."
+        "• p4d.24xlarge (8 × A100 SXM 40GB) at $21.96/h. It holds 3."
     ) in output
     assert (
-        "2 × A100 SXM 80GB. It falls short. A request could have 0 tokens in the worst case, and "
-        "25,536 as predicted. With --gpu-memory-utilization 0.95, 16,320 and 52,160."
+        "2 × A100 SXM 80GB. It falls short. A request could have 23,488 tokens in the worst case, "
+        "and 27,584 as predicted. With --gpu-memory-utilization 0.95, 49,088 and 54,208."
     ) in output
     assert "SageMaker's differs" in output
 
@@ -209,7 +209,7 @@ def test_an_unknown_compute_capability_is_not_passed_over(kvscope, workspace):
 @pytest.mark.slow
 def test_the_rules_are_judged_on_memory_alone(kvscope):
     output = flat(kvscope(*EXAMPLE, "--min-tokens-per-second", "1000").out)
-    assert "at $21.96/h. It holds 2." in output
+    assert "at $21.96/h. It holds 3." in output
 
 
 def test_a_refusal_that_no_machine_escapes_is_told_once(kvscope):

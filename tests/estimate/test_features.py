@@ -299,7 +299,7 @@ def test_an_old_release_loads_a_tower_that_gets_no_input(version, is_loaded):
 def test_from_0_34_the_mamba_cache_mode_has_no_effect():
     def blocks(version, mode):
         settings = {"enable_prefix_caching": True, "mamba_cache_mode": mode}
-        model = "nvidia/NVIDIA-Nemotron-Nano-9B-v2"
+        model = "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16"
         return blocks_per_request(ask(model, engine_version=version, max_num_seqs=16, **settings))
 
     assert blocks("0.29.0", "all") > blocks("0.29.0", "align")

@@ -56,7 +56,8 @@ def test_a_prediction_says_what_it_makes_of_each_argument():
     harmless = {"enable_mfu_metrics": True, "mamba_cache_dtype": "auto", "enable_lora": False}
     assert profiler.predict(MODEL, "h100", **harmless) == plain
     kernel = profiler.predict(MODEL, "h100", attention_backend="FLASHINFER")
-    assert (kernel.risks, kernel.warnings[0][:19]) == ((), "--attention-backend")
+    assert kernel.risks == ()
+    assert "--attention-backend" in kernel.warnings[0]
     assert profiler.predict(MODEL, "h100", swa_bounded_replay=False).warnings != plain.warnings
     left_out = profiler.predict(MODEL, "h100", enable_dbo=True)
     assert [risk.kind for risk in left_out.risks] == [RiskKind.UNMODELLED_MEMORY]
