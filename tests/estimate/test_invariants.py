@@ -65,6 +65,7 @@ def test_the_parts_sum_to_the_budget(request):
     rounding = stage.formulas.block_bytes
     if version == "0.35.0":
         parts += figures.cuda_graph_bytes + stage.charges["margin_bytes"]
+        parts += stage.charges.get("warmup_bytes", 0)
         rounding += 2 * 2**20 * len(stage.formulas.weights.layers)
     elif version >= "0.20":
         parts += figures.cuda_graph_estimate_bytes or 0
