@@ -64,7 +64,9 @@ def start(tmp_path_factory):
 
 def test_each_engine_has_its_pool_and_the_server_their_sum(start):
     _, record, _ = start
-    assert (record["outcome"], record["predicted"]) == ("ok", None)
+    predicted = record["predicted"]
+    assert (record["outcome"], predicted["kv_cache_tokens"]) == ("ok", 13_250)
+    assert predicted["kv_cache_used_peak_bytes"] is None
     assert not [each for each in record["warnings"] if "running together" not in each]
     assert [rank["kv_cache_bytes"] for rank in record["ranks"]] == [BLOCKS * BLOCK_BYTES] * 2
     assert [pool["kv_cache_blocks"] for pool in record["engine_pools"]] == [BLOCKS] * 2

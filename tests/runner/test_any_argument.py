@@ -22,7 +22,7 @@ def test_they_are_measured_stored_and_shown_without_their_secrets(gpu_workspace)
     done = gpu_workspace.kvscope("run", "scenario.yaml", "--out", "out", "--json", "--jobs", "1")
     drafted, offloaded = json_lines(done)
     assert (drafted["settings"]["speculative_config"], drafted["env"]) == (DRAFTER, {"MODE": "a"})
-    assert (offloaded["outcome"], offloaded["predicted"]) == ("ok", None)
+    assert (offloaded["outcome"], offloaded["settings"]["cpu_offload_gb"]) == ("ok", 1)
     assert offloaded["workload_result"]["completed"] == 2  # so the requests had the key
     assert json.dumps(DRAFTER, separators=(",", ":")) in preview.stdout
 

@@ -32,7 +32,7 @@ def sweep(tmp_path_factory):
 
 def test_each_rank_has_its_engines_pool_and_its_own_cards_samples(sweep):
     _, nvml, record, _ = sweep
-    assert (record["outcome"], record["warnings"], record["predicted"]) == ("ok", [], None)
+    assert (record["outcome"], record["warnings"]) == ("ok", [])
     assert [each["id"] for each in record["sampling"]["devices"]] == [d.uuid for d in nvml.devices]
     first, second = (pool["kv_cache_blocks"] for pool in record["engine_pools"])
     assert first - second == server.FEWER_BLOCKS

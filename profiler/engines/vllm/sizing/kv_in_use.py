@@ -10,8 +10,11 @@ def blocks_needed(start: Start, workload: Workload) -> int | None:
     """In a pool with no limit, with the longest requests that fit a batch all decoding in step.
 
     None where sharing is not modelled: a window or a state keeps only a part of a prefix.
+    None too for data-parallel engines, whose shares of the requests depend on timing.
     """
     layout, resolved = start.layout, start.resolved
+    if resolved.features.data_parallel_size > 1:
+        return None
     prefix = workload.shared_prefix_tokens if resolved.enable_prefix_caching else 0
     if prefix and any(group.kind.rule != "full" for group in layout.groups):
         return None

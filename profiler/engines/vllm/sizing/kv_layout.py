@@ -142,7 +142,8 @@ def _state_blocks(model: Architecture, resolved: Resolved) -> int:
         return int(resolved.state_cache_mode == "none")
     mixers = (layer.mixer for layer in model.distinct_layers)
     kinds = {each.kind for each in mixers if isinstance(each, StateSpace)}
-    return 2 + (kinds <= resolved.traits.checkpointed_states)
+    has_kernel = resolved.gpu is not None or kinds == {"mamba2"}  # the others' CPU code has none
+    return 2 + (has_kernel and kinds <= resolved.traits.checkpointed_states)
 
 
 @lru_cache(maxsize=256)
