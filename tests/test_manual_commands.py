@@ -38,7 +38,7 @@ def shell(tmp_path):
     (tmp_path / "results").symlink_to(ROOT / "results")
     for folder in ("bin", "logs"):
         (tmp_path / folder).mkdir()
-    log = text_of(vllm_log())
+    log = text_of(vllm_log(168_960))  # about what an L40S holds
     for name in ("before.log", "after.log", "logs/a.log"):
         (tmp_path / name).write_text(log)
     (tmp_path / "crash.log.gz").write_bytes(gzip.compress(log.encode()))
