@@ -83,6 +83,14 @@ def read_result(
     return Simulation(assess(prediction, calibrated, report), failure, probed.versions)
 
 
+def _shortened(error: str) -> str:
+    """The last sentence often says what to do, and pydantic's details after it say nothing."""
+    text, half = " ".join(error.split()).partition(" [type=")[0], _LONGEST_ERROR // 2
+    if len(text) <= _LONGEST_ERROR:
+        return text
+    return f"{text[:half].rpartition(' ')[0]} … {text[-half:].partition(' ')[2]}"
+
+
 def _failure(report: Message, logged: Failure | None, folder: ModelFolder) -> Failure | None:
     """vLLM's refusal, or the first allocation that did not fit. Any other error is ours."""
     shortages = [each["out_of_memory"] for each in report.get("stages", ())]
@@ -100,7 +108,7 @@ def _failure(report: Message, logged: Failure | None, folder: ModelFolder) -> Fa
     step, error = report["failure"]["step"], report["failure"]["error"]
     if logged and logged.outcome.is_result:
         return logged
-    error = " ".join(error.split())[:_LONGEST_ERROR]
+    error = _shortened(error)
     if not folder.has_tokenizer and _NEEDS_FILES.search(error):
         raise SimulationError(
             f"The simulation needs more than the model's config. Give the Hub id, or a folder "
