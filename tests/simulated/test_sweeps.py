@@ -32,7 +32,7 @@ def swept(tmp_path_factory):
 def test_a_sweep_imports_vllm_once_and_observes_nothing(swept):
     assert swept.first.stderr.count("Importing vLLM") == 1
     assert "the workloads are not run" in swept.first.stderr
-    assert [each["outcome"] for each in swept.records] == ["ok", "no_kv_memory"]
+    assert [each["outcome"] for each in swept.records] == ["ok", "no_memory_for_cache"]
     for record in swept.records:
         assert record["made_by"] == "simulation"
         assert not any([*record["observed"].values(), *record["ranks"], *record["sources"]])
@@ -50,7 +50,7 @@ def test_a_second_run_reuses_the_results(swept):
 
 @pytest.mark.parametrize("format_", ["table", "markdown", "html"])
 def test_every_report_says_that_it_is_simulated(swept, format_):
-    swept.kvscope("report", "out", "--format", format_, "--out", "report.txt", "--force")
+    swept.kvscope("report", "out", "--format", format_, "--out", "report.txt")
     text = " ".join((swept.path / "report.txt").read_text().split())
     assert "These figures are simulated" in text
     assert "Observed against predicted</h2>" not in text
@@ -65,7 +65,8 @@ def test_the_frame_keeps_simulated_figures_apart(swept):
 
 
 def test_it_is_neither_calibrated_on_nor_compared_with_a_measurement(swept):
-    assert "it was simulated" in swept.kvscope("calibrate", "out", status=2).stderr
+    refused = swept.kvscope("calibrate", "out", "--out", "calibration.json", status=2).stderr
+    assert "it was simulated" in refused
     refused = swept.kvscope("compare", MEASURED, "out", status=2).stderr
     assert "compared only with a simulation" in " ".join(refused.split())
 
