@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -145,9 +146,13 @@ def test_a_sweep_resumes_and_its_evidence_gives_the_same_figures(copy, name):
 
 
 @pytest.mark.slow
-def test_stored_evidence_and_requests_calibrate_as_many_runs(copy, release):
-    (summary,) = printed("calibrate", "results", "measurements.jsonl", "--out", "again.json")
-    assert summary["runs"] >= snapshot(release, "calibration")["runs"]
+def test_stored_evidence_and_requests_calibrate_the_same_constants(copy, release):
+    def fitted(calibration):
+        return Counter(each["name"] for each in calibration["constants"])
+
+    printed("calibrate", "results", "measurements.jsonl", "--out", "again.json")
+    again = json.loads((copy / "again.json").read_text())
+    assert fitted(again) >= fitted(snapshot(release, "calibration"))
 
 
 @pytest.mark.slow
