@@ -19,6 +19,7 @@ from profiler.analysis.compare.workloads import (
     workload_sides,
 )
 from profiler.core.figures import FIGURE_NAMES, LABELS, Outcome
+from profiler.core.record import Record
 from profiler.core.thresholds import CAPACITY
 from profiler.core.units import counted, format_bytes
 from profiler.report.export import GateFormat
@@ -132,13 +133,40 @@ def _describe_outcomes(comparison: Comparison, base: Repeats, new: Repeats) -> I
         yield "was skipped"
     elif old is not now:
         yield f"{old} → {now}"
-        moved = [c for c, size in comparison.shifts.sizes.items() if abs(size) > LOG_STEP_BYTES]
-        if moved and comparison.token_change is None:
-            yield ", ".join(_cause(comparison, cause) for cause in moved)
+        if comparison.token_change is None and (moved := list(_what_moved(comparison, base, new))):
+            yield ", ".join(moved)
     elif now is not Outcome.OK:
         yield f"{now} on both sides"
     elif any(started < tried for started, tried in shares):
         yield "{} of {} starts succeeded, and now {} of {}".format(*shares[0], *shares[1])
+
+
+def _what_moved(comparison: Comparison, base: Repeats, new: Repeats) -> Iterator[str]:
+    """For a start that failed on one side, the largest cause first."""
+    sizes = comparison.shifts.sizes
+    for cause in sorted(sizes, key=lambda cause: -abs(sizes[cause])):
+        if abs(sizes[cause]) > LOG_STEP_BYTES:
+            yield _cause(comparison, cause)
+    sides = (base.typical, new.typical)
+    figures = {
+        "KV pool": map(_pool_bytes, sides),
+        "KV for one full-length request": map(_request_bytes, sides),
+        "captured graphs": (each.figures.cuda_graph_bytes for each in sides),
+    }
+    for label, (old, now) in figures.items():
+        if old and now is not None and abs(now - old) > max(ROUNDING_BYTES, abs(old) / 100):
+            yield f"{label} {format_bytes(old)} → {format_bytes(now)}"
+
+
+def _pool_bytes(record: Record) -> float | None:
+    size = record.figures.kv_cache_bytes
+    return record.failure.kv_available_bytes if size is None and record.failure else size
+
+
+def _request_bytes(record: Record) -> float | None:
+    pool, requests = record.figures.kv_cache_bytes, record.figures.max_concurrency
+    stated = record.failure.kv_needed_bytes if record.failure else None
+    return stated or (pool / requests if pool and requests else None)
 
 
 def _describe_capacity(comparison: Comparison) -> Iterator[str]:
@@ -199,6 +227,10 @@ def show_difference(difference: Difference) -> str:
 def remarks_on(comparison: Comparison) -> Iterator[str]:
     """Yield the details that explain a comparison's status, and any suggested fix."""
     new, capacity = comparison.new, comparison.capacity
+    if comparison.paired_by and comparison.base and new:
+        old, now = (side.typical.origin or side.typical.id for side in (comparison.base, new))
+        names = f"{old.removesuffix('#1')} and {now.removesuffix('#1')}"
+        yield f"These are not shown to repeat the others, so {comparison.paired_by} pairs {names}."
     if comparison.differences:
         yield f"Differs in: {'; '.join(map(show_difference, comparison.differences))}."
     broken = [each.new for each in comparison.workloads if each.status is Status.REGRESSED]
@@ -254,6 +286,7 @@ def as_json(comparison: Comparison, fails: bool) -> dict[str, Any]:
         "is_simulated": record.is_simulated,
         "settings": record.settings,
         "summary": headline(comparison),
+        "paired_by": comparison.paired_by,
         "kv_cache_tokens_change": comparison.token_change,
         "causes": comparison.split.tokens,
         "cause_bytes": comparison.shifts.sizes,
@@ -303,6 +336,49 @@ def verdict_line(gate: Gate) -> str:
     return f"{'Passed' if gate.passes else 'Failed'}{how}: {', '.join(parts)}"
 
 
+def conclusion(gate: Gate) -> str:
+    """The reason for the verdict, in a sentence."""
+    failing = list(filter(gate.fails_on, gate.comparisons))
+    stopped = [
+        each
+        for each in failing
+        if each.status is Status.REGRESSED and each.base and each.base.started
+        if each.new and not (each.new.started or each.new.with_capacity)
+    ]
+    if stopped:
+        return f"{counted(len(stopped), 'run')} that started before no longer started."
+    changes = [each.capacity for each in gate.comparisons if each.capacity]
+    lost = [each for each in changes if each.status is Status.REGRESSED and each.change]
+    if failing and not lost:
+        if all(each.status is Status.REMOVED for each in failing):
+            return f"{counted(len(failing), 'run')} of the base could not be checked in full."
+        return f"{counted(len(failing), 'run')} became worse, though no loss of capacity shows."
+    if gate.damage and not lost:
+        return "Some results could not be read, so a loss cannot be ruled out."
+    measured = [each for each in lost or changes if each.change is not None]
+    if not measured:
+        return "No start that worked before fails now."
+    worst = min(measured, key=_share_changed)
+    if not any(each.change for each in measured):
+        return "KV capacity did not change."
+    if _share_changed(worst) >= 0:
+        return f"KV capacity did not fall, and rose by {max(map(_share_changed, measured)):.1%}" + (
+            " at most." if len(measured) > 1 else "."
+        )
+    amount = f"{-(worst.change or 0):,.0f} tokens ({-_share_changed(worst):.1%})"
+    where = " in the worst run" * (len(gate.comparisons) > 1)
+    allowed = f"the {worst.threshold.text} allowed"
+    is_noise = -(worst.change or 0) > worst.threshold.allowance(worst.base or 0)
+    verdict = (
+        f"more than {allowed}" if lost else "within noise" if is_noise else f"within {allowed}"
+    )
+    return f"KV capacity fell by {amount}{where}, which is {verdict}."
+
+
+def _share_changed(change: FigureChange) -> float:
+    return (change.change or 0) / (change.base or 1)
+
+
 def gate_sections(gate: Gate, most: int | None = None) -> list[Section]:
     """Show at most `most` comparisons, the worst first."""
     ranks = list(Status)
@@ -316,7 +392,7 @@ def gate_sections(gate: Gate, most: int | None = None) -> list[Section]:
         lines.append(f"A missing {missing} fails the gate, unless you give --allow-missing.")
     remarks = ((number, text) for number, each in numbered for text in remarks_on(each))
     sections = [
-        Section(verdict_line(gate), lines=[*gate.damage[:most], *lines]),
+        Section(verdict_line(gate), lines=[conclusion(gate), *gate.damage[:most], *lines]),
         *([_runs(ordered)] if ordered else []),
         _causes(numbered),
         _workloads(numbered, most),

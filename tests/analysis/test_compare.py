@@ -177,7 +177,7 @@ def repeats(*activations, **fields):
     [
         ((2, 2.5, 3), (2.5, 3, 3.5), "unchanged"),
         ((2, 2.5, 3), (4, 4, 4), "regressed"),
-        ((2, 2, 2), (2, 5, 5), "regressed"),
+        ((2, 2, 2), (2, 2.6, 2.6), "regressed"),
     ],
 )
 def test_repeats_set_the_noise_floor(base, new, status):
@@ -272,11 +272,6 @@ def test_logs_on_other_budgets_are_not_repeats():
     base = [imported(budget=size) for size in (30, 40, 50)]
     statuses = [each.status for each in gate(base, imported(budget=30)).comparisons]
     assert statuses == ["unchanged", "removed", "removed"]
-
-
-def test_the_spread_of_logs_that_hide_their_settings_excuses_little():
-    base = [imported(activation=size) for size in (2, 6, 10)]
-    assert only(base, imported(activation=10)).status == "regressed"
 
 
 def test_ignoring_a_key_neither_hides_a_missing_run_nor_picks_a_base_by_chance():

@@ -173,7 +173,7 @@ def _graph_charge(record: Record, budget: int | None) -> int | None:
     ]
     if estimate and budget and None not in parts:  # a variable can switch it, so the sum decides
         return estimate if budget - sum(filter(None, parts)) > estimate / 2 else 0
-    return (estimate or 0) if accounting.subtracts_graph_estimate else 0
+    return estimate if accounting.subtracts_graph_estimate else 0
 
 
 def _rates(base: Record, new: Record, old: Capacity, now: Capacity) -> tuple[float, float] | None:

@@ -12,6 +12,13 @@ from profiler.analysis.compare.causes import (
     shifts_between,
     split_change,
 )
+from profiler.analysis.compare.likeness import (
+    MOST_NOISE_IN_LOGS,
+    are_repeats,
+    pair_unlike,
+    refuse_unpaired_loss,
+    replaces,
+)
 from profiler.analysis.compare.pairing import (
     SIMULATED,
     Difference,
@@ -19,6 +26,7 @@ from profiler.analysis.compare.pairing import (
     differences_between,
     group_repeats,
     in_like_cache_state,
+    is_ours,
     lists_workloads,
     release_order,
     run_key,
@@ -38,8 +46,7 @@ from profiler.core.thresholds import (
     parse_thresholds,
 )
 
-_MOST_NOISE_IN_LOGS = 0.02
-"""Logs that hide settings may not be repeats at all, so their spread excuses little."""
+_POOL = "kv_cache_bytes"
 DEFAULT_MAX_LOSS = parse_threshold(CAPACITY, "1%")
 _MOST_SEARCHED = 200
 
@@ -54,6 +61,8 @@ class Comparison:
     shifts: Shifts = Shifts({})  # noqa: RUF009
     differences: tuple[Difference, ...] = ()
     workloads: tuple[WorkloadChange, ...] = ()
+    paired_by: str | None = None
+    """Given for runs that nothing in their settings tells apart, and that are no repeats."""
 
     @property
     def subject(self) -> Repeats:
@@ -100,6 +109,9 @@ def compare_repeats(base: Repeats, new: Repeats, thresholds: Mapping[str, Thresh
         )
         if before and after:
             split = split_change(old, now, before, after, shifts)
+        elif not before and base.values(_POOL):  # an excerpt may end before the count of tokens
+            allowed = thresholds[CAPACITY] if "%" in thresholds[CAPACITY].text else DEFAULT_MAX_LOSS
+            changes.setdefault(_POOL, _figure_change(_POOL, base, new, allowed))
     found = {by_outcome, *(each.status for each in changes.values())}
     found |= {each.status for each in workloads} - {Status.ADDED}
     status = next(each for each in Status if each in found)
@@ -112,9 +124,7 @@ def _was_skipped(side: Repeats) -> bool:
 
 
 def _has_figures(side: Repeats) -> bool:
-    """A log that was cut short may still state the pool."""
-    is_cut = side.typical.outcome is Outcome.INCOMPLETE
-    return bool(side.started) or (is_cut and bool(side.values(CAPACITY)))
+    return bool(side.started or side.with_capacity)
 
 
 def _by_outcome(base: Repeats, new: Repeats) -> Status:
@@ -133,8 +143,8 @@ def _by_outcome(base: Repeats, new: Repeats) -> Status:
 def _figure_change(figure: str, base: Repeats, new: Repeats, threshold: Threshold) -> FigureChange:
     # Only half for the new side, or starts that have turned erratic would excuse themselves.
     noise = max(base.spread(figure), new.spread(figure) / 2)
-    if any(side.typical.assumed_settings for side in (base, new)):
-        noise = min(noise, _MOST_NOISE_IN_LOGS * abs(base.median(figure) or 0))
+    if not all(is_ours(side.typical) for side in (base, new)):
+        noise = min(noise, MOST_NOISE_IN_LOGS * abs(base.median(figure) or 0))
     sources = {each.typical.sources.get(figure) for each in (base, new)}
     if figure.endswith("_bytes") and "log" in sources and len(sources) > 1:
         noise = max(noise, LOG_STEP_BYTES)
@@ -177,18 +187,53 @@ def run_gate(
         return bool(listed) and start_key(record, rules.ignored) in listed
 
     olds, news = group_repeats(base, is_listed), group_repeats(new, is_listed)
+    pairs = list(_pairs(olds, news, rules.ignored))
     comparisons = [
-        compare_repeats(old, now, _thresholds(now, rules))
-        if old and now
-        else Comparison(Status.REMOVED if old else Status.ADDED, old, now)
-        for old, now in _pairs(olds, news, rules.ignored)
+        each
+        for old, now in pairs
+        for each in (
+            _compare(old, now, _thresholds(now, rules))
+            if old and now
+            else [Comparison(Status.REMOVED if old else Status.ADDED, old, now)]
+        )
     ]
     if not damage and not any(each.base and each.new for each in comparisons):
         raise InputError(_why_no_pairs(olds, news, rules.ignored))
     gate = Gate(comparisons, damage, rules.allows_missing)
     if gate.passes:
         _refuse_empty_pass(comparisons)
+        for old, now in _left_uncompared(olds, pairs):
+            refuse_unpaired_loss(old, now, _thresholds(now, rules)[CAPACITY])
     return gate
+
+
+def _compare(base: Repeats, new: Repeats, thresholds: Mapping[str, Threshold]) -> list[Comparison]:
+    if not (are_repeats(base) and are_repeats(new)):
+        return [
+            replace(compare_repeats(old, now, thresholds), paired_by=paired_by)
+            for old, now, paired_by in pair_unlike(base, new, thresholds[CAPACITY])
+        ]
+    found = compare_repeats(base, new, thresholds)
+    states = [{each.compile_cache for each in side.started} for side in (base, new)]
+    if found.status is not Status.REGRESSED and all({"warm", "cold"} <= each for each in states):
+        cold = compare_repeats(base.in_cache_state("cold"), new.in_cache_state("cold"), thresholds)
+        if cold.capacity and cold.capacity.status is Status.REGRESSED:
+            return [found, replace(cold, paired_by="their cold compile cache")]
+    return [found]
+
+
+def _left_uncompared(
+    olds: Sequence[Repeats], pairs: Sequence[tuple[Repeats | None, Repeats | None]]
+) -> Iterator[tuple[Repeats, Repeats]]:
+    """Logs that are new or were passed over for a later version, each with those it may match."""
+    used = {id(old) for old, _ in pairs}
+    logs = [old for old in olds if not is_ours(old.typical)]
+    passed_over = [old for old in logs if id(old) not in used]
+    for met, now in pairs:
+        if now and met:
+            yield from ((old, now) for old in passed_over if not replaces(met, old))
+        elif now:
+            yield from ((old, now) for old in (logs if is_ours(now.typical) else olds))
 
 
 def _require_like_kinds(base: Sequence[Record], new: Sequence[Record]) -> None:

@@ -14,7 +14,7 @@ from packaging.version import InvalidVersion, Version
 from profiler.analysis.compare.capacity import capacity_of
 from profiler.core.build import BuildName
 from profiler.core.errors import InputError, did_you_mean
-from profiler.core.figures import Outcome
+from profiler.core.figures import Outcome, Phase
 from profiler.core.record import Record
 from profiler.core.spec import LIMIT
 from profiler.core.thresholds import CAPACITY
@@ -66,6 +66,17 @@ def did_start(record: Record) -> bool:
     return record.outcome is Outcome.OK or (
         lists_workloads(record) and _failed_in_a_workload(record)
     )
+
+
+def was_ready(record: Record) -> bool:
+    """Whether the server started, whatever became of it afterwards."""
+    is_late = record.last_phase in (Phase.IDLE, Phase.WORKLOAD, Phase.SHUTDOWN)
+    return did_start(record) or record.outcome is Outcome.OOM_SERVING or is_late
+
+
+def is_ours(record: Record) -> bool:
+    """Whether kvscope started it, and so knows all that it was started with."""
+    return record.made_by == "run" or (record.is_simulated and record.origin is None)
 
 
 def _failed_in_a_workload(record: Record) -> bool:
@@ -171,10 +182,21 @@ class Repeats:
     def started(self) -> list[Record]:
         return list(filter(self.did_start, self.records))
 
+    def has_capacity(self, record: Record) -> bool:
+        """A log that was cut short may still state the pool, and so does a server that died."""
+        counts = self.did_start(record) or was_ready(record) or record.outcome is Outcome.INCOMPLETE
+        return counts and capacity_of(record) is not None
+
+    @cached_property
+    def with_capacity(self) -> list[Record]:
+        """The smallest first."""
+        known = filter(self.has_capacity, self.records)
+        return sorted(known, key=lambda each: figure_of(each, CAPACITY) or 0)
+
     @property
     def sized(self) -> Sequence[Record]:
         """Those whose figures count: the ones that started, if any did."""
-        return self.started or self.records
+        return self.started or self.with_capacity or self.records
 
     @cached_property
     def typical(self) -> Record:
@@ -212,8 +234,7 @@ def figure_of(record: Record, figure: str) -> float | None:
 
 def _variant(asked: Asked, record: Record) -> str:
     """A log may hide its settings and its GPU, but starts on other budgets are no repeats."""
-    is_ours = record.made_by == "run" or (record.is_simulated and record.origin is None)
-    sizes = () if is_ours else (record.figures.budget_bytes, record.gpu_total_bytes)
+    sizes = () if is_ours(record) else (record.figures.budget_bytes, record.gpu_total_bytes)
     return " ".join([run_key(asked), *(f"{(size or 0) / GIB:.1f}" for size in sizes if size)])
 
 
@@ -300,4 +321,5 @@ def _environment(record: Record) -> dict[str, object]:
         "GPU total": total and f"{total / GIB:.2f} GiB",
         "CPU": machine.cpu if machine and record.on_cpu else None,
         "compile cache": record.compile_cache,
+        **{name: value for name, value in record.detected_env.items() if name not in record.env},
     }
