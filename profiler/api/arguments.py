@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from profiler.core.errors import InputError
+from profiler.core.redaction import Redactor
 
 OnMessage = Callable[[str], None]
 """Receives notes and warnings for the user while a function runs."""
@@ -16,7 +17,7 @@ def ignore(*_: object) -> None:
 
 
 def to_stderr(message: str) -> None:
-    print(message, file=sys.stderr)
+    print(Redactor({}, hides_home=False).text(message), file=sys.stderr)
 
 
 def optional_path(path: str | Path | None) -> Path | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from profiler.capture.checks import run_checks
 from profiler.core.errors import InputError, did_you_mean
-from profiler.core.files import write_atomically
+from profiler.core.files import LARGEST_DOCUMENT, read_whole, write_atomically
 from profiler.core.machine import Check
 from profiler.scenario import examples, scenario_schema
 
@@ -31,7 +31,7 @@ def init(name: str, out: Path | None = None) -> Path:
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, texts[name])
-    elif path.read_bytes() != texts[name].encode():
+    elif path.stat().st_size > LARGEST_DOCUMENT or read_whole(path) != texts[name].encode():
         raise InputError(f"{path} exists and differs from the example. Give --out another name.")
     return path
 

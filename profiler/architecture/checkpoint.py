@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from profiler.architecture.config import cached_snapshot, check_reachable, local_path
+from profiler.core.files import LARGEST_LIST, read_whole
 
 _INDEX = "model.safetensors.index.json"
 _LARGEST_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -54,7 +55,7 @@ def _from_folder(folder: Path, source: str) -> Checkpoint | None:
 def _weight_files(folder: Path) -> list[Path]:
     """A folder may hold the same weights in two layouts, so we never add up all of its files."""
     if (folder / _INDEX).is_file():
-        names = json.loads((folder / _INDEX).read_bytes())["weight_map"].values()
+        names = json.loads(read_whole(folder / _INDEX, LARGEST_LIST))["weight_map"].values()
         return [folder / name for name in sorted(set(names))]
     single = (folder / "model.safetensors", folder / "consolidated.safetensors")
     return [file for file in single if file.is_file()][:1]

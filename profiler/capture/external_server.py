@@ -2,6 +2,7 @@
 
 import re
 import ssl
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from ipaddress import ip_address
@@ -52,7 +53,6 @@ class Remote:
         self._http = httpx.Client(
             base_url=url,
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
-            timeout=_TIMEOUT_S,
             trust_env=not _is_loopback(url.host),
             verify=ssl.create_default_context() if url.scheme == "https" else False,
         )
@@ -60,11 +60,12 @@ class Remote:
     def close(self) -> None:
         self._http.close()
 
-    def get(self, path: str) -> str:
-        """Raises UnreachableError or StatusError."""
-        body = bytearray()
+    def get(self, path: str, within_s: float = _TIMEOUT_S) -> str:
+        """Raises UnreachableError or StatusError. A page that trickles in is given up too."""
+        body, within_s = bytearray(), min(within_s, _TIMEOUT_S)
+        deadline = time.monotonic() + within_s
         try:
-            with self._http.stream("GET", path) as response:
+            with self._http.stream("GET", path, timeout=within_s) as response:
                 if not response.is_success:
                     raise StatusError(path, response.status_code)
                 stream = response.extensions.get("network_stream")
@@ -74,6 +75,8 @@ class Remote:
                     body += chunk
                     if len(body) > _LARGEST_PAGE_BYTES:
                         raise UnreachableError(f"{path} does not end")
+                    if time.monotonic() > deadline:
+                        raise UnreachableError(f"{path} took more than {within_s:.0f} s")
         except httpx.HTTPError as error:
             raise UnreachableError(str(error) or type(error).__name__) from error
         return body.decode("utf-8", "replace")

@@ -127,12 +127,13 @@ class Server:
         port_variables: Sequence[str] = (),
         container: Container | None = None,
         locks: Sequence[int] = (),
+        redactor: Redactor | None = None,
     ) -> None:
         self._engine = engine
         self._container = container
         self._port, *other_ports = free_ports(1 + len(port_variables))
         self.url = f"http://{LOOPBACK}:{self._port}"
-        redactor = Redactor(env, command)
+        redactor = redactor or Redactor({}, command, inherited=env)
         env = {**env, **dict(zip(port_variables, map(str, other_ports), strict=True))}
         host = container.listen_host if container else LOOPBACK
         self._address_args = engine.launcher.address_args(host, self._port)

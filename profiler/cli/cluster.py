@@ -1,5 +1,6 @@
 """`kvscope submit`, `status`, `cancel`, `fetch` and `task`."""
 
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -15,11 +16,12 @@ from profiler.cli.options import (
 )
 from profiler.cli.output import (
     explain_resuming,
-    print_bytes,
+    print_as_it_is,
     print_json,
     print_record,
     print_report,
     print_sections,
+    print_text,
     say,
     terminal_width,
 )
@@ -84,7 +86,7 @@ def submit(
             print_json({"backend": to, **job.model_dump()})
         else:
             size = f"{counted(job.runs, 'run')} in {counted(job.tasks, 'task')}"
-            print(f"{job.id or job.name}: {size} of {counted(job.gpus, 'GPU')}")
+            print_text(f"{job.id or job.name}: {size} of {counted(job.gpus, 'GPU')}")
     if wait:
         _wait_and_report(jobs, as_json)
     else:
@@ -102,9 +104,10 @@ def _print_dry_run(drafted: "DraftJobs", as_json: bool) -> None:
             text = draft.text(batch)
             runs = [describe_run(run) for run in plans[batch].runs] if plans else None
             backend = draft.submission.backend
-            print_json({"backend": backend, **job.model_dump(), "text": text, "predictions": runs})
+            data = {"backend": backend, **job.model_dump(), "text": text, "predictions": runs}
+            print_as_it_is(json.dumps(data) + "\n")
         return
-    print_bytes(draft.text().encode(errors="surrogateescape"))
+    print_as_it_is(draft.text().encode(errors="surrogateescape"))
     if plans:
         sections = dry_run_sections([run for plan in plans for run in plan.runs])
         say("\n".join(["", to_text(sections, terminal_width()), *search_notes(plans[0])]))

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import os
 import signal
 import sys
 from types import FrameType
@@ -10,8 +11,9 @@ from typing import Annotated, NoReturn
 import typer
 
 from profiler.cli import bisect, cluster, estimate, importing, plan, report, run, setup
-from profiler.cli.output import say
+from profiler.cli.output import print_text, say
 from profiler.core.errors import GateError, InputError, KvscopeError, MachineError
+from profiler.core.typography import with_plain_dashes
 from profiler.core.version import VERSION
 from profiler.report.text import discard
 
@@ -45,7 +47,7 @@ app.command()(setup.schema)
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"kvscope {VERSION}", flush=True)
+        print_text(f"kvscope {VERSION}")
         raise typer.Exit
 
 
@@ -72,6 +74,9 @@ def main() -> None:
         number = getattr(signal, name, None)
         if number and signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
             signal.signal(number, _interrupt)
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # it was closed, as by `>&-`
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115, PTH123
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # an ASCII terminal has no ×
     code = _exit_code()
@@ -79,10 +84,18 @@ def main() -> None:
     sys.exit(code)
 
 
+def _usage_message(error: typer.TyperException) -> str:
+    if isinstance(error, typer.BadParameter):
+        error.message = error.message.removeprefix("Value error, ")  # pydantic's own prefix
+    message = io.StringIO()
+    error.show(message)  # type: ignore[attr-defined]  # typer exports only the base of these
+    return message.getvalue()
+
+
 def _exit_code() -> int:
     # Calling the app would exit 1 on a closed pipe, and 1 means a failed gate.
     command = typer.main.get_command(app)
-    words, help_flags = sys.argv[1:], ["-h", "--help"]
+    words, help_flags = list(map(with_plain_dashes, sys.argv[1:])), ["-h", "--help"]
     if words and not set(words) & set(help_flags):
         help_flags.remove("-h")  # it would be found inside a flag such as -cc.cudagraph_mode
     try:
@@ -92,9 +105,7 @@ def _exit_code() -> int:
     except typer.Exit as ending:
         return ending.exit_code
     except typer.TyperException as error:
-        if isinstance(error, typer.BadParameter):
-            error.message = error.message.removeprefix("Value error, ")  # pydantic's own prefix
-        error.show()  # type: ignore[attr-defined]  # typer exports only its usage errors' base
+        say(_usage_message(error))
         return InputError.exit_code
     except GateError as error:
         return error.exit_code
@@ -103,7 +114,10 @@ def _exit_code() -> int:
         return error.exit_code
     except KeyboardInterrupt:
         return INTERRUPTED
-    except BrokenPipeError:
+    except MemoryError:
+        say("error: kvscope itself ran out of memory. Give it fewer or smaller inputs.")
+        return MachineError.exit_code
+    except BrokenPipeError:  # while typer printed the help
         discard(sys.stdout)
     except OSError as error:
         say(f"error: {error}. Check free space and permissions, and try again.")

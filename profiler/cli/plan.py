@@ -16,7 +16,7 @@ from profiler.cli.options import (
     path_option,
     split_env,
 )
-from profiler.cli.output import print_json, print_sections, say, terminal_width
+from profiler.cli.output import print_as_it_is, print_json, print_sections, say, terminal_width
 from profiler.core.errors import InputError
 from profiler.report.layout import to_text
 
@@ -131,4 +131,4 @@ def plan(
         for option in result.options:
             print_json(option.to_dict())
     if target:
-        print(plans.emit(result, target, on_message=say), end="")
+        print_as_it_is(plans.emit(result, target, on_message=say))

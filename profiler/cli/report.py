@@ -21,10 +21,9 @@ from profiler.cli.options import (
     path_option,
     split_thresholds,
 )
-from profiler.cli.output import print_bytes, say, say_skipped, terminal_width
+from profiler.cli.output import print_as_it_is, say, say_skipped, terminal_width
 from profiler.core.errors import GateError, InputError
 from profiler.report.export import Format, GateFormat
-from profiler.report.text import discard
 
 _FORMAT = Option(
     "--format",
@@ -81,7 +80,7 @@ def report(
     if out:
         say(f"Wrote {out}")
     else:
-        print_bytes(content)
+        print_as_it_is(content)
 
 
 def compare(
@@ -134,10 +133,7 @@ def compare(
     if out:
         say(f"Wrote {out}")
     printed = form if form and not out else default
-    try:
-        print_bytes(render_gate(gate, printed, terminal_width()))
-    except BrokenPipeError:  # a closed pipe must not turn a failed gate into exit code 0
-        discard(sys.stdout)
+    print_as_it_is(render_gate(gate, printed, terminal_width()))
     if printed is not GateFormat.TABLE:
         say("\n".join([*gate.damage, verdict_line(gate)]))
     if not gate.passes:

@@ -11,6 +11,7 @@ from profiler.cli.output import (
     print_record,
     print_report,
     print_sections,
+    print_text,
     say,
 )
 from profiler.core.errors import InputError
@@ -94,8 +95,8 @@ def _print_dry_run(sweep: "Sweep", as_json: bool) -> None:
         return
     print_sections(dry_run_sections(sweep.plan.runs), end="\n")
     if sweep.plan.is_simulated:
-        print("Commands that would be simulated")
+        print_text("Commands that would be simulated")
     else:
-        print("Commands (each also gets a free port on loopback)")
+        print_text("Commands (each also gets a free port on loopback)")
     for number, command in enumerate(command_lines(sweep.plan.runs), start=1):
-        print(f"{number}  {printable(command)}")
+        print_text(f"{number}  {printable(command)}")

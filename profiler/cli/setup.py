@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from profiler.cli.options import Json, argument, path_option
-from profiler.cli.output import print_json, print_sections, say
+from profiler.cli.output import print_as_it_is, print_json, print_sections, print_text, say
 from profiler.report.layout import Section, with_content
 
 
@@ -46,7 +46,7 @@ def init(
     from profiler.api import setup
 
     if list_names:
-        print("\n".join(setup.example_names()))
+        print_text("\n".join(setup.example_names()))
     else:
         path = setup.init(name, out)
         say(f"Wrote {path}. Next: kvscope run {path}")
@@ -56,4 +56,4 @@ def schema() -> None:
     """Print the JSON Schema of a scenario file, for editors."""
     from profiler.api import setup
 
-    print(json.dumps(setup.schema(), indent=2))
+    print_as_it_is(json.dumps(setup.schema(), indent=2) + "\n")

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from profiler.architecture import Config
 from profiler.core.errors import InputError
+from profiler.core.files import read_whole
 from profiler.core.machine import Device, Machine
 from profiler.core.redaction import REDACTED, Redactor, secrets_in
 from profiler.core.requirement import without_credentials
@@ -94,13 +95,13 @@ def make_order(
         thresholds=dict(scenario.thresholds),
         search=scenario.search,
         skip_hopeless=scenario.skip_hopeless,
-        calibration=calibration.read_text("utf-8") if calibration else None,
+        calibration=read_whole(calibration).decode() if calibration else None,
     )
 
 
 def read_order(path: Path) -> Order:
     try:
-        return Order.model_validate_json(path.read_bytes())
+        return Order.model_validate_json(read_whole(path))
     except (OSError, ValidationError) as error:
         cause = getattr(error, "strerror", None) or "it is damaged, or from another kvscope"
         raise InputError(f"Cannot read {path}: {cause}. Submit the scenario again.") from error
@@ -113,8 +114,8 @@ def secrets_of(scenario: Scenario) -> dict[str, str]:
         for name, value in secrets_in(spec.env).items():
             if secrets.setdefault(name, value) != value:
                 raise InputError(
-                    f"{name} is a secret and differs between runs, but a job's environment holds "
-                    "one value. Submit a scenario for each value."
+                    f"{name} may be a secret and differs between runs, but a job's environment "
+                    "holds one value. Submit a scenario for each value."
                 )
     return secrets
 
@@ -126,7 +127,7 @@ def _without_secrets(spec: RunSpec) -> RunSpec:
             "Put the login in the nodes' ~/.netrc, or the wheel in a shared folder."
         )
     words = (*(spec.engine.command or ()), *spec.extra_args, json.dumps(spec.settings.given()))
-    words += tuple(word for workload in spec.commands for word in workload.command)
+    words += (spec.model, *(word for workload in spec.commands for word in workload.command))
     redactor = Redactor(spec.env, words, hides_home=False)
     if redactor.args(words) != words:
         raise InputError(

@@ -132,10 +132,13 @@ def draft(scenario: Scenario, results: Path, calibration: Path | None) -> Draft:
     if "\\" in str(results.absolute()):
         raise InputError("Slurm cannot log to a path with a backslash. Give --out another folder.")
     asked = scenario.slurm
-    if any(Redactor({}, hides_home=False).text(line) != line for line in asked.setup):
-        raise InputError(
-            "slurm.setup holds a secret, which Slurm would store. Export it before you submit."
-        )
+    redactor = Redactor({}, hides_home=False)
+    for key, lines in (("setup", asked.setup), ("options", asked.options)):
+        if shown := next((safe for line in lines if (safe := redactor.text(line)) != line), None):
+            raise InputError(
+                f"slurm.{key} holds a secret, or a value that may be one, which Slurm would "
+                f"store: {shown}. Export it before you submit."
+            )
     order = make_order(
         scenario,
         calibration,

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from profiler.cluster.order import Order
 from profiler.core.errors import InputError, MachineError
-from profiler.core.files import write_atomically
+from profiler.core.files import read_whole, write_atomically
 from profiler.core.value_types import Data
 
 _FOLDER = ".jobs"
@@ -108,7 +108,7 @@ def read_submissions(results: Path) -> list[Submission]:
     submissions = []
     for path in filter(Path.exists, paths):
         try:
-            submissions.append(Submission.model_validate_json(path.read_bytes()))
+            submissions.append(Submission.model_validate_json(read_whole(path)))
         except ValidationError as error:
             raise InputError(f"{path} is damaged. Remove it, and submit again.") from error
     if not submissions:

@@ -1,12 +1,42 @@
 """Reading text and JSON lines as people save them, and writing a file whole or not at all."""
 
+import errno
+import glob
 import json
 import os
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from profiler.core.errors import InputError, MachineError
+from profiler.core.units import MIB
+
+LARGEST_DOCUMENT = 64 * MIB
+LARGEST_LIST = 256 * MIB
+"""For a file with a line for each request, measurement, record or sample."""
+
+
+def read_whole(path: Path, limit: int = LARGEST_DOCUMENT) -> bytes:
+    """Raises OSError, also for a file of more than `limit` bytes."""
+    if path.stat().st_size > limit:
+        raise _too_large(limit, path)
+    with path.open("rb") as file:
+        return _read_within(file, limit, path)
+
+
+def _read_within(file: BinaryIO, limit: int, path: Path) -> bytes:
+    """A pipe or a device states no size."""
+    content = file.read(limit + 1)
+    if len(content) > limit:
+        raise _too_large(limit, path)
+    return content
+
+
+def _too_large(limit: int, path: Path) -> OSError:
+    cause = f"it is too large; the limit for such a file is {limit // MIB} MiB"
+    return OSError(errno.EFBIG, cause, str(path))
 
 
 def decode_text(content: bytes) -> tuple[str, str]:
@@ -27,10 +57,14 @@ def read_json_lines(path: Path) -> Iterator[tuple[int, object]]:
     `-` is standard input. A file that is one JSON array or object, on several lines, is read too.
     """
     try:
-        data = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
+        if str(path) == "-":
+            data = _read_within(sys.stdin.buffer, LARGEST_LIST, path)
+        else:
+            data = read_whole(path, LARGEST_LIST)
         text = data.decode(json.detect_encoding(data))
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        next_step = " Split it into smaller files." * (error.errno == errno.EFBIG)
+        raise InputError(f"Cannot read {path}: {error.strerror}.{next_step}") from error
     except UnicodeError as error:
         raise InputError(
             f"{path} is not text. Give a file with one JSON object per line."
@@ -53,17 +87,32 @@ def _parse(text: str, where: str) -> object:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
+    """It also removes the drafts that killed writers of this file left."""
+    data = content.encode() if isinstance(content, str) else content
     try:
-        with draft.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+        while not _replace(path, data):
+            continue
     except OSError as error:
         raise MachineError(
             f"Cannot write {path}: {error.strerror}. Check the folder's free space and permissions."
         ) from error
+    for left in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.tmp"):
+        with suppress(OSError):  # it is another user's, or already gone
+            left.unlink()
+
+
+def _replace(path: Path, data: bytes) -> bool:
+    """False if another writer finished meanwhile, and took our draft for a killed writer's."""
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
+    try:
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        with suppress(FileNotFoundError):
+            draft.replace(path)
+            return True
+        return False
     finally:
-        if draft.exists():
+        with suppress(OSError):
             draft.unlink()

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from profiler.core.errors import InputError
+from profiler.core.files import LARGEST_LIST, read_whole
 
 HOST = "host"
 """The id of the series that follows the server's process tree where there is no GPU."""
@@ -47,7 +48,7 @@ class Series:
 def read_samples(path: Path) -> dict[str, Series]:
     """Read each device's series by its id. A sampler that wrote nothing gives no series."""
     try:
-        text = path.read_text(encoding="utf-8", errors="replace")
+        text = read_whole(path, 4 * LARGEST_LIST).decode(errors="replace").replace("\r\n", "\n")
     except FileNotFoundError:
         return {}
     except OSError as error:

@@ -121,6 +121,19 @@ def _json_object(value: object) -> dict[str, Any]:
     raise ValueError("expected a mapping of JSON values")
 
 
+def _at_most(limit: int) -> AfterValidator:
+    """For a number that we make a list from. Far beyond any real value, it is a typing error."""
+
+    def check(value: int) -> int:
+        if value > limit:
+            raise ValueError(f"{value:,} is too large; the limit is {limit:,}")
+        return value
+
+    return AfterValidator(check)
+
+
+_CaptureSize = Annotated[Count, _at_most(2**20)]
+_Ranks = Annotated[Count, _at_most(4096)]
 _CONTEXT_LENGTH_SCHEMA = typed_or_text("integer", "^(auto|[0-9][0-9,_.]*[kKmM]?)$")
 _ContextLength = Annotated[int, read_with(_context_length, _CONTEXT_LENGTH_SCHEMA)]
 _Dtype = Annotated[
@@ -129,7 +142,7 @@ _Dtype = Annotated[
 _KvCacheDtype = Annotated[str, one_of(*KV_CACHE_DTYPES, aliases=_DTYPE_ALIASES)]
 _GraphMode = Annotated[str, one_of(*GRAPH_MODES, aliases={"off": "NONE", "false": "NONE"})]
 _CaptureSizes = Annotated[
-    tuple[Count, ...], BeforeValidator(as_list), AfterValidator(_capture_sizes)
+    tuple[_CaptureSize, ...], BeforeValidator(as_list), AfterValidator(_capture_sizes)
 ]
 _JsonObject = Annotated[dict[str, Any], BeforeValidator(_json_object)]
 
@@ -153,15 +166,15 @@ class Settings(Data):
     dtype: _Dtype | None = Field(None, description="auto, float16, bfloat16 or float32.")
     kv_cache_dtype: _KvCacheDtype | None = Field(None, description="auto, fp8, and so on.")
     quantization: LowercaseText | None = Field(None, description="Weight quantization method.")
-    tensor_parallel_size: Count | None = Field(None, description="Devices that split each layer.")
-    pipeline_parallel_size: Count | None = Field(None, description="Pipeline stages.")
-    data_parallel_size: Count | None = Field(
+    tensor_parallel_size: _Ranks | None = Field(None, description="Devices that split each layer.")
+    pipeline_parallel_size: _Ranks | None = Field(None, description="Pipeline stages.")
+    data_parallel_size: _Ranks | None = Field(
         None, description="Engines behind one server, each with its own devices and KV pool."
     )
-    decode_context_parallel_size: Count | None = Field(
+    decode_context_parallel_size: _Ranks | None = Field(
         None, description="Ranks that split a request's KV cache. It takes no further devices."
     )
-    prefill_context_parallel_size: Count | None = Field(
+    prefill_context_parallel_size: _Ranks | None = Field(
         None, description="Groups of devices that split a prompt."
     )
     enable_expert_parallel: Switch | None = Field(
@@ -171,7 +184,7 @@ class Settings(Data):
     cudagraph_capture_sizes: _CaptureSizes | None = Field(
         None, description="Batch sizes to capture graphs for."
     )
-    max_cudagraph_capture_size: Count | None = Field(
+    max_cudagraph_capture_size: _CaptureSize | None = Field(
         None, description="Largest batch size to capture a graph for."
     )
     enforce_eager: Switch | None = Field(None, description="No graphs and no torch.compile.")
@@ -229,7 +242,8 @@ class Settings(Data):
 
     def redacted(self) -> Self:
         """A copy that may be stored or shown: an argument may be a key or a token."""
-        return self.model_copy(update=Redactor({}).values(self.others)) if self.others else self
+        free = self.others | ({"hf_overrides": self.hf_overrides} if self.hf_overrides else {})
+        return self.model_copy(update=Redactor({}).values(free)) if free else self
 
     def replace(self, **changes: object) -> Self:
         """A validated copy with `changes` applied; None unsets."""

@@ -4,6 +4,7 @@ The parsers raise ValueError, which pydantic and the command line both turn into
 """
 
 import re
+from collections.abc import Sequence
 from decimal import Decimal
 
 KIB = 2**10
@@ -15,6 +16,7 @@ _POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
 _NUMBER = r"[+-]?(?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})(?:[eE][+-]?\d{1,2})?"
 _QUANTITY = re.compile(rf"({_NUMBER})\s*(\S*)")
 _DIGIT_GROUPS = re.compile(r"\d{1,3}(?:[,_]\d{3})+")
+_TWO_GROUPS = re.compile(r"(?<![^,])(?=([1-9]\d{0,2},\d{3})(?![^,]))")
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -48,10 +50,35 @@ def parse_count(value: object) -> int:
         return value
     expected = "a whole number such as 4096 or 32K"
     number, suffix = _split_quantity(value, expected)
+    if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}\.000", value.strip()):
+        raise ValueError(f"{value} may mean {value.replace('.', '')}; write it with no separator")
     multiplier = _letter_multiplier(suffix)
     if multiplier is None or number * multiplier != int(number * multiplier):
         raise _unexpected(value, expected)
     return int(number * multiplier)
+
+
+def split_number_in(groups: Sequence[str]) -> str | None:
+    """A number whose thousands separator would be taken for the comma between a list's items.
+
+    `groups` is the list, split at its spaces: `16,384` and `32,768`, or just `128,256,512`.
+    """
+    with_commas = [each for each in groups if "," in each]
+    if len(groups) > 1 and with_commas and all(map(_DIGIT_GROUPS.fullmatch, with_commas)):
+        return with_commas[0]
+    for pair in (found for each in with_commas for found in _TWO_GROUPS.finditer(each)):
+        number = int(pair[1].replace(",", ""))
+        is_round = number % 512 == 0 and number // (number & -number) <= 5  # 1, 3 or 5 times 2^n
+        if is_round or pair[1][-3] == "0":
+            return pair[1]
+    return None
+
+
+def advice_on_split_number(number: str) -> str:
+    return (
+        f"{number} looks like one number, but a comma separates items here. "
+        f"Write {number.replace(',', '')}, or put a space after each comma."
+    )
 
 
 def parse_bytes(value: object) -> int:

@@ -11,6 +11,7 @@ from packaging.version import Version
 
 from profiler.core.calibration import SAME_SETUP, Calibration, Constant, Setup
 from profiler.core.errors import InputError
+from profiler.core.files import read_whole
 
 SHIPPED_PATH = Path(__file__).with_name("calibration.json")
 
@@ -103,7 +104,7 @@ def _read(path: Path) -> Calibration:
 
     next_step = "Give a file that `kvscope calibrate` wrote."
     try:
-        data = json.loads(path.read_bytes())
+        data = json.loads(read_whole(path))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. {next_step}") from error
     except (ValueError, RecursionError) as error:

@@ -13,6 +13,7 @@ from profiler.core.machine import Machine, Sampling
 from profiler.core.prediction import Prediction
 from profiler.core.readings import Deployment, Failure, Readings
 from profiler.core.record import MadeBy, PhaseMemory, Record, SimulationDetails, Watch
+from profiler.core.record_redaction import without_secrets
 from profiler.core.units import format_bytes
 from profiler.core.version import VERSION
 from profiler.estimate.prediction import predict_run
@@ -127,7 +128,7 @@ def build_record(
         record = _without_observations(record, simulation or SimulationDetails())
     with downloads(are_allowed=not deployment.is_inferred):
         diagnosis = diagnose(record, request if prediction else None, config, calibration)
-    return record.model_copy(update={"diagnosis": diagnosis})
+    return without_secrets(record.model_copy(update={"diagnosis": diagnosis}))
 
 
 def _without_observations(record: Record, details: SimulationDetails) -> Record:

@@ -8,6 +8,7 @@ from profiler.architecture import Config
 from profiler.core.calibration import Calibration
 from profiler.core.evidence import Evidence, Mark
 from profiler.core.figures import Phase, RankFigures
+from profiler.core.files import read_whole
 from profiler.core.readings import Deployment, Failure, Readings
 from profiler.core.record import PhaseMemory, Record, WorkloadResult
 from profiler.core.samples import Series, read_samples
@@ -81,7 +82,7 @@ def _read_start(run: RunFolder, number: int) -> StartReadings:
     evidence = read_evidence(folder.evidence)
     reader = get_engine(evidence.spec.engine.name).reader
     paths = {name: folder.path / name for name in reader.documents}
-    documents = {name: path.read_text("utf-8") for name, path in paths.items() if path.exists()}
+    documents = {name: read_whole(path).decode() for name, path in paths.items() if path.exists()}
     readings, missing = reader.read_sources(evidence, _lines(folder.log), documents)
     return StartReadings(evidence, readings, missing, number)
 

@@ -8,14 +8,17 @@ from ruamel.yaml import YAML
 
 from profiler.analysis.plan import SCENARIO, Candidate, PlanRequest
 from profiler.core.errors import InputError
-from profiler.core.redaction import Redactor
+from profiler.core.redaction import Redactor, secrets_in
 from profiler.core.request import Request
+from profiler.core.variables import check_shell_name
 from profiler.report.text import printable
 
 _STEPS_TOGETHER = 16
 
 
 def emit(target: str, plan_request: PlanRequest, option: Candidate) -> str:
+    for name in plan_request.request.env:
+        check_shell_name(name)
     _refuse_secrets(plan_request.request)
     if target == SCENARIO:
         return _verifying_scenario(plan_request, option)
@@ -27,15 +30,19 @@ def emit(target: str, plan_request: PlanRequest, option: Candidate) -> str:
 
 
 def _refuse_secrets(request: Request) -> None:
-    words = (*(f"{name}={value}" for name, value in request.env.items()), *request.extra_args)
-    shown = Redactor(request.env, words, hides_home=False).args(words)
-    hidden = [safe for word, safe in zip(words, shown, strict=True) if safe != word]
-    others = request.settings.others
-    safe_others = Redactor({}, hides_home=False).values(others)
-    if hidden := [*hidden, *(name for name in others if safe_others[name] != others[name])]:
+    words = (request.model, *request.extra_args)
+    redactor = Redactor(request.env, words, hides_home=False)
+    given = request.settings.given()
+    safe_settings = redactor.values(given)
+    hidden = [
+        *secrets_in(request.env),
+        *(safe for word, safe in zip(words, redactor.args(words), strict=True) if safe != word),
+        *(name for name in given if safe_settings[name] != given[name]),
+    ]
+    if hidden:
         raise InputError(
-            f"--emit would write a secret out ({hidden[0]}). Leave it out, and set it in the "
-            "environment that you deploy from."
+            f"--emit would write a secret out, or a value that may be one ({hidden[0]}). "
+            "Leave it out, and set it in the environment that you deploy from."
         )
 
 

@@ -1,5 +1,6 @@
 """Progress while the user waits: for a sweep, a cluster's jobs or a watched server."""
 
+import os
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,7 @@ from rich.text import Text
 from profiler.cluster.submission import JobState
 from profiler.core.figures import Phase
 from profiler.core.record import Moment, Record
+from profiler.core.redaction import Redactor
 from profiler.core.units import format_bytes
 from profiler.report.labels import spec_attributes
 from profiler.report.layout import Section, flattened
@@ -43,10 +45,11 @@ class _ConsoleProgress(Progress):
         self._starts: dict[str, _Start] = {}
         self._begun: set[int] = set()
         self._runs_left = 0
+        self._redactor = Redactor({}, inherited=os.environ, hides_home=False)
 
     def message(self, text: str) -> None:
         with self._lock:
-            self._console.print(Text(printable(text)), soft_wrap=True)
+            self._console.print(Text(printable(self._redactor.text(text))), soft_wrap=True)
 
     def run_started(self, run: PlannedRun, position: int, total: int) -> None:
         attributes = flattened(spec_attributes(run.shown_spec))

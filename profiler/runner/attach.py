@@ -34,10 +34,13 @@ from profiler.engines.registry import all_engines
 from profiler.records.build import build_record
 from profiler.records.infer import Overrides, infer_deployment
 from profiler.records.load import store_record
+from profiler.runner.server_identity import ServerChangedError, ServerIdentity
 from profiler.store import ResultsFolder
 
 _READINGS_FILE = "readings.jsonl"
 _SHORTEST_INTERVAL_S = 0.05
+_GRACE_S = 2
+"""How long after the watch an answer is still waited for."""
 
 _KEY_VARIABLE = "KVSCOPE_API_KEY"
 _NOT_ALLOWED = (401, 403)
@@ -77,15 +80,20 @@ def attach(
     with closing(Remote(url, key)) as remote:
         reader, status_pages, pages, warnings = detect_engine(remote, overrides.engine, bool(key))
         local = find_local_server(remote.peer, remote.port, options.gpus)
+        identity = ServerIdentity(status_pages, pages, reader.metrics_path)
         try:
-            for moment, was_answered in _poll(options, remote, reader, local):
+            for moment, was_answered in _poll(options, remote, reader, local, identity):
                 moments.append(moment)
                 missed += not was_answered
                 on_reading(moment)
         except KeyboardInterrupt:
             was_interrupted = True
+        except ServerChangedError as change:
+            warnings.append(str(change))
+            if not change.has_known_time:
+                moments, missed = [], 0
 
-    redactor = Redactor({"API_KEY": key or ""}, local.command)
+    redactor = Redactor({"API_KEY": key or ""}, (*local.command, options.url))
     pages = {name: redactor.text(text) for name, text in pages.items()}
     reported = _with_device(status_pages.deployment(pages, redactor.args(local.command)), local)
     metrics = status_pages.readings(pages, _architecture(reported, overrides))
@@ -118,21 +126,39 @@ def attach(
 
 
 def _poll(
-    options: AttachOptions, remote: Remote, reader: Reader, local: LocalServer
+    options: AttachOptions,
+    remote: Remote,
+    reader: Reader,
+    local: LocalServer,
+    identity: ServerIdentity,
 ) -> Iterator[tuple[Moment, bool]]:
     """Yield each reading and whether the server answered. A slow server is asked less often."""
     start, devices = time.monotonic(), local.machine.devices if local.machine else ()
+    end = start + options.duration_s
+
+    def get(path: str) -> str:
+        if (left_s := end + _GRACE_S - time.monotonic()) <= 0:
+            raise UnreachableError("the watch is over")
+        return remote.get(path, left_s)
+
+    was_away = False
     while True:
         elapsed, load = time.monotonic() - start, None
         with suppress(ConnectionError, ValueError, OverflowError):
-            load = reader.read_load(remote.get(reader.metrics_path))
+            page = get(reader.metrics_path)
+            identity.check_metrics(page, elapsed)
+            load = reader.read_load(page)
+        if was_away and load is not None:
+            identity.check_pages(get, elapsed)
+        was_away = load is None
         used = tuple(memory_in_use(devices).values())
         moment = Moment(time_s=round(elapsed, 3), gpu_bytes=used, **dict(load or LoadReading()))
         yield moment, load is not None
-        if elapsed >= options.duration_s:
-            return
-        due = start + min(elapsed + options.interval_s, options.duration_s)
+        if elapsed >= options.duration_s or time.monotonic() >= end:
+            break
+        due = min(start + elapsed + options.interval_s, end)
         time.sleep(max(due - time.monotonic(), 0))
+    identity.check_pages(get, None)
 
 
 def _with_device(deployment: Deployment, local: LocalServer) -> Deployment:

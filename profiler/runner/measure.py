@@ -124,7 +124,9 @@ class _Start:
         self._origin = time.monotonic()
         self._marks: list[Mark] = []
         self._env = run.environment()
-        self._redactor = Redactor(self._env, run.command(run.spec.model_source))
+        self._redactor = Redactor(
+            run.spec.env, run.command(run.spec.model_source), inherited=self._env
+        )
         self._problems: dict[str, str] = {}
         self.had_port_conflict = False
 
@@ -185,6 +187,7 @@ class _Start:
                 run.launch.port_variables,
                 run.container(Path(model) if run.spec.model_path else None, scratch),
                 self._supervision.locks,
+                self._redactor,
             ) as server:
                 self._tick(server, sampler)
                 ending, loads = self._wait_and_load(server, sampler, model)

@@ -21,12 +21,13 @@ from profiler.capture.install import EngineChoice
 from profiler.core.build import EngineBuild
 from profiler.core.calibration import Calibration
 from profiler.core.machine import Device, Machine
+from profiler.core.named_secrets import NamedSecrets
 from profiler.core.prediction import Prediction
 from profiler.core.redaction import Redactor
 from profiler.core.request import Request
 from profiler.core.requirement import Install
 from profiler.core.spec import RunSpec
-from profiler.core.workload import AnyWorkload, CommandWorkload
+from profiler.core.workload import CommandWorkload
 from profiler.engines.base import Engine
 from profiler.engines.base.host import HostFit
 from profiler.engines.base.install import cache_root
@@ -60,32 +61,40 @@ class PlannedRun:
     @cached_property
     def shown_spec(self) -> RunSpec:
         """The spec as it may be stored or printed."""
+        model = Redactor({}, hides_home=False).text(self.spec.model)
+        spec = self._spec_through(Redactor)
+        return spec.model_copy(update={"model": model, "settings": self.spec.settings.redacted()})
+
+    def _spec_through(self, kind: type[Redactor | NamedSecrets]) -> RunSpec:
         spec = self.spec
-        redactor = Redactor(spec.env, (*(spec.engine.command or ()), *spec.extra_args))
+        redactor = kind(spec.env, (*(spec.engine.command or ()), *spec.extra_args))
         command = spec.engine.command and redactor.args(spec.engine.command)
         install = spec.engine.install and redactor.text(Install.parse(spec.engine.install).shown)
+        workloads = (
+            CommandWorkload(
+                command=kind(spec.env, (*self.launch.args, *each.command)).args(each.command)
+            )
+            if isinstance(each, CommandWorkload)
+            else each
+            for each in spec.workloads
+        )
         return spec.model_copy(
             update={
                 "engine": spec.engine.model_copy(update={"command": command, "install": install}),
-                "settings": spec.settings.redacted(),
+                "settings": spec.settings.model_copy(update=kind({}).values(spec.settings.others)),
                 "env": redactor.env(spec.env),
                 "extra_args": redactor.args(spec.extra_args),
-                "workloads": tuple(map(self._shown_workload, spec.workloads)),
+                "workloads": tuple(workloads),
             }
         )
 
-    def _shown_workload(self, workload: AnyWorkload) -> AnyWorkload:
-        if not isinstance(workload, CommandWorkload):
-            return workload
-        redactor = Redactor(self.spec.env, (*self.launch.args, *workload.command))
-        return CommandWorkload(command=redactor.args(workload.command))
-
     @cached_property
     def id(self) -> str:
-        """A hash of all that defines the run. Timeouts and the values of secrets do not."""
-        asked = self.shown_spec.model_dump(mode="json", exclude={"timeouts": True, "engine": True})
+        """A hash of all that defines the run. Timeouts and the values of named secrets do not."""
+        counted = self._spec_through(NamedSecrets)
+        asked = counted.model_dump(mode="json", exclude={"timeouts": True, "engine": True})
         definition = {name: value for name, value in asked.items() if value} | {
-            "engine": [self.spec.engine.name, self.choice.version, self.shown_spec.engine.command],
+            "engine": [self.spec.engine.name, self.choice.version, counted.engine.command],
             "gpus": [device.name for device in self.machine.devices],
             "local_config": self.config if self.spec.model_path else None,
         }
@@ -96,7 +105,7 @@ class PlannedRun:
         install = self.spec.engine.install
         if install and not Install.parse(install).release_of(self.engine.installer.package):
             # Its version is known only later, and changes with a branch or an index.
-            definition["engine"] = [self.spec.engine.name, self.shown_spec.engine.install]
+            definition["engine"] = [self.spec.engine.name, counted.engine.install]
         return hashlib.sha256(json.dumps(definition, sort_keys=True).encode()).hexdigest()[:12]
 
     def with_setting(self, name: str, value: int | None) -> "PlannedRun":

@@ -151,7 +151,9 @@ class WorkloadRunner:
             command=fill_in(workload.command, values),
             env=env,
             folder=folder,
-            redactor=Redactor(env, (*self.server.command, *workload.command)),
+            redactor=Redactor(
+                self.run.spec.env, (*self.server.command, *workload.command), inherited=env
+            ),
             grace_s=self.run.spec.timeouts.shutdown,
             **self._watching,
         ).run()

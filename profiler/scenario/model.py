@@ -38,6 +38,7 @@ from profiler.core.spec import (
     Timeouts,
 )
 from profiler.core.thresholds import FIGURE_SPELLINGS, parse_thresholds
+from profiler.core.typography import why_mistyped
 from profiler.core.value_types import (
     DEFAULT_ENGINE,
     WORD_SCHEMA,
@@ -179,6 +180,8 @@ def _extra_args(
     for index, text in enumerate(handler(as_list(given))):
         try:
             words = _words_of_item(text) if isinstance(given, list) else _split(text)
+            if reason := next(filter(None, map(why_mistyped, words)), None):
+                raise _error(reason)
         except PydanticCustomError as error:
             errors.append((index, error))
             continue

@@ -19,7 +19,7 @@ from ruamel.yaml.scanner import Scanner
 
 from profiler.core.errors import InputError
 from profiler.core.files import decode_text
-from profiler.core.units import KIB
+from profiler.core.units import KIB, advice_on_split_number, split_number_in
 
 MAX_FILE_BYTES = 512 * KIB
 MAX_DEPTH = 20
@@ -263,11 +263,31 @@ class _TreeBuilder:
             raise self._fault(
                 line, "YAML tags are not supported. If the value starts with !, put it in quotes."
             )
+        if isinstance(node, nodes.CollectionNode) and node.flow_style:
+            self._check_commas(node)
         if isinstance(node, nodes.MappingNode):
             return Entries(tuple(self._entries(node, depth + 1)), line)
         if isinstance(node, nodes.SequenceNode):
             return Items(tuple(self.build(item, depth + 1) for item in node.value), line)
         return self._scalar(node, line)
+
+    def _check_commas(self, node: nodes.Node) -> None:
+        """In brackets or braces, `16,384` is two items. A JSON file's writer knows that."""
+        is_mapping = isinstance(node, nodes.MappingNode)
+        items = [each for pair in node.value for each in pair] if is_mapping else node.value
+        groups: list[str] = []
+        end = None
+        for item in items:
+            is_plain = isinstance(item, nodes.ScalarNode) and not item.style
+            is_number = is_plain and re.fullmatch(r"\d{1,30}", item.value)
+            if is_number and item.start_mark.index - 1 == end and not _is_key_of(node, item):
+                groups[-1] += f",{item.value}"
+            else:
+                groups.append(item.value if is_number else "")
+            end = item.end_mark.index if is_number else None
+        number = split_number_in(list(filter(None, groups)) + [""] * is_mapping)
+        if number and not self._source.endswith(".json"):
+            raise self._fault(node.start_mark.line + 1, advice_on_split_number(number))
 
     def _scalar(self, node: nodes.Node, line: int) -> Scalar:
         try:
@@ -299,6 +319,12 @@ class _TreeBuilder:
 
     def _fault(self, line: int | None, message: str) -> InputError:
         return InputError(f"{place(self._source, line)}: {message}")
+
+
+def _is_key_of(parent: nodes.Node, item: nodes.Node) -> bool:
+    """Whether it is a key that has a value."""
+    pairs = parent.value if isinstance(parent, nodes.MappingNode) else ()
+    return any(key is item and value.value != "" for key, value in pairs)
 
 
 def _tag(node: nodes.Node) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 from profiler.core.build import digest_of
-from profiler.core.files import write_atomically
+from profiler.core.files import read_whole, write_atomically
 from profiler.core.record import Record
 from profiler.store.results import ResultsFolder, RunFolder
 
@@ -35,7 +35,7 @@ def keep_earlier(results: ResultsFolder, earlier: Record, record: Record) -> Pat
     kept = RunFolder(results.finished(earlier.id).path.rename(results.finished(own_id).path))
     kept.write_record(earlier.model_copy(update={"id": own_id}))
     with suppress(OSError, ValueError):  # the record stands without its evidence
-        evidence = json.loads(kept.evidence.read_bytes())
+        evidence = json.loads(read_whole(kept.evidence))
         write_atomically(kept.evidence, json.dumps(evidence | {"id": own_id}, indent=2))
     return kept.path
 

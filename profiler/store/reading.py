@@ -10,7 +10,9 @@ from pydantic import ValidationError
 
 from profiler.core.errors import InputError
 from profiler.core.evidence import Evidence
+from profiler.core.files import read_whole
 from profiler.core.record import Record
+from profiler.core.record_redaction import without_secrets
 from profiler.core.request import Request, parse_request
 from profiler.engines.registry import ENGINES
 from profiler.store.migrations import EVIDENCE, RECORD, REQUEST, FileFormat, Json
@@ -43,7 +45,7 @@ def parse_record(data: object, where: Path | str) -> Record:
         for name, value in figures.known().items():
             if not abs(value) < _BEYOND_ANY_FIGURE:
                 raise _damaged(where, f"{name} is not a possible figure")
-    return record
+    return without_secrets(record)  # an earlier release hid less
 
 
 def read_evidence(path: Path) -> Evidence:
@@ -118,7 +120,7 @@ def _walk(folder: Path) -> Iterator[Path]:
 
 def _read_json(path: Path) -> object:
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(read_whole(path))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:

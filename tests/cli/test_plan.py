@@ -63,7 +63,7 @@ def test_the_emitted_line_is_estimated_as_planned(kvscope):
         "--allow-quantized",
         "--enforce-eager",
         "--env",
-        "VLLM_A=b c",
+        "NCCL_ALGO=b c",
     )
     line = kvscope(*asked, "--emit", "vllm").out
     (estimate,) = options(kvscope, "estimate", line, "--gpu", "h100")

@@ -85,5 +85,6 @@ def test_a_secret_among_an_arguments_fields_is_redacted():
 def test_a_key_that_is_a_number_is_redacted_and_other_numbers_are_not():
     hidden = Redactor({}).values({"watermark_config": {"key": 987, "experts_per_token": 8}})
     assert hidden == {"watermark_config": {"key": "<redacted>", "experts_per_token": 8}}
-    for text in ('{"key":987,"num_key":8}', "{'key': 987}", "WatermarkConfig(key=987, width=8)"):
+    assert Redactor({}).text('{"key":987,"num_key":8}') == '{"key":"<redacted>","num_key":8}'
+    for text in ("{'key': 987}", "WatermarkConfig(key=987, width=8)"):
         assert Redactor({}).text(text) == text.replace("987", "<redacted>")

@@ -39,7 +39,7 @@ from profiler.scenario.model import AXES, TOP_LEVEL
         ("sweep:\n  tp: []", 3, "the list is empty"),
         ("sweep:\n  tp:\n  pp: 1", 3, "has no values"),
         ("sweep:\n  tp: 1, 2", 3, "a list needs brackets: [1, 2]"),
-        ("sweep:\n  max_model_len: [4,096]", 3, "write 4096"),
+        ("sweep:\n  max_model_len: [4,096]", 3, "Write 4096"),
         ("sweep:\n  model: [null]", 3, "is empty"),
         ("workload:\n  prompt_tokens:\n  - 1\n  - 0", 5, "more than 0"),
         ("workload:\n  concurrency: {a: 1}", 3, "concurrency: expected a number, got a mapping"),

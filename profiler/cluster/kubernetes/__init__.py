@@ -106,8 +106,8 @@ def draft(scenario: Scenario, results: Path, calibration: Path | None) -> Draft:
     )
     if hidden := list(secrets_in(asked.env)):
         raise InputError(
-            f"kubernetes.env: {hidden[0]} holds a secret, which the manifest would show. Put it in "
-            "the Secret, all of whose keys become variables."
+            f"kubernetes.env: {hidden[0]} may be a secret, which the manifest would show. Put it "
+            "in the Secret, all of whose keys become variables."
         )
     submission = submission.model_copy(update={"address": address})
     return Draft(asked, results, order, submission, (*user_notes, *notes))

@@ -17,6 +17,8 @@ from profiler.core.settings import (
     Settings,
     canonical_name,
 )
+from profiler.core.typography import why_mistyped, with_plain_dashes, with_plain_quotes
+from profiler.core.units import advice_on_split_number, split_number_in
 from profiler.engines.base import CommandLine
 from profiler.engines.vllm.arguments import (
     IGNORED,
@@ -292,7 +294,21 @@ def parse_serve_line(words: Sequence[str]) -> CommandLine:
                 f"Unexpected '{loose[-1]}'. Give one model, and flags as in vllm serve."
             )
         line.model = loose[0] if loose else line.model
+    if not line.model:
+        _find_the_model_among_flags(line)
     return line
+
+
+def _find_the_model_among_flags(line: CommandLine) -> None:
+    """It may follow a flag's value. After a flag that takes several, only a slash shows it."""
+    position = 0
+    for flag, values in _flags(line.extra_args)[1:]:
+        position = line.extra_args.index(flag, position) + len(values)
+        known = serve_arguments().types.get(_name(flag.partition(".")[0]))
+        takes_one = known is not None and known.form != "words"
+        if len(values) > 1 and (takes_one or re.fullmatch(r"[\w.~-]*(/[\w.-]*)+", values[-1])):
+            line.model = line.extra_args.pop(position)
+            return
 
 
 def _as_words(words: Sequence[str]) -> list[str]:
@@ -300,13 +316,16 @@ def _as_words(words: Sequence[str]) -> list[str]:
     for word in words:
         if re.search(r"vllm(\s+serve\s|\.entrypoints\S+\s)", word):  # the whole line, in quotes
             try:
-                split += shlex.split(re.sub(r"\\\r?\n", " ", word))
+                split += shlex.split(re.sub(r"\\[ \t]*\r?\n", " ", with_plain_quotes(word)))
             except ValueError as error:
                 raise InputError(f"Cannot read the vllm serve line: {error}.") from error
         else:
             split.append(word)
     command = takewhile(lambda word: not _SHELL_OPERATOR.match(word), split)
-    return [word for word in command if word.strip()]
+    plain = [with_plain_dashes(word) for word in command if word.strip()]
+    if reason := next(filter(None, map(why_mistyped, plain)), None):
+        raise InputError(reason)
+    return plain
 
 
 def _without_the_program(words: list[str], line: CommandLine) -> list[str]:
@@ -372,8 +391,11 @@ def _take_flag(flag: str, values: list[str], line: CommandLine) -> list[str]:
     if name == "model":
         return values
     if name == "cudagraph_capture_sizes":
-        line.settings[name] = [size for value in values for size in value.split(",") if size]
-        return []
+        own = values[:1] + list(takewhile(re.compile(r"[\d,]+[kK]?").fullmatch, values[1:]))
+        if number := split_number_in([value.strip(",") for value in own]):
+            raise InputError(f"{flag}: {advice_on_split_number(number)}")
+        line.settings[name] = [size for value in own for size in value.split(",") if size]
+        return values[len(own) :]
     line.settings[name] = _json(flag, values[0]) if name == "hf_overrides" else values[0]
     return values[1:]
 
