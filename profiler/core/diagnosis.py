@@ -26,6 +26,9 @@ class FailureCause(StrEnum):
     """Another process freed GPU memory while the engine was measuring its own."""
 
 
+HOST_CAUSES = (FailureCause.HOST_MEMORY, FailureCause.COMPILER_KILLED)
+
+
 class FailureDetails(Data):
     """What the engine's error message states. A number that it does not state is None."""
 

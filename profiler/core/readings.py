@@ -54,6 +54,11 @@ class Failure:
     phase: Phase | None = None
     details: FailureDetails = field(default_factory=FailureDetails)
 
+    def in_stage(self, outcome: Outcome, phase: Phase | None) -> "Failure":
+        """For one who knows more than the log's own lines show."""
+        details = self.details.model_copy(update={"stage_is_unknown": None})
+        return Failure(outcome, self.message, phase, details)
+
 
 @dataclass
 class Engines:

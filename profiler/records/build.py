@@ -8,6 +8,7 @@ from profiler.analysis.diagnose import diagnose
 from profiler.architecture.drafter_config import downloads
 from profiler.core.build import EngineBuild
 from profiler.core.calibration import Calibration
+from profiler.core.diagnosis import HOST_CAUSES
 from profiler.core.figures import FIGURE_NAMES, Figures, Outcome, Phase, RankFigures
 from profiler.core.machine import Machine, Sampling
 from profiler.core.prediction import Prediction
@@ -56,6 +57,8 @@ def build_record(
     `readings` is keyed by source, the most trusted first. `why_unknown` gives the reason for a
     figure that no source reports or explains. `kvscope_version` is the one that took the evidence.
     """
+    if failure and failure.details.cause in HOST_CAUSES and deployment.backend != "cpu":
+        failure = failure.in_stage(Outcome.ERROR, failure.phase)  # it says nothing of the GPU
     combined = combine(readings)
     effective: dict[str, Any] = deployment.launched_settings | combined.settings
     by_rank = reconcile_ranks(

@@ -3,6 +3,7 @@
 import signal
 from pathlib import Path
 
+from profiler.core.diagnosis import FailureCause, FailureDetails
 from profiler.core.evidence import Ending, Evidence, LoadTrace
 from profiler.core.figures import Outcome, Phase
 from profiler.core.readings import Failure
@@ -17,11 +18,16 @@ def server_failure(evidence: Evidence, logged: Failure | None, log: Path) -> Fai
         return Failure(Outcome.ERROR, evidence.problems["port"])
     if evidence.ending is Ending.STOPPED:
         return None
+    if logged is not None and logged.details.stage_is_unknown:  # our log is whole, so it is known
+        return logged.in_stage(Outcome.OOM_LOAD, logged.phase)
     if logged is not None and logged.outcome is not Outcome.ERROR:
         return logged  # this holds for a timeout too: the other ranks hang when one runs out
     if evidence.ending is Ending.TIMED_OUT:
         return _timeout(evidence, log)
-    return logged or Failure(Outcome.ERROR, f"{_unexplained_exit(evidence)} See {log}.")
+    was_killed = evidence.exit_status in (-signal.SIGKILL, 128 + signal.SIGKILL)
+    details = FailureDetails(cause=FailureCause.PROCESS_KILLED if was_killed else None)
+    message = f"{_unexplained_exit(evidence)} See {log}."
+    return logged or Failure(Outcome.ERROR, message, details=details)
 
 
 def load_failure(load: LoadTrace, position: int) -> Failure | None:

@@ -27,6 +27,7 @@ from profiler.report.text import (
 from profiler.report.workloads import preemption_section, workload_sections
 
 Numbered = Sequence[tuple[int, Record]]
+_MOST_REMEDIES = 3
 _CHECKS = {"model": " [checked with the model]", "figures": " [from the engine's figures]"}
 _BARS = "▁▂▃▄▅▆▇█"
 _MOST_BARS = 40
@@ -268,7 +269,7 @@ def _findings(record: Record) -> list[str]:
         return []
     changes = (
         f"{'Or' if index else 'Try'}: {each.text}{_CHECKS.get(each.checked_by or '', '')}"
-        for index, each in enumerate(record.diagnosis.remedies)
+        for index, each in enumerate(record.diagnosis.remedies[:_MOST_REMEDIES])
     )
     return [record.diagnosis.summary, *changes]
 

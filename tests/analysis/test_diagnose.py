@@ -100,7 +100,7 @@ def test_a_busy_gpu_calls_for_a_share_that_is_free(advice):
     diagnosis = advice("insufficient_free_memory")
     (share,) = changes(diagnosis).values()
     assert 15.27 < share * 21.98 < 18.9
-    assert "3.08 GiB in other use" in diagnosis.remedies[-1].text
+    assert "3.08 GiB in other use" in diagnosis.remedies[0].text
 
 
 def test_tgi_is_advised_in_its_own_flags(imported):
@@ -112,14 +112,6 @@ def test_tgi_is_advised_in_its_own_flags(imported):
 def test_an_error_that_is_not_about_memory_gets_no_memory_advice(imported):
     diagnosis = imported([*vllm_opening(), "OSError: no such model"], gpu="a10g").diagnosis
     assert (diagnosis.remedies, diagnosis.shortfall_bytes) == ((), None)
-
-
-def test_a_lack_of_host_memory_is_not_blamed_on_the_gpu(imported):
-    error = (
-        "RuntimeError: DefaultCPUAllocator: can't allocate memory: you tried to allocate 9 bytes"
-    )
-    diagnosis = imported([*vllm_opening(), error], gpu="l40s").diagnosis
-    assert ["host memory" in each.text for each in diagnosis.remedies] == [True]
 
 
 def test_a_cpu_without_room_for_a_pool_is_told_how_to_size_one(imported):

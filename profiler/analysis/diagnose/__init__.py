@@ -5,7 +5,12 @@ from contextlib import suppress
 
 from profiler.analysis.diagnose.checks import CorrectedModel, Predictor, correct_model
 from profiler.analysis.diagnose.facts import describe_pool, facts_of
-from profiler.analysis.diagnose.remedies import remedies_by_figures, remedies_by_model
+from profiler.analysis.diagnose.remedies import (
+    SHORTEST_USEFUL_CONTEXT,
+    direction,
+    remedies_by_figures,
+    remedies_by_model,
+)
 from profiler.architecture import Config
 from profiler.core.calibration import Calibration
 from profiler.core.diagnosis import Diagnosis, FailureCause, Remedy
@@ -37,6 +42,33 @@ _FAILURES = {
     Outcome.OOM_SERVING: (Phase.WORKLOAD, "Memory ran out under load"),
 }
 _MORE_HOST_MEMORY = Remedy(text="Free host memory, or raise the container's limit on it.")
+_FEWER_COMPILERS = Remedy(
+    text="Set MAX_JOBS=4, so that fewer compilers run at once.", env={"MAX_JOBS": "4"}
+)
+_LARGER_GPU = Remedy(text="Use a GPU with more free memory, or a smaller model.")
+_WHOLE_LOG = Remedy(text="Import the whole log, from the server's start to the end of the error.")
+_FREED = FailureCause.MEMORY_FREED_DURING_PROFILING
+_OTHER_CAUSES: dict[FailureCause | None, tuple[str, tuple[Remedy, ...]]] = {
+    FailureCause.HOST_MEMORY: ("The host's memory ran out, not the GPU's.", (_MORE_HOST_MEMORY,)),
+    FailureCause.COMPILER_KILLED: (
+        "A compiler was killed, as happens when the host's memory (RAM) runs out. Nothing shows a "
+        "lack of GPU memory.",
+        (_FEWER_COMPILERS, _MORE_HOST_MEMORY),
+    ),
+    FailureCause.PROCESS_KILLED: (
+        "A process of {engine} was killed. The usual cause is a lack of host memory (RAM), and "
+        "nothing shows a lack of GPU memory.",
+        (Remedy(text="See in dmesg, or in the pod's status, what killed it."), _MORE_HOST_MEMORY),
+    ),
+    _FREED: (
+        "Another process freed memory while {engine} was measuring its own.",
+        (Remedy(text="Start again when nothing else starts or stops on the GPU."),),
+    ),
+}
+_PARTS: dict[FailureCause | None, str] = {
+    FailureCause.DRAFTER: " in the drafter",
+    FailureCause.MEDIA_ENCODER: " in the encoder of images and video",
+}
 _UNEXPLAINED = {
     Outcome.INCOMPLETE: "The evidence stops before the start ends, and names no failure.",
     Outcome.TIMEOUT: "Time ran out, and nothing shows a lack of memory.",
@@ -52,14 +84,12 @@ def diagnose(
     if record.outcome is Outcome.OK:
         summary = describe_pool(record, facts)
         return Diagnosis(summary=summary) if summary else None
+    fixes = get_engine(record.engine).fixes
     if record.outcome not in _FAILURES:
-        return _without_a_shortage(record)
+        return _without_a_stage(record, facts, fixes)
     stage = _FAILURES[record.outcome][0]
     if record.outcome is Outcome.OOM_WARMUP and record.last_phase is Phase.KV_ALLOCATION:
         stage = Phase.KV_ALLOCATION
-    if not facts.on_cpu and facts.details.cause is FailureCause.HOST_MEMORY:
-        summary = "The host's memory ran out, not the GPU's."
-        return Diagnosis(stage=stage, summary=summary, remedies=(_MORE_HOST_MEMORY,))
     if blocks := facts.details.state_blocks:
         return Diagnosis(
             stage=stage,
@@ -72,21 +102,21 @@ def diagnose(
                 ),
             ),
         )
-    corrected, fixes = None, get_engine(record.engine).fixes
+    corrected = None
     if request is not None and config is not None:
         corrected = correct_model(Predictor(request, config, calibration, fixes), facts)
     facts = corrected.facts if corrected else facts
     changes = list(remedies_by_model(corrected) if corrected else remedies_by_figures(facts, fixes))
     shortfall, how_much = _shortfall(facts, corrected)
     sentences = [
-        f"{_what_happened(facts, stage)}{how_much}.",
+        f"{_what_happened(facts, fixes, stage)}{how_much}.",
         *_caveats(record, corrected, changes),
     ]
     return Diagnosis(
         stage=stage,
         summary=" ".join(sentences),
         shortfall_bytes=shortfall,
-        remedies=(*changes, *_other_remedies(facts, fixes, corrected, bool(changes))),
+        remedies=_best_first(facts, fixes, corrected, changes),
     )
 
 
@@ -97,27 +127,42 @@ def _with_the_gpu(facts: Facts, name: str | None) -> Facts:
     return facts
 
 
-def _without_a_shortage(record: Record) -> Diagnosis | None:
-    if record.failure and record.failure.cause is FailureCause.MEMORY_FREED_DURING_PROFILING:
-        title = get_engine(record.engine).title
+def _without_a_stage(record: Record, facts: Facts, fixes: Fixes) -> Diagnosis | None:
+    """For the outcomes that name no stage at which the GPU's memory ran out."""
+    cause = facts.details.cause
+    if cause in _OTHER_CAUSES:
+        summary, advice = _OTHER_CAUSES[cause]
         return Diagnosis(
-            stage=Phase.PROFILE,
-            summary=f"Another process freed memory while {title} was measuring its own.",
-            remedies=(Remedy(text="Start again when nothing else starts or stops on the GPU."),),
+            stage=Phase.PROFILE if cause is _FREED else record.last_phase,
+            summary=summary.format(engine=get_engine(record.engine).title),
+            remedies=advice,
         )
-    summary = _UNEXPLAINED.get(record.outcome)
-    return Diagnosis(stage=record.last_phase, summary=summary) if summary else None
+    if facts.details.stage_is_unknown:
+        aimed = (direction(facts, fixes, each) for each in fixes.for_the_cause(facts))
+        return Diagnosis(
+            summary=f"GPU memory ran out{_PARTS.get(cause, '')}, and the stage is unknown. What "
+            "helps at one stage does harm at another.",
+            shortfall_bytes=facts.shortfall,
+            remedies=(*_about_others(facts, None), *aimed, _WHOLE_LOG),
+        )
+    unexplained = _UNEXPLAINED.get(record.outcome)
+    return Diagnosis(stage=record.last_phase, summary=unexplained) if unexplained else None
 
 
-def _what_happened(facts: Facts, stage: Phase) -> str:
+def _what_happened(facts: Facts, fixes: Fixes, stage: Phase) -> str:
     text, length = _FAILURES[facts.outcome][1], facts.settings.get("max_model_len")
     if not facts.accounting.reserves_pool:
         return text.replace("the trial step that sizes the pool", "the first step")
     if facts.outcome is Outcome.KV_CACHE_TOO_SMALL and length:
         return f"{text} for one request of {length:,} tokens"
+    if part := _PARTS.get(facts.details.cause):
+        text = f"{text},{part}"
+    if not fixes.has_pool_in_place(facts):
+        is_late = facts.outcome in LATE_FAILURES
+        return f"{text}, before the pool took any memory" if is_late else text
     if facts.outcome is Outcome.OOM_WARMUP and stage is Phase.KV_ALLOCATION:
         return "Memory ran out once the pool's size was set"
-    return f"{text}, with the pool in place" if facts.outcome in LATE_FAILURES else text
+    return f"{text}, with the pool in place"
 
 
 def _shortfall(facts: Facts, corrected: CorrectedModel | None) -> tuple[int | None, str]:
@@ -160,25 +205,42 @@ def _was_unexpected(corrected: CorrectedModel) -> bool:
     )
 
 
-def _other_remedies(
-    facts: Facts, fixes: Fixes, corrected: CorrectedModel | None, has_changes: bool
-) -> Iterator[Remedy]:
+def _best_first(
+    facts: Facts, fixes: Fixes, corrected: CorrectedModel | None, changes: list[Remedy]
+) -> tuple[Remedy, ...]:
+    """What removes the cause, then what is checked, and last a context too short to be of use."""
     if facts.outcome is Outcome.INVALID_SETTINGS:
-        return
+        return tuple(changes)
+    aimed = [direction(facts, fixes, each).settings.keys() for each in fixes.for_the_cause(facts)]
+    first = [each for each in changes if any(each.settings.keys() >= keys for keys in aimed)]
+
+    def rank(remedy: Remedy) -> tuple[bool, bool]:
+        length = remedy.settings.get("max_model_len")
+        is_short = isinstance(length, int) and length < SHORTEST_USEFUL_CONTEXT
+        return is_short and not facts.on_cpu, remedy.checked_by is None
+
+    rest = sorted((each for each in changes if each not in first), key=rank)
     from_engine = [Remedy(text=text) for text in fixes.other_advice(facts)]
     if facts.on_cpu:
-        yield from from_engine
-        if not corrected:
-            yield _MORE_HOST_MEMORY
-        return
+        return *from_engine, *rest, *([] if corrected else [_MORE_HOST_MEMORY])
+    others = list(_about_others(facts, corrected))
+    last_resort = [] if changes or others else [_LARGER_GPU]
+    if aimed:
+        return *others, *first, *from_engine, *rest, *last_resort
+    return *others, *rest, *last_resort, *from_engine
+
+
+def _about_others(facts: Facts, corrected: CorrectedModel | None) -> Iterator[Remedy]:
     if taken := facts.taken_by_others:
-        yield Remedy(text=f"Free the {format_bytes(taken)} in other use; nvidia-smi shows whose.")
-    elif (
-        corrected
-        and _was_unexpected(corrected)
-        and corrected.room_at_failure > 4 * facts.safety_margin
-    ):
-        yield Remedy(text="See with nvidia-smi whether another process uses the GPU.")
-    elif not has_changes:
-        yield Remedy(text="Use a GPU with more free memory, or a smaller model.")
-    yield from from_engine
+        yield Remedy(
+            text=f"Free the {format_bytes(taken)} in other use. nvidia-smi shows whether another "
+            "process, such as a second server, holds it."
+        )
+    elif corrected and _was_unexpected(corrected) and not facts.details.cause:
+        pool, margin = corrected.observed_pool, facts.safety_margin
+        is_pool_short = pool is not None and corrected.failed.pool - pool > 2 * margin
+        if is_pool_short or corrected.room_at_failure > 4 * margin:
+            yield Remedy(
+                text="See with nvidia-smi whether another process uses the GPU. Servers that "
+                "share a GPU must start one after another, or each counts the other's memory."
+            )

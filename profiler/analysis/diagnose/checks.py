@@ -26,6 +26,8 @@ SLACK_BYTES = 64 * MIB
 """Logs round to 0.01 GiB, and no two starts are quite alike."""
 _FP8_SHARE = 0.55
 """Of a request's bytes. Blocks are rounded up, so it is more than half."""
+_LINEAR_SHARE = 0.9
+"""Of the tokens that a smaller pool holds by proportion. Part of a request's need may be fixed."""
 _MODEL_ERROR_SHARE = 0.02
 """Of the device. It is kept free after a change whose effect only the model can tell."""
 _UNSEEN_SHORTFALL_SHARE = 0.25
@@ -50,14 +52,33 @@ def would_start(facts: Facts, fixes: Fixes, setting: str, value: Any) -> bool | 
         )
     if facts.outcome is Outcome.INSUFFICIENT_FREE_MEMORY:
         return is_within_free_memory(facts, value)
+    if exceeds_the_device(facts, {setting: value}):
+        return False
     if facts.outcome in POOL_FAILURES:
-        return _holds_a_request(facts, fixes, setting, value)
+        holds = _holds_a_request(facts, fixes, setting, value)
+        is_unbounded = not (facts.on_cpu or (facts.usable and facts.weights))
+        return None if holds and setting == "kv_cache_memory_bytes" and is_unbounded else holds
     if facts.outcome in LATE_FAILURES and setting in (
         "gpu_memory_utilization",
         "kv_cache_memory_bytes",
     ):
         return _makes_room(facts, setting, value)
     return None
+
+
+def exceeds_the_device(facts: Facts, changes: dict[str, Any]) -> bool:
+    """Whether it asks for more memory than the evidence shows to be there."""
+    if facts.on_cpu or not facts.usable:
+        return False
+    if size := changes.get("kv_cache_memory_bytes"):
+        is_larger = size > facts.settings.get("kv_cache_memory_bytes", 0)
+        return bool(is_larger and size + (facts.weights or 0) + facts.safety_margin > facts.usable)
+    if blocks := changes.get("num_gpu_blocks_override"):
+        size = (facts.pool or 0) * blocks / facts.settings["num_gpu_blocks_override"]
+        return bool(size + (facts.weights or 0) > facts.usable)
+    share = changes.get("gpu_memory_utilization", 0)
+    is_higher = share > facts.settings.get("gpu_memory_utilization", 1)
+    return bool(is_higher and share * (facts.total or 0) > facts.usable - SLACK_BYTES * (share < 1))
 
 
 def is_within_free_memory(facts: Facts, share: float) -> bool | None:
@@ -81,6 +102,9 @@ def _holds_a_request(facts: Facts, fixes: Fixes, setting: str, value: Any) -> bo
         if gain is None or facts.pool is None or facts.request is None:
             return None
         return facts.pool + gain - SLACK_BYTES >= facts.request
+    if setting.startswith("env.") and facts.graph_estimate and facts.pool is not None:
+        # The graphs then come from outside the budget, and the figures do not show that they fit.
+        return None if facts.pool + facts.graph_estimate > (facts.request or 0) else False
     if setting not in ("max_model_len", "kv_cache_dtype"):
         return None
     if facts.outcome is Outcome.NO_MEMORY_FOR_CACHE:
@@ -96,9 +120,31 @@ def _holds_a_request(facts: Facts, fixes: Fixes, setting: str, value: Any) -> bo
 def _makes_room(facts: Facts, setting: str, value: Any) -> bool | None:
     gain = _pool_gain(facts, setting, value)
     freed = facts.safety_margin if gain is None else -gain
-    if facts.pool is not None and facts.pool - freed <= (facts.request or 0):
+    if (requests := requests_left(facts, freed)) is not None and requests < 1:
         return False
-    return None if gain is None else freed >= facts.safety_margin
+    if gain is None or freed < facts.safety_margin:
+        return None if gain is None else False
+    return True if facts.pool and facts.request else None
+
+
+def requests_left(facts: Facts, freed: float) -> float | None:
+    """At most how many requests of full length the pool holds once it is that much smaller."""
+    budget = (facts.total or 0) * facts.settings.get("gpu_memory_utilization", 1)
+    pool = facts.pool if facts.pool is not None else budget and budget - (facts.weights or 0)
+    if pool and pool <= freed:
+        return 0
+    if not (pool and facts.concurrency):
+        return None
+    return float(facts.concurrency * (pool - freed - SLACK_BYTES) / pool)
+
+
+def context_after_making_room(facts: Facts, setting: str, value: Any) -> int | None:
+    """For a pool that is made small enough, and then holds no request of full length."""
+    freed, length = -(_pool_gain(facts, setting, value) or 0), facts.settings.get("max_model_len")
+    if not (length and facts.pool and freed >= facts.safety_margin):
+        return None
+    requests = requests_left(facts, freed)
+    return int(_LINEAR_SHARE * requests * length) // 256 * 256 if requests else None
 
 
 class Predictor(NamedTuple):
@@ -118,6 +164,10 @@ class Predictor(NamedTuple):
             return estimate_of(request, self.config, self.calibration)
         return None
 
+    def starts(self, changes: dict[str, Any]) -> bool:
+        estimate = self.estimate(changes)
+        return estimate is not None and estimate.prediction.outcome is Outcome.OK
+
 
 class CorrectedModel(NamedTuple):
     """The memory model, with less room where the failed start showed less. Never with more."""
@@ -134,7 +184,7 @@ class CorrectedModel(NamedTuple):
         if outcome in POOL_FAILURES:
             return room.pool - room.request
         if outcome in LATE_FAILURES:
-            return room.spare
+            return self._spare(room)
         return room.loaded - room.activation * (outcome is Outcome.OOM_PROFILE)
 
     @property
@@ -142,9 +192,16 @@ class CorrectedModel(NamedTuple):
         facts, length = self.facts, self.facts.settings.get("max_model_len")
         if facts.pool is None and facts.longest is not None and length:
             return int(self.failed.request * facts.longest // length)
+        if facts.pool is None and facts.concurrency:
+            return int(self.failed.request * facts.concurrency)
         return facts.pool
 
+    def _spare(self, room: Headroom) -> int:
+        return room.spare + room.pool * (not self.model.fixes.has_pool_in_place(self.facts))
+
     def would_start(self, changes: dict[str, Any]) -> bool:
+        if exceeds_the_device(self.facts, changes):
+            return False
         estimate, facts = self.model.estimate(changes), self.facts
         if not (estimate and estimate.headroom and estimate.prediction.outcome is Outcome.OK):
             return False
@@ -172,9 +229,9 @@ class CorrectedModel(NamedTuple):
 
     def _gains_enough(self, room: Headroom) -> bool:
         """A smaller peak also leaves less of torch's memory in unusable pieces."""
-        gain = room.spare - self.failed.spare
+        gain = self._spare(room) - self._spare(self.failed)
         gain += round(FRAGMENTED_SHARE_OF_PEAK * (self.failed.activation - room.activation))
-        return gain >= self.facts.safety_margin + max(-self.failed.spare, 0)
+        return gain >= self.facts.safety_margin + max(-self._spare(self.failed), 0)
 
     def _unseen_bytes(self, room: Headroom) -> float:
         """What the failed start took beyond the model, as it would be after the change."""
@@ -214,5 +271,6 @@ def correct_model(model: Predictor, facts: Facts) -> CorrectedModel | None:
         total=facts.total or estimate.prediction.gpu_total_bytes,
         capability=(gpu.compute_capability if gpu else None) or facts.capability,
         is_quantized=facts.is_quantized or model.architecture.quantization is not None,
+        media=sorted(vision.modalities) if (vision := model.architecture.vision) else (),
     )
     return CorrectedModel(model, facts, estimate.headroom or Headroom(0, 0, 0))

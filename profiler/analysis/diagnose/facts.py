@@ -28,8 +28,11 @@ def facts_of(record: Record) -> Facts:
     pool = figures.kv_cache_bytes if pool is None else pool
     pool = pool if pool is not None and abs(pool) < _LARGEST else None
     request = plausible(details.kv_needed_bytes)
-    if request is None and plausible(pool) and (plausible(figures.max_concurrency) or 0) >= 0.01:
-        request = round((pool or 0) / (figures.max_concurrency or 1))
+    concurrency, length = plausible(figures.max_concurrency), settings.get("max_model_len")
+    if concurrency is None and length and (tokens := plausible(figures.kv_cache_tokens)):
+        concurrency = tokens / length
+    if request is None and plausible(pool) and (concurrency or 0) >= 0.01:
+        request = round((pool or 0) / concurrency)
     accounting = accounting_of(record)
     longest = details.longest_request_tokens
     if longest is None and accounting.states_only_tokens:
@@ -47,6 +50,10 @@ def facts_of(record: Record) -> Facts:
         request=request,
         longest=longest,
         is_quantized="quantization" in settings,
+        concurrency=concurrency,
+        graph_estimate=plausible(figures.cuda_graph_estimate_bytes),
+        other_settings={n: v for n, v in record.settings.items() if n not in SETTING_NAMES},
+        extra_args=record.extra_args,
     )
 
 

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
-from profiler.analysis.diagnose.checks import CorrectedModel, would_start
+from profiler.analysis.diagnose.checks import CorrectedModel, context_after_making_room, would_start
 from profiler.core.diagnosis import Remedy
 from profiler.core.figures import Outcome
 from profiler.engines.base.fixes import (
@@ -14,11 +14,12 @@ from profiler.engines.base.fixes import (
     Fixes,
     as_typed,
     shorter_context,
+    split_variables,
 )
 
 _Changes = dict[str, Any]
 
-_SHORTEST_USEFUL_CONTEXT = 2048
+SHORTEST_USEFUL_CONTEXT = 2048
 _POOL_SIZES = ("gpu_memory_utilization", "kv_cache_memory_bytes")
 
 
@@ -27,61 +28,86 @@ def remedies_by_model(corrected: CorrectedModel) -> Iterator[Remedy]:
     context = shorter_context(facts)
 
     def search(adjustment: Adjustment, base: _Changes) -> _Changes | None:
-        value = _first(
-            adjustment,
-            lambda value: corrected.would_start(base | _changes(facts, fixes, adjustment, value)),
+        return _first(
+            facts, fixes, adjustment, lambda each: corrected.would_start(base | each), base
         )
-        return None if value is None else base | _changes(facts, fixes, adjustment, value)
 
-    needs_more = search(context, {}) is None
+    needs_more, aimed = search(context, {}) is None, list(fixes.for_the_cause(facts))
     for adjustment in fixes.adjustments(facts):
         found = search(adjustment, {})
         if found is None and needs_more and adjustment.setting != "max_model_len":
             # Once the change lets it get further, the context may be what does not fit.
             pairs = (
-                search(context, {adjustment.setting: value})
+                search(context, fixes.whole_change(facts, adjustment.setting, value))
                 for value in _values_to_pair(adjustment, facts)
             )
             useful = (
-                each for each in pairs if each and each["max_model_len"] >= _SHORTEST_USEFUL_CONTEXT
+                each for each in pairs if each and each["max_model_len"] >= SHORTEST_USEFUL_CONTEXT
             )
             found = next(useful, None)
+        may_help = adjustment in aimed or (
+            facts.outcome in LATE_FAILURES and adjustment.setting not in _POOL_SIZES
+        )
         if found is not None:
             yield _remedy(fixes, adjustment, found, "model")
-        elif (
-            facts.outcome in LATE_FAILURES
-            and adjustment.values
-            and adjustment.setting not in _POOL_SIZES
-        ):
-            yield _direction(facts, fixes, adjustment)  # it helps, but by less than the margin
+        elif may_help and adjustment.values:  # but by less than the margin
+            remedy = direction(facts, fixes, adjustment)
+            if not remedy.settings or corrected.model.starts(remedy.settings):
+                yield remedy
 
 
 def remedies_by_figures(facts: Facts, fixes: Fixes) -> Iterator[Remedy]:
     for adjustment in fixes.adjustments(facts):
+        setting, values = adjustment.setting, adjustment.values
 
-        def check(value: Any, setting: str = adjustment.setting) -> bool | None:
+        def check(value: Any, setting: str = setting) -> bool | None:
             return would_start(facts, fixes, setting, value)
 
-        if (value := _first(adjustment, check)) is not None:
-            yield _remedy(fixes, adjustment, _changes(facts, fixes, adjustment, value), "figures")
+        if found := _first(facts, fixes, adjustment, lambda each: check(next(iter(each.values())))):
+            yield _remedy(fixes, adjustment, found, "figures")
         elif facts.outcome is not Outcome.INVALID_SETTINGS and (
-            check(adjustment.values[0]) is None
-            if adjustment.values
-            else adjustment.setting not in facts.settings and check(1) is None
+            any(
+                check(value) is None for value in (values if setting in _POOL_SIZES else values[:1])
+            )
+            if values
+            else setting not in facts.settings and check(1) is None
         ):
-            yield _direction(facts, fixes, adjustment)
+            yield direction(facts, fixes, adjustment)
+        elif facts.outcome in LATE_FAILURES and setting in _POOL_SIZES:
+            yield from _with_a_shorter_context(facts, fixes, adjustment)
 
 
-def _first(adjustment: Adjustment, works: Callable[[Any], bool | None]) -> Any:
-    if adjustment.setting != "max_model_len":
-        return next(filter(works, adjustment.values), None)
-    index = bisect_left(adjustment.values, True, key=lambda value: bool(works(value)))
-    return adjustment.values[index] if index < len(adjustment.values) else None
+def _with_a_shorter_context(facts: Facts, fixes: Fixes, smaller: Adjustment) -> Iterator[Remedy]:
+    for value in smaller.values:
+        length = context_after_making_room(facts, smaller.setting, value) or 0
+        if length >= SHORTEST_USEFUL_CONTEXT:
+            changes = {smaller.setting: value} | fixes.whole_change(facts, "max_model_len", length)
+            yield _remedy(fixes, smaller, changes, None)
+            return
+
+
+def _first(
+    facts: Facts,
+    fixes: Fixes,
+    adjustment: Adjustment,
+    works: Callable[[_Changes], bool | None],
+    base: _Changes | None = None,
+) -> _Changes | None:
+    def changes(value: Any) -> _Changes:
+        return fixes.whole_change(facts, adjustment.setting, value)
+
+    values = adjustment.values
+    if adjustment.setting == "max_model_len":
+        values = values[bisect_left(values, True, key=lambda each: bool(works(changes(each)))) :][
+            :1
+        ]
+    found = next(filter(works, map(changes, values)), None)
+    return found and (base or {}) | found
 
 
 def _values_to_pair(adjustment: Adjustment, facts: Facts) -> list[Any]:
     """The values to pair with a shorter context: of a fine scale, the one that helps it most."""
-    values = list(adjustment.values)
+    values = [] if adjustment.setting.startswith("env.") else list(adjustment.values)
     if facts.outcome in LATE_FAILURES:
         return values if adjustment.setting in _POOL_SIZES else []
     return (
@@ -91,41 +117,34 @@ def _values_to_pair(adjustment: Adjustment, facts: Facts) -> list[Any]:
     )
 
 
-def _changes(facts: Facts, fixes: Fixes, adjustment: Adjustment, value: Any) -> _Changes:
-    """A step that must take a whole prompt shrinks along with the context."""
-    settings = facts.settings
-    is_tied = fixes.prefill_follows_context(facts)
-    if (
-        adjustment.setting == "max_model_len"
-        and is_tied
-        and settings.get("max_num_batched_tokens", 0) > value
-    ):
-        return {"max_model_len": value, "max_num_batched_tokens": value}
-    return {adjustment.setting: value}
-
-
 def _remedy(
     fixes: Fixes,
     adjustment: Adjustment,
     changes: _Changes,
     checked_by: Literal["model", "figures"] | None,
 ) -> Remedy:
-    clauses, settings = [], dict(changes)
+    clauses = []
     for name, value in changes.items():
-        if name == "quantization" and value in fixes.checkpoints:
-            clauses.append(f"use {fixes.checkpoints[settings.pop(name)]}")
-            continue
-        verb = adjustment.verb if name == adjustment.setting else "lower"
-        clauses.append(f"{verb.lower()} {fixes.option(name)} to {fixes.new_value(name, value)}")
-    text = " and ".join(clauses)
-    return Remedy(text=f"{text[0].upper()}{text[1:]}.", settings=settings, checked_by=checked_by)
+        verb = adjustment.verb.lower() if name == adjustment.setting else "lower"
+        if value is None:
+            clauses.append(f"remove {fixes.option(name)}")
+        elif name == "quantization" and value in fixes.checkpoints:
+            clauses.append(f"use {fixes.checkpoints[value]}")
+        else:
+            clauses.append(f"{verb} {fixes.option(name)} to {fixes.new_value(name, value)}")
+    text = ", ".join(filter(None, (adjustment.condition, " and ".join(clauses))))
+    settings, env = split_variables(changes)
+    text = f"{text[0].upper()}{text[1:]}."
+    return Remedy(text=text, settings=settings, env=env, checked_by=checked_by)
 
 
-def _direction(facts: Facts, fixes: Fixes, adjustment: Adjustment) -> Remedy:
+def direction(facts: Facts, fixes: Fixes, adjustment: Adjustment) -> Remedy:
+    """The advice for an adjustment whose value cannot be worked out, or that has only one."""
     if adjustment.setting == "quantization":
         return Remedy(text="Use quantized weights, unless they are already.")
-    if adjustment.verb == "Set" and len(adjustment.values) == 1:
-        return _remedy(fixes, adjustment, {adjustment.setting: adjustment.values[0]}, None)
+    if adjustment.verb in ("Set", "Remove") and len(adjustment.values) == 1:
+        changes = fixes.whole_change(facts, adjustment.setting, adjustment.values[0])
+        return _remedy(fixes, adjustment, changes, None)
     now = facts.settings.get(adjustment.setting)
     since = f" from {as_typed(adjustment.setting, now)}" if now else ""
     return Remedy(text=f"{adjustment.verb} {fixes.option(adjustment.setting)}{since}.")

@@ -1,5 +1,6 @@
 """The changes that an engine offers after a failed start. `analysis.diagnose` tries them."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ POOL_FAILURES = (Outcome.KV_CACHE_TOO_SMALL, Outcome.NO_MEMORY_FOR_CACHE)
 LATE_FAILURES = (Outcome.OOM_GRAPH_CAPTURE, Outcome.OOM_WARMUP, Outcome.OOM_SERVING)
 """Those that come with the pool in place."""
 
+_VARIABLE = "env."
 _LEAST_OTHER_PROCESS_BYTES = GIB // 2
 _LEAST_MARGIN_BYTES = GIB // 2
 _MARGIN_SHARE = 0.04
@@ -44,6 +46,13 @@ class Facts(NamedTuple):
     """The longest request that the pool holds."""
     capability: float | None = None
     is_quantized: bool = False
+    concurrency: float | None = None
+    """How many requests of full length the pool holds."""
+    graph_estimate: int | None = None
+    media: Sequence[str] = ()
+    """The modalities that the model has an encoder for, where its config is known."""
+    other_settings: Mapping[str, Any] = {}
+    extra_args: Sequence[str] = ()
 
     def is_at_least(self, version: str) -> bool:
         """False for an unknown release, which may lack whatever is asked about."""
@@ -77,6 +86,12 @@ class Facts(NamedTuple):
         return taken if taken > _LEAST_OTHER_PROCESS_BYTES else 0
 
     @property
+    def usable(self) -> int | None:
+        """The most that the engine can have of the device."""
+        left = self.total and self.total - self.taken_by_others
+        return min(filter(None, (self.details.startup_free_bytes, left)), default=None)
+
+    @property
     def safety_margin(self) -> int:
         """The room to make after a failed allocation, which is seldom the last one to come."""
         share = round(_MARGIN_SHARE * (self.total or 0))
@@ -87,9 +102,12 @@ class Adjustment(NamedTuple):
     """One setting, and the values to try for it."""
 
     setting: str
+    """Or `env.NAME`, for a variable."""
     verb: str
     values: Sequence[Any]
     """The least drastic first. There are none where the present value is unknown."""
+    condition: str = ""
+    """What must hold of the user's traffic, as the opening of a sentence."""
 
 
 class Fixes:
@@ -98,11 +116,19 @@ class Fixes:
     quantizations: Sequence[str] = ()
     """The methods to try, the most faithful first."""
     checkpoints: Mapping[str, str] = {}
-    """By method, the checkpoint to advise in place of the setting."""
+    """By method, the checkpoint to advise along with the setting."""
     has_tensor_parallelism = True
 
     def adjustments(self, facts: Facts) -> list[Adjustment]:
-        """In the order in which a diagnosis offers them."""
+        """The least drastic first, after those for the part in which memory ran out."""
+        aimed = list(self.for_the_cause(facts))
+        return aimed + [each for each in self._for_the_stage(facts) if each not in aimed]
+
+    def for_the_cause(self, facts: Facts) -> Iterable[Adjustment]:
+        """Those that help at any stage."""
+        return ()
+
+    def _for_the_stage(self, facts: Facts) -> list[Adjustment]:
         outcome = facts.outcome
         if outcome is Outcome.INVALID_SETTINGS:
             return [*_other_tensor_parallel_sizes(facts), shorter_context(facts)]
@@ -153,22 +179,39 @@ class Fixes:
         """Whether max_num_batched_tokens is lowered along with max_model_len."""
         return facts.settings.get("enable_chunked_prefill") is False
 
+    def has_pool_in_place(self, facts: Facts) -> bool:
+        """Whether a smaller pool would have left more room at the moment of the failure."""
+        return facts.outcome in LATE_FAILURES
+
+    def whole_change(self, facts: Facts, setting: str, value: Any) -> dict[str, Any]:
+        """A step that must take a whole prompt shrinks along with the context."""
+        is_tied = setting == "max_model_len" and self.prefill_follows_context(facts)
+        if is_tied and facts.settings.get("max_num_batched_tokens", 0) > value:
+            return {setting: value, "max_num_batched_tokens": value}
+        return {setting: value}
+
     def apply(self, request: Request, changes: Mapping[str, Any]) -> Request:
-        return request.replace(settings=request.settings.replace(**changes))
+        settings, env = split_variables(changes)
+        return request.replace(settings=request.settings.replace(**settings), env=request.env | env)
 
     def option(self, setting: str) -> str:
         """What the engine's users call the setting."""
-        return setting
+        return setting.removeprefix(_VARIABLE)
 
     def new_value(self, setting: str, value: Any) -> str:
         """What to tell the user to set it to."""
         return as_typed(setting, value)
 
 
+def split_variables(changes: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    env = {n.removeprefix(_VARIABLE): v for n, v in changes.items() if n.startswith(_VARIABLE)}
+    return {n: v for n, v in changes.items() if not n.startswith(_VARIABLE)}, env
+
+
 def as_typed(setting: str, value: Any) -> str:
     if setting == "kv_cache_memory_bytes" and not value % MIB:
         return f"{value // MIB}M" if value % GIB else f"{value // GIB}G"
-    return "true" if value is True else str(value)
+    return json.dumps(value) if isinstance(value, bool | dict) else str(value)
 
 
 def shorter_context(facts: Facts) -> Adjustment:

@@ -9,6 +9,7 @@ from profiler.core.figures import Outcome, Phase
 from profiler.core.readings import Failure
 from profiler.core.units import parse_bytes
 from profiler.engines.base.log_format import (
+    KILLED,
     OUT_OF_HOST_MEMORY,
     OUT_OF_MEMORY,
     OUT_OF_MEMORY_OUTCOMES,
@@ -32,6 +33,12 @@ _PYTORCH_NUMBERS = (
     "this process has <<process_bytes>>",
 )
 _PYTORCH_CAUSES = dict.fromkeys(OUT_OF_HOST_MEMORY, FailureCause.HOST_MEMORY)
+_KILLS = {
+    # A word of its own, so that code 1370 and "OOMKilled": false are none.
+    re.compile(rf"(?<!\w){re.escape(text)}(?!\w|\W{{1,3}}false)"): cause
+    for text, cause in KILLED.items()
+}
+_COMPILERS = re.compile(r"(?i)\b(?:ninja|nvcc|cicc|cc1plus|ptxas|gcc)\b")
 _FIELD = re.compile(r"<<(\w+)>>")
 
 
@@ -78,24 +85,34 @@ class FailureTracker:
         self._traced: Phase | None = None
         self._trace_is_final = False
         self._last_exception: str | None = None
+        self._was_serving = False
+        self._component: FailureCause | None = None
+        self._numbers_from = ""
+        """The first error with PyTorch's numbers, which may follow a plainer one."""
+        self._kills: dict[FailureCause, str] = {}
 
     def note_progress(self, is_recovery: bool) -> None:
         self._last_exception = None
         if is_recovery:
             self.cause = self.known_outcome = None
         if self.cause is None:
-            self._traced, self._trace_is_final = None, False
+            self._traced, self._trace_is_final, self._component = None, False, None
+            self._numbers_from, self._kills = "", {}
 
     def take(self, line: LogLine, compact: str, phase: Phase) -> bool:
         """Return whether the line is part of an error. `compact` is its text without spaces."""
+        was_traced = self._note_context(line, phase)
         if line.level in _HARMLESS_LEVELS:
-            return False
-        was_traced = self._trace(line.text)
+            return was_traced
+        was_traced |= self._trace(line.text)
         message = line.message.strip()
         exception = _EXCEPTION.search(message, 0, _LONGEST_MESSAGE)
         lead = line.message.partition(exception[0])[0] if exception else line.message
         if _SOURCE_CODE.search(lead[:_LONGEST_MESSAGE]):
             return was_traced
+        if kill := next((cause for text, cause in _KILLS.items() if text.search(message)), None):
+            self._kills.setdefault(kill, message)
+            return True
         if exception and line.engine is None:
             message = message[exception.start() :]  # drops a prefix that we do not know
         known_outcome = next(
@@ -106,15 +123,31 @@ class FailureTracker:
         )
         if phase is Phase.IDLE and not is_out_of_memory:
             return False  # a request's own error
-        if (known_outcome or is_out_of_memory) and self.cause is None:
-            self.cause, self._phase = message, phase
-            self.known_outcome = known_outcome
-            self._trace_is_final = self._traced is not None
+        if known_outcome or is_out_of_memory:
+            self._note_cause(message, known_outcome, phase)
         elif exception and self.cause is None:
             is_secondary = any(text in message for text in self._log_format.secondary_errors)
             if not is_secondary or self._last_exception is None:
                 self._last_exception = message
         return bool(known_outcome or is_out_of_memory or exception or was_traced)
+
+    def _note_cause(self, message: str, known_outcome: Outcome | None, phase: Phase) -> None:
+        if self.cause is None:
+            self.cause, self._phase = message, phase
+            self.known_outcome = known_outcome
+            self._trace_is_final = self._traced is not None
+        if not self._numbers_from and self.known_outcome is None and "Tried to allo" in message:
+            self._numbers_from = message
+
+    def _note_context(self, line: LogLine, phase: Phase) -> bool:
+        """Note what shows that the server had started, or which part of the model was running."""
+        components = self._log_format.components
+        component = next((cause for text, cause in components.items() if text in line.text), None)
+        if component and not self._numbers_from:
+            self._component = component
+        shows_serving = self._log_format.shows_serving(line.text)
+        self._was_serving |= shows_serving and phase is not Phase.IDLE
+        return bool(component) or shows_serving
 
     def _trace(self, text: str) -> bool:
         """Note the phase that a traceback's frame shows.
@@ -131,22 +164,39 @@ class FailureTracker:
             self._traced = phase
         return True
 
-    @property
-    def knows_the_stage(self) -> bool:
-        return bool(self.known_outcome or self._traced) or self._phase is not Phase.STARTUP
-
     def failure_in(self, phase: Phase) -> Failure | None:
         if self.cause is None:
-            message = self._last_exception
-            return None if message is None else self._failure(Outcome.ERROR, message, phase)
+            return self._other_failure(Phase.IDLE if self._was_serving else phase)
         stage = self._stage()
-        return self._failure(self.known_outcome or OUT_OF_MEMORY_OUTCOMES[stage], self.cause, stage)
+        details = read_failure_details(f"{self.cause} {self._numbers_from}", self._log_format)
+        outcome = self.known_outcome or OUT_OF_MEMORY_OUTCOMES[stage]
+        if self.known_outcome is None:
+            is_unknown = stage is Phase.STARTUP
+            outcome = Outcome.ERROR if is_unknown else outcome
+            more = {
+                "cause": details.cause or self._component,
+                "stage_is_unknown": is_unknown or None,
+            }
+            details = details.model_copy(update=more)
+        return Failure(outcome, self.cause[:_LONGEST_MESSAGE], stage, details)
 
-    def _failure(self, outcome: Outcome, message: str, phase: Phase) -> Failure:
+    def _other_failure(self, phase: Phase) -> Failure | None:
+        """A kill explains the errors around it."""
+        cause = next((each for each in KILLED.values() if each in self._kills), None)
+        message = self._kills[cause] if cause else self._last_exception
+        if message is None:
+            return None
+        is_compiling = _COMPILERS.search(f"{message} {self._last_exception}")
+        if cause is FailureCause.PROCESS_KILLED and is_compiling:
+            cause = FailureCause.COMPILER_KILLED
         details = read_failure_details(message, self._log_format)
-        return Failure(outcome, message[:_LONGEST_MESSAGE], phase, details)
+        details = details.model_copy(update={"cause": cause or details.cause})
+        stage = self._traced if phase is Phase.STARTUP and self._traced else phase
+        return Failure(Outcome.ERROR, message[:_LONGEST_MESSAGE], stage, details)
 
     def _stage(self) -> Phase:
+        if self._was_serving and self._traced in (None, Phase.IDLE):
+            return Phase.IDLE
         if self._phase is Phase.IDLE or self._traced is None:
             return self._phase
         if self._traced is Phase.IDLE and self._phase in (Phase.LOAD, Phase.PROFILE):

@@ -87,6 +87,10 @@ class LogFormat:
     """Text in the engine's own errors, with the outcome. PyTorch's errors are built in."""
     traces: Mapping[str, Phase] = field(default_factory=dict)
     """Text in or around a traceback that shows the phase in which the engine failed."""
+    serving_traces: tuple[str, ...] = ()
+    """Such text that only a server which has started can print."""
+    components: Mapping[str, FailureCause] = field(default_factory=dict)
+    """Text in or before a traceback that shows in which part of the model memory ran out."""
     secondary_errors: tuple[str, ...] = ()
     """Text in the exceptions that only report an earlier one."""
     error_numbers: tuple[str, ...] = ()
@@ -105,8 +109,12 @@ class LogFormat:
     @property
     def keywords(self) -> tuple[str, ...]:
         """A line that has none of these is irrelevant."""
-        own = (*self.failures, *self.traces, *self.extra_keywords)
-        return (*(rule.keyword for rule in self.rules), *own, *OUT_OF_MEMORY, *EXCEPTIONS)
+        traces = (*self.traces, *self.serving_traces, *self.components)
+        own = (*(rule.keyword for rule in self.rules), *self.failures, *self.extra_keywords)
+        return (*own, *traces, *OUT_OF_MEMORY, *KILLED, *EXCEPTIONS)
+
+    def shows_serving(self, text: str) -> bool:
+        return any(marker in text for marker in self.serving_traces)
 
     def step_rule(self, text: str) -> LineRule | None:
         """Return the rule by which this line is a step of a start-up, if it is one."""
@@ -115,7 +123,32 @@ class LogFormat:
 
 
 EXCEPTIONS = ("Error", "Exception", "Value error, ")
-OUT_OF_HOST_MEMORY = ("can't allocate memory", "std::bad_alloc")
+OUT_OF_HOST_MEMORY = (
+    "can't allocate memory",
+    "Cannot allocate memory",
+    "std::bad_alloc",
+    "node running low on memory",  # Ray's memory monitor
+    "killed due to memory pressure",
+    "RayOutOfMemoryError",
+    "DefaultCPUAllocator: not enough memory",
+    "ArrayMemoryError",
+    "cc1plus: out of memory",
+)
+KILLED = {
+    **dict.fromkeys(
+        ("OOMKilled", "oom-kill event", "oom_kill event", "Out of memory: Killed process"),
+        FailureCause.HOST_MEMORY,
+    ),
+    **dict.fromkeys(
+        ("[code=137]", "Killed signal terminated program", "died due to signal 9"),
+        FailureCause.COMPILER_KILLED,
+    ),
+    **dict.fromkeys(
+        ("code 137", "status 137", "code: -9", "code -9", "exitcode=-9", "SIGKILL: 9", "Killed"),
+        FailureCause.PROCESS_KILLED,
+    ),
+}
+"""What a kill leaves in a log, the most telling first."""
 OUT_OF_MEMORY = (
     "out of memory.",
     "CUDA out of memory",

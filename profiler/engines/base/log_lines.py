@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from profiler.engines.base.log_format import LogFormat
@@ -103,6 +103,13 @@ def _engine_of_process(name: str, formats: Sequence[LogFormat]) -> str | None:
     return next((each.engine for each in owners), None)
 
 
+def message_of(record: Mapping[str, object]) -> str | None:
+    """None if the object is no log record."""
+    inner = (each for key in _INNER_KEYS if isinstance(each := record.get(key), dict))
+    texts = (each.get(key) for each in (record, *inner) for key in _MESSAGE_KEYS)
+    return next((text for text in texts if isinstance(text, str)), None)
+
+
 def _from_json(line: str, formats: Sequence[LogFormat]) -> tuple[list[str], str | None] | None:
     """Return the lines of a JSON record's message, each with the record's prefix, and its level."""
     if _JSON_MEMBER.match(line):  # of a record that is printed over many lines
@@ -114,7 +121,7 @@ def _from_json(line: str, formats: Sequence[LogFormat]) -> tuple[list[str], str 
         return None
     for key in _INNER_KEYS:
         record |= record[key] if isinstance(record.get(key), dict) else {}
-    message = next((record[key] for key in _MESSAGE_KEYS if isinstance(record.get(key), str)), None)
+    message = message_of(record)
     if message is None or _split_prefixes(line[:at], None, formats).engine:
         return None  # no log record, or JSON that the engine only quotes
     level = str(record.get("level") or record.get("levelname") or "").upper() or None

@@ -153,10 +153,7 @@ class LogParser:
 
     def _warnings(self) -> list[str]:
         warnings = [f"A line about memory was not understood: {line}" for line in self._unparsed]
-        warnings += self._rule_warnings
-        if self._failure.cause and not self._failure.knows_the_stage:
-            warnings.append("The log does not show in which stage memory ran out; load is a guess.")
-        return warnings
+        return [*warnings, *self._rule_warnings]
 
 
 class RuleBasedReader(Reader):

@@ -3,7 +3,7 @@
 import json
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -259,6 +259,11 @@ def bearing_on_memory(args: Sequence[str]) -> tuple[str, ...]:
         for word in (flag, *values)
         if word
     )
+
+
+def without_flags(args: Sequence[str], names: Collection[str]) -> tuple[str, ...]:
+    kept = (each for each in _flags(args) if _name(each[0].partition(".")[0]) not in names)
+    return tuple(word for flag, values in kept for word in (flag, *values) if word)
 
 
 def values_of(args: Sequence[str], name: str) -> list[str] | None:

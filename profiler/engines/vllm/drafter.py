@@ -20,7 +20,7 @@ from profiler.core.errors import InputError, NotModelledError, did_you_mean
 from profiler.engines.vllm.features import Speculation
 from profiler.engines.vllm.releases import release_of
 
-_LOOKUP_METHODS = ("ngram", "ngram_gpu", "suffix")
+LOOKUP_METHODS = ("ngram", "ngram_gpu", "suffix")
 """These look tokens up in earlier text, and load no model."""
 _MODEL_METHODS = ("mtp", "eagle", "eagle3", "draft_model")
 _OTHER_METHODS = (
@@ -113,7 +113,7 @@ def _drafter(
     source: ConfigSource | None,
 ) -> Drafter:
     method = _stated_method(asked)
-    if method in _LOOKUP_METHODS:
+    if method in LOOKUP_METHODS:
         depth = asked.suffix_decoding_max_tree_depth
         if release_of(version) >= release_of(_LIMITS_SUFFIX_TOKENS):
             depth = min(depth, _MOST_SUFFIX_TOKENS)
@@ -156,7 +156,7 @@ def _stated_method(asked: Speculation) -> str | None:
         return "ngram"
     if method and method.endswith("_mtp"):
         return "mtp"
-    known = (*_LOOKUP_METHODS, *_MODEL_METHODS, *_OTHER_METHODS)
+    known = (*LOOKUP_METHODS, *_MODEL_METHODS, *_OTHER_METHODS)
     if method is not None and method not in known:
         raise InputError(
             f"speculative_config has the unknown method {method[:60]!r}. "

@@ -26,7 +26,7 @@ from profiler.engines.vllm.command_line import flags_of, given_arguments
 
 _Count = Annotated[int, Field(ge=1, le=2**20)]
 _Dtype = Literal["auto", "float16", "bfloat16", "float32"]
-_SPECULATION_FLAGS = {
+SPECULATION_FLAGS = {
     "spec_method": "method",
     "spec_model": "model",
     "spec_tokens": "num_speculative_tokens",
@@ -139,7 +139,7 @@ class Features(_Arguments):
     @model_validator(mode="before")
     @classmethod
     def _gather_speculation(cls, given: dict[str, Any]) -> dict[str, Any]:
-        keys = {key: given[flag] for flag, key in _SPECULATION_FLAGS.items() if flag in given}
+        keys = {key: given[flag] for flag, key in SPECULATION_FLAGS.items() if flag in given}
         config = given.get("speculative_config") or {}
         is_object = isinstance(config, Mapping)
         return given | {"speculative_config": {**config, **keys} or None} if is_object else given
@@ -161,11 +161,12 @@ def features_of(request: Request) -> Features:
     """Raises InputError."""
     settings = request.settings
     fields = {name: value for name in FORMER_FLAGS if (value := getattr(settings, name))}
-    return _parsed((*flags_of(fields | settings.others), *request.extra_args))
+    return features_in((*flags_of(fields | settings.others), *request.extra_args))
 
 
 @lru_cache(maxsize=256)
-def _parsed(args: tuple[str, ...]) -> Features:
+def features_in(args: tuple[str, ...]) -> Features:
+    """Raises InputError."""
     if not args:
         return NO_FEATURES
     given: dict[str, Any] = {}

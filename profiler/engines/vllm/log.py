@@ -84,6 +84,7 @@ class VllmLogParser(LogParser):
             sizes.pop("cuda_graph", None)  # a trial capture
         if "free" in sizes and "less than" not in entry.text:
             sizes["context"] = _bytes(stated["device_total"]) - sizes["free"]
+            self.facts["startup_free"] = str(sizes["free"] / GIB)
         for name, size in sizes.items():
             own = self._workers.sizes_of(entry)
             # Engine V0 logs a draft model's weights second, in the same words.
@@ -167,10 +168,15 @@ class VllmLogParser(LogParser):
 
     def _final_failure(self) -> Failure | None:
         failure = self._failure.failure_in(self.phase)
-        if failure and failure.outcome is Outcome.OOM_WARMUP and self._has_started():
-            return replace(failure, outcome=Outcome.OOM_SERVING, phase=Phase.IDLE)
-        if failure and "warming up sampler" in failure.message and failure.phase is Phase.STARTUP:
-            return replace(failure, outcome=Outcome.OOM_WARMUP, phase=Phase.WARMUP)
+        if failure is None:
+            return None
+        if free := self.facts.get("startup_free"):
+            details = failure.details.model_copy(update={"startup_free_bytes": _bytes(free)})
+            failure = replace(failure, details=details)
+        if failure.outcome is Outcome.OOM_WARMUP and self._has_started():
+            return failure.in_stage(Outcome.OOM_SERVING, Phase.IDLE)
+        if "warming up sampler" in failure.message and failure.details.stage_is_unknown:
+            return failure.in_stage(Outcome.OOM_WARMUP, Phase.WARMUP)
         return failure
 
     def _has_started(self) -> bool:
@@ -185,8 +191,7 @@ class VllmLogParser(LogParser):
             "is_v0" in self.facts and self.phase is Phase.WARMUP
         )
 
-    def _more_warnings(self, settings: dict[str, Any]) -> list[str]:
-        warnings = self._warnings()
+    def _has_provisional_pool(self, settings: dict[str, Any]) -> bool:
         is_extensible = (
             self.version
             and traits_of(self.version).has_extensible_kv_cache
@@ -194,7 +199,11 @@ class VllmLogParser(LogParser):
             and settings.get("enable_extensible_kv_cache") is not False
         )
         is_sized = "pool_is_final" in self.facts or "kv_cache_tokens" in self.facts
-        if is_extensible and self._workers.has("kv_cache") and not is_sized:
+        return bool(is_extensible) and self._workers.has("kv_cache") and not is_sized
+
+    def _more_warnings(self, settings: dict[str, Any], has_no_pool: bool) -> list[str]:
+        warnings = self._warnings()
+        if self._has_provisional_pool(settings) and not has_no_pool:
             warnings.append("The KV size is provisional: the log lacks the sizing after warm-up.")
         if "died" in self.facts and self.phase is Phase.IDLE and not self._failure.cause:
             warnings.append("The engine died while serving, and the log blames no lack of memory.")
@@ -249,15 +258,20 @@ class VllmLogParser(LogParser):
             figures = Readings(shared=counts, ranks=ranks)
         if has_pool and self._rounds_a_pool_to_zero(layout):
             figures.not_applicable["kv_cache_bytes"] = "the log rounds so small a pool to zero"
+        failure = self._final_failure()
+        ran_out = failure and failure.outcome in (Outcome.OOM_GRAPH_CAPTURE, Outcome.OOM_WARMUP)
+        if has_no_pool := bool(ran_out and self._has_provisional_pool(settings)):
+            figures.ranks = [replace(each, kv_cache_bytes=None) for each in figures.ranks]
+            figures.not_applicable["kv_cache_bytes"] = "the start ended before it had its pool"
         return replace(
             figures,
             peak_kv_usage=self._peak_kv_usage(),
             settings=settings,
             env={name: value for name, value in self.facts.items() if name.startswith("VLLM_")},
             versions={"vllm": self.version} if self.version else {},
-            failure=self._final_failure(),
+            failure=failure,
             compile_cache=self.facts.get("compile_cache"),
-            warnings=self._more_warnings(settings),
+            warnings=self._more_warnings(settings, has_no_pool),
         )
 
     def deployment(self) -> Deployment:

@@ -6,12 +6,14 @@ release's `Traits` decide.
 
 import re
 from functools import partial
+from typing import TypeVar
 
 from profiler.core.diagnosis import FailureCause
 from profiler.core.figures import Outcome, Phase
 from profiler.engines.base.log_format import LEVEL, LineRule, LogFormat, StartupStep
 from profiler.engines.vllm.log_ranks import is_numbered
 
+_Meaning = TypeVar("_Meaning")
 _BEFORE_POOL = (Phase.STARTUP, Phase.LOAD, Phase.PROFILE)
 # A capture during the profile run is only a trial.
 _AFTER_POOL = (Phase.STARTUP, Phase.KV_ALLOCATION, Phase.WARMUP)
@@ -155,6 +157,7 @@ _FROM_0_10 = (
     ),
     LineRule("Current kv cache memory in use is ", "<<kv_cache_gib>> GiB", is_fallback=True),
     _pool("GiB, reserved ", "<<kv_cache_gib>> ?GiB memory for KV", states=_FINAL, must_match=False),
+    LineRule("Initial free memory ", "<<startup_free>> GiB"),
     LineRule(
         "worker init memory snapshot: ",
         rf"torch_peak={_NUMBER}GiB, free_memory=<<free_gib>>GiB, total_memory=<<device_total>>GiB",
@@ -222,6 +225,12 @@ _FROM_0_34 = (
     ),
 )
 
+
+def _frames(meaning: _Meaning, *functions: str) -> dict[str, _Meaning]:
+    """How a traceback shows the functions whose names begin so."""
+    return {f", in {name}": meaning for name in functions}
+
+
 LOG_FORMAT = LogFormat(
     engine="vllm",
     rules=(
@@ -274,18 +283,32 @@ LOG_FORMAT = LogFormat(
     },
     traces={
         "Failed to load model": Phase.LOAD,
-        ", in load_model": Phase.LOAD,
-        ", in determine_available_memory": Phase.PROFILE,
-        ", in determine_num_available_blocks": Phase.PROFILE,
-        ", in profile_": Phase.PROFILE,
-        ", in initialize_from_config": Phase.KV_ALLOCATION,
-        ", in initialize_cache": Phase.KV_ALLOCATION,
-        ", in _allocate_kv_cache": Phase.KV_ALLOCATION,
-        ", in compile_or_warm_up_model": Phase.WARMUP,
-        ", in capture_model": Phase.GRAPH_CAPTURE,
-        ", in execute_model": Phase.IDLE,
-        ", in run_busy_loop": Phase.IDLE,
-        ", in _run_engine": Phase.IDLE,
+        **_frames(Phase.LOAD, "init_device", "load_model", "initialize_model", "create_weights"),
+        **_frames(Phase.LOAD, "load_weights", "process_weights_after_loading"),
+        **_frames(Phase.PROFILE, "determine_available_memory", "determine_num_available_blocks"),
+        **_frames(Phase.PROFILE, "profile_"),
+        **_frames(Phase.KV_ALLOCATION, "initialize_from_config", "initialize_cache"),
+        **_frames(Phase.KV_ALLOCATION, "initialize_kv_cache", "_allocate_kv_cache"),
+        **_frames(Phase.KV_ALLOCATION, "_init_cache_engine", "allocate_gpu_cache"),
+        **_frames(Phase.WARMUP, "compile_or_warm_up_model", "_warm_up_model", "kernel_warmup"),
+        **_frames(Phase.GRAPH_CAPTURE, "capture_model", "_capture_cudagraphs"),
+        **_frames(Phase.IDLE, "execute_model", "sample_tokens"),
+    },
+    serving_traces=(
+        "Dumping input data for",
+        "EngineCore encountered a fatal error",
+        "Engine background task failed",
+        *_frames(Phase.IDLE, "run_busy_loop", "_process_engine_step", "step_with_batch_queue"),
+        *_frames(Phase.IDLE, "_run_engine", "run_engine_loop", "engine_step", "step_async"),
+    ),
+    components={
+        **dict.fromkeys(
+            ("Loading drafter model", "/spec_decode/", "_mtp.py", "_eagle.py", "_eagle3.py"),
+            FailureCause.DRAFTER,
+        ),
+        **_frames(FailureCause.MEDIA_ENCODER, "embed_multimodal", "get_multimodal_embeddings"),
+        **_frames(FailureCause.MEDIA_ENCODER, "_process_image_input", "_process_video_input"),
+        **_frames(FailureCause.MEDIA_ENCODER, "_execute_mm_encoder"),
     },
     secondary_errors=(
         "See root cause above",

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import NamedTuple
 
+from profiler.core.diagnosis import HOST_CAUSES
 from profiler.core.errors import InputError
 from profiler.core.figures import Outcome, Phase
 from profiler.core.readings import Deployment, Failure
@@ -15,6 +16,7 @@ from profiler.records.build import build_record
 from profiler.records.infer import Overrides, infer_deployment
 from profiler.records.load import store_record
 from profiler.records.simulation import infer_simulated
+from profiler.runner.logs.exports import plain_blocks
 from profiler.runner.logs.files import LogFile
 from profiler.runner.logs.prefilter import relevant_lines
 from profiler.runner.logs.startups import Splitter, Startup
@@ -35,13 +37,15 @@ def import_log(
     log: LogFile, results: ResultsFolder | None, overrides: Overrides
 ) -> Iterator[Imported]:
     """Yield a record for each start-up, in order. Raises InputError if there is none."""
-    count, has_unattributed_failure = 0, False
+    count, has_unattributed_failure, previous = 0, False, None
     for startup in _startups(log, overrides.engine):
         parser = startup.parser
         if parser is None or not parser.shows_a_start:
             has_unattributed_failure |= any(each.has_failed for each in startup.parsers)
             continue
-        count += 1
+        if previous and startup.is_copy_of(previous):
+            continue
+        count, previous = count + 1, startup
         origin = Redactor({}).text(f"{log.name}#{count}")
         record, deployment = _record_of(startup, parser, origin, log.damage, overrides)
         stored = results and _stored(results, record.id)
@@ -63,7 +67,7 @@ def _startups(log: LogFile, engine: str | None) -> Iterator[Startup]:
             f"The logs of {get_engine(engine).title} cannot be imported. Measure it with "
             "`kvscope run`."
         )
-    for line in relevant_lines(log.blocks(), splitter):
+    for line in relevant_lines(plain_blocks(log.blocks(), log.name, splitter.formats), splitter):
         yield from splitter.take(line)
     yield from splitter.finish()
 
@@ -96,7 +100,8 @@ def _record_of(
         deployment = infer_deployment(parser.deployment(), readings, overrides)
     failure = readings["log"].failure
     if deployment.has_started and failure and failure.outcome is Outcome.ERROR:
-        failure = None  # an error of the program that used the engine
+        # Any other is an error of the program that used the engine, or the server was stopped.
+        failure = failure if failure.details.cause in HOST_CAUSES else None
     elif failure is None and not deployment.has_started:
         where = f" in phase {parser.phase}" if parser.phase is not Phase.STARTUP else ""
         failure = Failure(Outcome.INCOMPLETE, f"The log stops{where}, and names no error.")

@@ -43,7 +43,10 @@ class Startup:
         self._has_marked_steps = False
         self._steps: dict[tuple[str, str | None], str | None] = {}
         """The time of each step, keyed by its rule's keyword and its process."""
+        self._step_lines: set[tuple[str | None, ...]] = set()
+        self._last_step_line: tuple[str | None, ...] = ()
         self._has_first_steps = False
+        self._has_times = False
         self._lines: list[str] = []
         self._last_lines: deque[str] = deque(maxlen=_LAST_LINES)
         self._characters = 0
@@ -66,6 +69,10 @@ class Startup:
         """The relevant lines."""
         return "".join(f"{line}\n" for line in (*self._lines, *self._last_lines))
 
+    def is_copy_of(self, other: "Startup") -> bool:
+        """Without a time on any line, a server that restarts may well print the same again."""
+        return self._has_times and self.id == other.id and self.text == other.text
+
     def take(self, entry: LogLine, rule: LineRule | None) -> None:
         parser = self.parser
         was_over = parser is not None and parser.reached is StartupStep.END
@@ -79,10 +86,13 @@ class Startup:
             self.pids[(self._writer(entry) if is_unique else None) or entry.pid] = entry.pid
         if rule and rule.step and len(self._steps) < _MOST_TRACKED:
             self._steps[rule.keyword, self._writer(entry)] = entry.clock
+            self._last_step_line = _content(entry)
+            self._step_lines.add(self._last_step_line)
             self._has_first_steps |= rule.step <= StartupStep.ENGINE
         if not any(were_relevant):
             return
         self.started_at = self.started_at or entry.utc_time
+        self._has_times |= entry.engine_time is not None
         if not was_over:
             content = (entry.pid, entry.engine_time, entry.message.split())
             self._fingerprint.update(ascii(content).encode())
@@ -113,17 +123,38 @@ class Startup:
             return False
         if parser.log_format.engine != engine:
             return True
-        reached, key = parser.reached or rule.step, (rule.keyword, self._writer(entry))
-        if rule.step <= StartupStep.ENGINE:
-            is_quoted = entry.level == "ERROR"  # an engine that dies may print its config again
+        return not self._is_doubled(entry, rule.step, parser) and self._is_out_of_turn(
+            entry, rule.keyword, rule.step, parser
+        )
+
+    def _is_doubled(self, entry: LogLine, step: StartupStep, parser: LogParser) -> bool:
+        """Notebooks and loggers with two handlers print a line twice, not always in a row."""
+        content = _content(entry)
+        if parser.has_failed or content not in self._step_lines:
+            return False
+        is_under_way = parser.reached is not StartupStep.END
+        is_telling = entry.engine_time is not None or step > StartupStep.ENGINE
+        return content == self._last_step_line or (is_under_way and is_telling)
+
+    def _is_out_of_turn(
+        self, entry: LogLine, keyword: str, step: StartupStep, parser: LogParser
+    ) -> bool:
+        reached, key = parser.reached or step, (keyword, self._writer(entry))
+        if step <= StartupStep.ENGINE:
+            # An engine that dies may print its config again.
+            is_quoted = entry.level == "ERROR" or parser.log_format.shows_serving(entry.text)
             return not is_quoted and (key in self._steps or reached > StartupStep.ENGINE)
-        if rule.step is StartupStep.END:
+        if step is StartupStep.END:
             return parser.has_failed and parser.phase is not Phase.IDLE and key in self._steps
         if key not in self._steps:
             return reached is StartupStep.END and not entry.pid and parser.phase is Phase.IDLE
         # Several ranks print the same line, and only a filtered log lacks the first steps.
         is_later = not self._has_first_steps and _are_apart(self._steps[key], entry.clock)
-        return is_later or reached > rule.step
+        return is_later or reached > step
+
+
+def _content(entry: LogLine) -> tuple[str | None, ...]:
+    return entry.pid, entry.engine_time, *entry.message.split()
 
 
 def _are_apart(first: str | None, second: str | None) -> bool:

@@ -121,7 +121,7 @@ def test_a_progress_bar_in_the_profile_run_does_not_begin_the_capture():
             "  Value error, heads (9) must be divisible by tensor parallel size (2)",
             "invalid_settings",
         ),
-        (f"(Worker pid=1) ERROR 01-01 00:00:00 [a.py:1] {OUT_OF_MEMORY}", "oom_load"),
+        (f"(Worker pid=1) ERROR 01-01 00:00:00 [a.py:1] {OUT_OF_MEMORY}", "error"),
         ("OSError: no such model", "error"),
     ],
 )

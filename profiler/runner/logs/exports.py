@@ -1,0 +1,181 @@
+"""Turns what a log console exports into the plain log: JSON, CSV, or the newest line first."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator, Sequence
+from itertools import chain, pairwise
+from typing import Any, NamedTuple
+
+from profiler.core.errors import InputError
+from profiler.core.files import LARGEST_DOCUMENT
+from profiler.core.units import MIB
+from profiler.engines.base.log_format import LogFormat, StartupStep
+from profiler.engines.base.log_lines import message_of
+
+_JSON_OPENING = re.compile(r'\s*(?:\{\s*"|\[\s*[{\["])')
+_NEXT_VALUE = re.compile(r"[^\s,]")
+_SEVERAL_MESSAGES = re.compile(r'(?:(?:INFO|ERROR) .{1,2000}?"[,}\]].{0,2000}?){3}')
+_CLOCK = re.compile(r"\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d{3})?")
+_TIME_FIELD = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d\S{0,17}|\d{10,19}")
+_LINES_FOR_ORDER = 2000
+_UNPACK = "jq -r '.. | strings' FILE | kvscope import -"
+
+
+class _Entry(NamedTuple):
+    """One message of an export, which may have several lines."""
+
+    text: str
+    time: str | None = None
+
+
+def plain_blocks(blocks: Iterator[str], name: str, formats: Sequence[LogFormat]) -> Iterator[str]:
+    """A plain log passes through unread. Raises InputError for an export that cannot be read."""
+    first = next(blocks, "")
+    opening = first[: first.find("\n")]
+    is_json = bool(_JSON_OPENING.match(first)) and not _is_json_record(opening)
+    delimiter = None if is_json else _csv_delimiter(opening)
+    if not (is_json or delimiter or _is_newest_first(_first_lines(first), formats)):
+        return chain([first], blocks)
+    command = _UNPACK if is_json else None if delimiter else "tac FILE | kvscope import -"
+    text = _whole(chain([first], blocks), name, command)
+    if is_json:
+        streams = _json_streams(text, name)
+    elif delimiter:
+        streams = [_csv_entries(text, delimiter, name)]
+    else:
+        streams = [list(map(_Entry, text.splitlines()))]
+    return iter(["".join(f"{entry.text}\n" for entry in _oldest_first(streams, formats))])
+
+
+def _whole(blocks: Iterator[str], name: str, command: str | None) -> str:
+    text = io.StringIO()
+    for block in blocks:
+        if text.write(block) and text.tell() > LARGEST_DOCUMENT:
+            raise InputError(
+                f"{name} is JSON, CSV or has its newest line first, and such a log is read only "
+                f"up to {LARGEST_DOCUMENT // MIB} MiB. Export a shorter time"
+                + (f", or convert it: {command}" if command else ".")
+            )
+    return text.getvalue()
+
+
+def _is_json_record(line: str) -> bool:
+    """JSON lines need no conversion."""
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(record, dict) and message_of(record) is not None
+
+
+def _json_streams(text: str, name: str) -> list[list[_Entry]]:
+    decoder, position, values = json.JSONDecoder(), 0, []
+    try:
+        while following := _NEXT_VALUE.search(text, position):
+            value, position = decoder.raw_decode(text, following.start())
+            values.append(value)
+        return list(_streams_in(values))
+    except (ValueError, RecursionError) as error:
+        if _SEVERAL_MESSAGES.search(text, 0, MIB):
+            raise InputError(
+                f"{name} is JSON that is cut off or damaged. Export it again; `jq . FILE` shows "
+                "where it breaks."
+            ) from error
+    return [list(map(_Entry, text.splitlines()))]  # each line still holds at most one message
+
+
+def _streams_in(value: Any) -> Iterator[list[_Entry]]:
+    """Yield each list of messages. An export may have one for each pod, or for stderr."""
+    items = list(value.values()) if isinstance(value, dict) else value
+    entries = []
+    for item in items:
+        if entry := _entry_of(item):
+            entries.append(entry)
+        elif isinstance(item, dict | list):
+            yield from _streams_in(item)
+    if entries:
+        yield entries
+
+
+def _entry_of(item: Any) -> _Entry | None:
+    """A message is a log record, a text, or a row of values whose longest text it is."""
+    if isinstance(item, str):
+        return _Entry(item.rstrip("\n"))
+    if not isinstance(item, dict | list):
+        return None
+    values = list(item.values()) if isinstance(item, dict) else item
+    time = next((str(each) for each in values if _TIME_FIELD.fullmatch(str(each)[:50])), None)
+    if isinstance(item, dict) and message_of(item) is not None:
+        return _Entry(json.dumps(item), time)
+    texts = [each for each in values if isinstance(each, str) and " " in each and each != time]
+    if time and texts and not any(isinstance(each, list) for each in values):
+        return _Entry(max(texts, key=len).rstrip("\n"), time)
+    return None
+
+
+def _csv_delimiter(header: str) -> str | None:
+    for delimiter in ",;\t" if len(header) < 2000 else "":
+        names = next(csv.reader([header], delimiter=delimiter), [])
+        if len(names) > 1 and message_of(dict.fromkeys(map(_column, names), "")) is not None:
+            return delimiter
+    return None
+
+
+def _column(name: str) -> str:
+    name = name.strip().lstrip("@")
+    return name.lower() if name.istitle() else name
+
+
+def _csv_entries(text: str, delimiter: str, name: str) -> list[_Entry]:
+    csv.field_size_limit(LARGEST_DOCUMENT)
+    try:
+        header, *rows = csv.reader(io.StringIO(text), delimiter=delimiter)
+    except csv.Error as error:
+        raise InputError(f"{name} is CSV that cannot be read: {error}. Export it again.") from error
+    records = (dict(zip(map(_column, header), row, strict=False)) for row in rows)
+    return list(filter(None, map(_entry_of, records)))
+
+
+def _oldest_first(streams: list[list[_Entry]], formats: Sequence[LogFormat]) -> list[_Entry]:
+    ordered = [_in_order(stream, formats) for stream in streams]
+    timed = [stream for stream in ordered if all(entry.time for entry in stream)]
+    # Streams that each hold a start are different servers. Otherwise they are one server's.
+    starts = sum(StartupStep.ENGINE in _steps([each.text for each in s], formats) for s in timed)
+    if len(timed) > 1 and starts <= 1:
+        return sorted(chain(*timed), key=lambda entry: entry.time or "")
+    return list(chain(*ordered))
+
+
+def _in_order(stream: list[_Entry], formats: Sequence[LogFormat]) -> list[_Entry]:
+    sample = stream[:_LINES_FOR_ORDER]
+    times = [entry.time for entry in sample if entry.time]
+    is_reversed = _is_newest_first([entry.text for entry in sample], formats, times)
+    return stream[::-1] if is_reversed else stream
+
+
+def _first_lines(block: str) -> list[str]:
+    return block.split("\n", _LINES_FOR_ORDER)[:-1]
+
+
+def _steps(lines: Sequence[str], formats: Sequence[LogFormat]) -> list[StartupStep]:
+    steps = {rule.keyword: rule.step for each in formats for rule in each.rules if rule.step}
+    keyword = re.compile("|".join(map(re.escape, steps)))
+    return [steps[found[0]] for line in lines if (found := keyword.search(line, 0, 2000))]
+
+
+def _is_newest_first(
+    lines: Sequence[str], formats: Sequence[LogFormat], times: Sequence[str] = ()
+) -> bool:
+    """Times, the steps of a start and tracebacks each show which way a log runs."""
+    clocks = [found[0] for line in lines if (found := _CLOCK.search(line, 0, 2000))]
+    sequences: tuple[Sequence[Any], ...] = (times or clocks, _steps(lines, formats))
+    pairs = [pair for each in sequences for pair in pairwise(each)]
+    forward, back = sum(a < b for a, b in pairs), sum(a > b for a, b in pairs)
+    is_header = [
+        "Traceback (most" in line for line in lines if "Traceback (most" in line or ", in " in line
+    ]
+    if is_header and is_header[-1] and not is_header[0]:
+        back += 2
+    return back >= 2 and back > 2 * forward
