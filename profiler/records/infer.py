@@ -26,6 +26,9 @@ from profiler.records.reconcile import combine
 _HUB_CACHE_FOLDER = re.compile(r"models--([\w.-]+?)--([\w.-]+)")
 # The engine derives these from the model and the GPU, as the prediction will.
 _RESOLVED_SETTINGS = ("quantization", "block_size", "load_format", "revision")
+_UTILIZATION = "gpu_memory_utilization"
+_SHARE_TOLERANCE = 0.003
+"""A card's total differs a little between drivers."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +115,9 @@ def infer_deployment(
     deployment.config = overrides.config or _find_config(deployment, supplied | shown)
     gpu = CPU if backend == CPU else _identify_gpu(deployment)
     deployment.notes += tuple(_unknown_gpu(overrides.gpu, deployment))
+    if _UTILIZATION in deployment.assumed and (share := _utilization(deployment, combined)):
+        deployment.launched_settings = {_UTILIZATION: share} | supplied
+        deployment.assumed = tuple(name for name in deployment.assumed if name != _UTILIZATION)
     version = deployment.version or reported.likely_version
     needed = {"--model": deployment.config, "--gpu": gpu, "--engine-version": version}
     if reported.backend not in (None, "cuda", CPU):
@@ -123,6 +129,18 @@ def infer_deployment(
         options = " and ".join(option for option, value in needed.items() if not value)
         deployment.notes += (f"For a prediction, give {options}.",)
     return deployment
+
+
+def _utilization(deployment: Deployment, combined: Readings) -> float | None:
+    """The logged budget gives it, if that is a whole percent of the card."""
+    budget = next(filter(None, (rank.budget_bytes for rank in combined.ranks)), None)
+    total = deployment.gpu_total_bytes
+    with suppress(InputError):
+        total = total or find_gpu(deployment.gpu or "").total_bytes
+    if not (budget and total):
+        return None
+    share = round(budget / total, 2)
+    return share if 0 < share <= 1 and abs(budget / total - share) < _SHARE_TOLERANCE else None
 
 
 def _conflicts(
@@ -152,9 +170,17 @@ def _parameters(config: Config) -> int | None:
     return None
 
 
+def _is_quantized(config: Config) -> bool:
+    with suppress(InputError):
+        return read_architecture(config).quantization is not None
+    return True
+
+
 def _request(deployment: Deployment, combined: Readings, gpu: str, version: str | None) -> Request:
     effective = deployment.launched_settings | combined.settings
     resolved = {name: value for name, value in effective.items() if name not in _RESOLVED_SETTINGS}
+    if "quantization" in effective and not _is_quantized(deployment.config or {}):
+        resolved["quantization"] = effective["quantization"]  # the config does not imply it
     return Request.model_construct(
         model=deployment.model or "unknown",
         gpu=gpu,

@@ -4,12 +4,37 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 
+from profiler.analysis.compare.likeness import hides_settings
+from profiler.core.figures import Outcome
 from profiler.core.record import Record
 from profiler.core.requirement import without_credentials
 from profiler.core.spec import RunSpec
 from profiler.core.workload import AnyWorkload, CommandWorkload, Workload
 
 Labels = dict[AnyWorkload, str]
+_TELLING_SETTINGS = (
+    "quantization",
+    "gpu_memory_utilization",
+    "max_num_batched_tokens",
+    "cudagraph_mode",
+    "cudagraph_capture_sizes",
+)
+OUTCOME_WORDS = {
+    Outcome.OK: "started",
+    Outcome.KV_CACHE_TOO_SMALL: "KV pool too small",
+    Outcome.NO_MEMORY_FOR_CACHE: "no memory for the KV pool",
+    Outcome.INSUFFICIENT_FREE_MEMORY: "too little free memory",
+    Outcome.OOM_LOAD: "out of memory while loading",
+    Outcome.OOM_PROFILE: "out of memory in the profile run",
+    Outcome.OOM_GRAPH_CAPTURE: "out of memory in graph capture",
+    Outcome.OOM_WARMUP: "out of memory in warm-up",
+    Outcome.OOM_SERVING: "out of memory under load",
+    Outcome.INVALID_SETTINGS: "invalid settings",
+    Outcome.TIMEOUT: "timed out",
+    Outcome.SKIPPED: "skipped",
+    Outcome.INCOMPLETE: "log cut off",
+    Outcome.ERROR: "error",
+}
 _LONGEST_PROGRAM = 3
 """Words, as in `vllm bench serve`."""
 
@@ -22,11 +47,21 @@ def run_attributes(record: Record) -> dict[str, object]:
         "device": device_label(record),
         **({"from": _show_origin(record.origin)} if record.origin else {}),
         **record.settings,
+        **logged_settings(record),
         **record.env,
         **_workload_attribute(record.workloads),
         **({"extra_args": " ".join(record.extra_args)} if record.extra_args else {}),
         **({"compile_cache": record.compile_cache} if record.compile_cache else {}),
     }
+
+
+def logged_settings(record: Record) -> dict[str, object]:
+    """Where a log lacks the arguments, the engine's own config is what tells it from others."""
+    if not (record.origin and hides_settings(record)):
+        return {}
+    shown = record.effective_settings
+    telling = {name: shown[name] for name in _TELLING_SETTINGS if name in shown}
+    return {**telling, **record.detected_env}
 
 
 def run_number(number: int, record: Record) -> str:

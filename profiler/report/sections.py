@@ -195,7 +195,7 @@ def graphs_section(records: Sequence[Record]) -> Section:
         header=["#", "engine's figure", "NVML increase", "against graphs off"],
         rows=[[str(n), *map(show_size, row)] for n, row in enumerate(sizes, start=1) if any(row)],
         lines=[
-            "The last column needs the same run with cudagraph_mode NONE.",
+            "'Against graphs off' needs the same run with cudagraph_mode NONE.",
             *numbered_remarks(reasons),
         ],
     )

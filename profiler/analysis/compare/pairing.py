@@ -106,6 +106,13 @@ def asked_of(record: Record) -> dict[str, object]:
     }
 
 
+def in_effect(record: Record, name: str) -> object:
+    """A setting's value, also where it was left at its default. None if that is unknown."""
+    predicted = record.prediction.settings if record.prediction else {}
+    values = (each.get(name) for each in (record.settings, record.effective_settings, predicted))
+    return next((each for each in values if each not in (None, "auto")), _SAME_AS_UNSET.get(name))
+
+
 @cache
 def _usual_name(gpu: str) -> str:
     """`--gpu h100` and NVML's name for the same card are one GPU."""

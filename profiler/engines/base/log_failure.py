@@ -71,6 +71,11 @@ def _parse_number(name: str, text: str) -> float:
     return float(text)
 
 
+def _shortened(message: str) -> str:
+    is_long = len(message) > _LONGEST_MESSAGE
+    return f"{message[: _LONGEST_MESSAGE - 2].rsplit(' ', 1)[0]} …" if is_long else message
+
+
 class FailureTracker:
     def __init__(self, log_format: LogFormat) -> None:
         self._log_format = log_format
@@ -178,7 +183,7 @@ class FailureTracker:
                 "stage_is_unknown": is_unknown or None,
             }
             details = details.model_copy(update=more)
-        return Failure(outcome, self.cause[:_LONGEST_MESSAGE], stage, details)
+        return Failure(outcome, _shortened(self.cause), stage, details)
 
     def _other_failure(self, phase: Phase) -> Failure | None:
         """A kill explains the errors around it."""
@@ -192,7 +197,7 @@ class FailureTracker:
         details = read_failure_details(message, self._log_format)
         details = details.model_copy(update={"cause": cause or details.cause})
         stage = self._traced if phase is Phase.STARTUP and self._traced else phase
-        return Failure(Outcome.ERROR, message[:_LONGEST_MESSAGE], stage, details)
+        return Failure(Outcome.ERROR, _shortened(message), stage, details)
 
     def _stage(self) -> Phase:
         if self._was_serving and self._traced in (None, Phase.IDLE):

@@ -64,10 +64,13 @@ class Workers:
             is_full = len(self._by_pid) >= _MOST_WORKERS
             return {} if is_full else self._by_pid[entry.pid or ""]
         places = self._by_engine[engine_of(process)]
+        place = _MAIN
         if name := _NUMBERED.match(process):
             shard = name["shard"] or name["rank"]
-            return places[int(name["stage"] or 0), int(name["group"] or 0), int(shard or 0)]
-        return places[_MAIN]
+            place = int(name["stage"] or 0), int(name["group"] or 0), int(shard or 0)
+        # A worker gets the number in its name only once it has joined the others.
+        places[place] |= self._by_pid.pop(entry.pid or "", {})
+        return places[place]
 
     def pool_of(self, engine: int | None) -> float:
         places = self._by_engine.get(engine, {})

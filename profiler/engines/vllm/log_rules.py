@@ -157,7 +157,7 @@ _FROM_0_10 = (
     ),
     LineRule("Current kv cache memory in use is ", "<<kv_cache_gib>> GiB", is_fallback=True),
     _pool("GiB, reserved ", "<<kv_cache_gib>> ?GiB memory for KV", states=_FINAL, must_match=False),
-    LineRule("Initial free memory ", "<<startup_free>> GiB"),
+    LineRule("Initial free memory ", ":?<<startup_free>> GiB"),
     LineRule(
         "worker init memory snapshot: ",
         rf"torch_peak={_NUMBER}GiB, free_memory=<<free_gib>>GiB, total_memory=<<device_total>>GiB",

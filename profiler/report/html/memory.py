@@ -1,6 +1,6 @@
 """The panels on where memory went: by part, over time and by source."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from math import ceil
 from typing import Any
@@ -9,7 +9,9 @@ from profiler.core.errors import InputError
 from profiler.core.figures import LABELS, PART_OF, RESIDENT, Outcome
 from profiler.core.record import Record
 from profiler.core.samples import read_samples
+from profiler.core.units import format_bytes
 from profiler.report.html.parts import GREY, PALETTE, Chart, Panel, Run, Trace, Unit, View, axis
+from profiler.report.labels import OUTCOME_WORDS
 from profiler.report.layout import Section
 from profiler.report.text import printable, show_figure
 from profiler.store import read_evidence
@@ -32,6 +34,8 @@ _HEADROOM_FOR_PHASE_NAMES = 1.35
 _Curve = list[tuple[float, float | None]]
 _KINDS = {"probe": ("probe",), "log": ("metrics", "info", "log"), "sampler": ("nvml", "host")}
 _PEAK = "device_peak_bytes"
+_OTHER_ON_A_GPU = "the CUDA context and torch's cache"
+_OTHER_ON_A_CPU = "Python and its libraries"
 
 
 def device_total(record: Record) -> int | None:
@@ -49,6 +53,22 @@ def _parts(record: Record) -> Mapping[str, float | None]:
     return parts
 
 
+def where_it_went(started: Sequence[Run]) -> Iterator[str]:
+    """For the first run that reports its parts."""
+    run = next((run for run in started if _parts(run.record)["weights_bytes"]), None)
+    if run is None:
+        return
+    parts = sorted(
+        ((size, name) for name, size in _parts(run.record).items() if size), reverse=True
+    )
+    names = LABELS | {"other": _OTHER_ON_A_CPU if run.record.on_cpu else _OTHER_ON_A_GPU}
+    total = device_total(run.record)
+    where = f"In run {run.number}, the" if len(started) > 1 else "The"
+    device = f"{format_bytes(total)} device" if total else "memory"
+    sizes = ", ".join(f"{names[name]} {format_bytes(size)}" for size, name in parts)
+    yield f"{where} {device} holds: {sizes}."
+
+
 def memory_panel(runs: Sequence[Run]) -> Panel:
     title = "Where the memory went"
     rows = [(run, parts) for run in runs if any((parts := _parts(run.record)).values())]
@@ -59,7 +79,10 @@ def memory_panel(runs: Sequence[Run]) -> Panel:
     unit = Unit.fitting([*totals, *sums])
     lead = ["Each bar is the device that limits capacity. Unreported parts are not drawn."]
     if any(parts["other"] for _, parts in rows):
-        lead.append("Other is the rest of the sampled peak.")
+        lead.append(
+            f"Other is the rest of the sampled peak: {_OTHER_ON_A_GPU} on a GPU, and "
+            f"{_OTHER_ON_A_CPU} on a CPU."
+        )
     if any(parts[name] for _, parts in rows for name in PART_OF):
         lead.append("The drafter and LoRA buffers are drawn apart from the weights and the pool.")
     if any(run.record.on_cpu for run, _ in rows):
@@ -69,6 +92,7 @@ def memory_panel(runs: Sequence[Run]) -> Panel:
     bars = {
         "unit": unit.name,
         "labels": [_label(run) for run, _ in rows],
+        "keywords": [run.keywords for run, _ in rows],
         "totals": list(map(unit.of, totals)),
         "parts": [
             {"name": LABELS.get(name, name), "colour": colour, "sizes": sizes}
@@ -81,7 +105,7 @@ def memory_panel(runs: Sequence[Run]) -> Panel:
 
 def _label(run: Run) -> list[str]:
     """Return the label in parts, so that the page can show the shared parts once."""
-    outcome = "" if run.record.outcome is Outcome.OK else f" [{run.record.outcome}]"
+    outcome = "" if run.record.outcome is Outcome.OK else f" [{OUTCOME_WORDS[run.record.outcome]}]"
     return [f"#{run.number}{outcome}", *map(printable, run.differences)]
 
 
@@ -223,8 +247,7 @@ def sources_panel(runs: Sequence[Run]) -> Panel:
     lead = (
         "The probe reads sizes inside the engine, the log is what the engine reports, and the "
         "sampler measures from outside. Unexplained is the sampled peak minus weights, non-torch "
-        "memory, graphs and KV pool. On a GPU that is the CUDA context and torch's cache; on a "
-        "CPU it is Python and its libraries."
+        "memory, graphs and KV pool: the activation and the other part in the bars above."
     )
     views = [View(run.title, [_sources_chart(run.record)]) for run in shown]
     return Panel("witnesses", title, lead + note, views=views, sections=[_table(comparable)])

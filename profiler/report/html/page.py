@@ -1,32 +1,31 @@
-"""The HTML page: its summary, its text panels, and the template that joins all panels."""
+"""The HTML page: its text panels, and the template that joins all panels."""
 
 import json
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
-from statistics import median
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-from profiler.analysis.compare.capacity import capacity_of
-from profiler.analysis.compare.history import History, histories
-from profiler.analysis.compare.pairing import did_start, figure_of, lists_workloads
+from profiler.analysis.compare.history import histories
+from profiler.analysis.compare.pairing import figure_of, lists_workloads, was_ready
 from profiler.core.figures import LABELS, Outcome
 from profiler.core.record import Record
 from profiler.core.thresholds import CAPACITY
-from profiler.core.units import format_bytes
 from profiler.core.version import VERSION
 from profiler.report.engine_pools import engine_pools_section
-from profiler.report.frame import baseline_errors, relative_error
-from profiler.report.history import describe_step, stepped_first
-from profiler.report.html.accuracy import ESTIMATORS, accuracy_panel, errors_of
+from profiler.report.frame import relative_error
+from profiler.report.history import stepped_first
+from profiler.report.html.accuracy import accuracy_panel
+from profiler.report.html.findings import findings
+from profiler.report.html.graphs import graphs_of, graphs_panel
 from profiler.report.html.memory import device_total, memory_panel, sources_panel, timeline_panel
 from profiler.report.html.parts import Panel, Run, number_runs
-from profiler.report.html.sweeps import Line, axes_panel, graphs_panel, history_panel, swept_axes
-from profiler.report.html.workloads import load_panel, preemption_findings, series_panel
-from profiler.report.labels import device_label
+from profiler.report.html.sweeps import axes_panel, history_panel, swept_axes
+from profiler.report.html.workloads import load_panel, series_panel
+from profiler.report.labels import OUTCOME_WORDS, device_label
 from profiler.report.layout import Section, with_content
 from profiler.report.sections import (
     burst_section,
@@ -35,14 +34,12 @@ from profiler.report.sections import (
     remark_sections,
     watch_section,
 )
-from profiler.report.simulation import about_simulations, simulated_section
+from profiler.report.simulation import simulated_section
 from profiler.report.text import UNKNOWN, printable, show_error, show_figure, show_ranges
 from profiler.store import Found
 
 _ASSETS = Path(__file__).parent / "assets"
 _MOST_MODELS_NAMED = 2
-_NOT_SETTINGS = ("model", "gpu", "engine", "engine_version")
-_LEAST_EFFECT = 0.001
 _SIZES = (
     "weights_bytes",
     "activation_bytes",
@@ -59,6 +56,7 @@ def html_report(found: Sequence[Found], history_order: str | None, damage: Seque
     axes, past = swept_axes(runs), stepped_first(histories(found, history_order))
     has_lists = any(lists_workloads(run.record) for run in runs)
     has_series = any(each.timeline for run in runs for each in run.record.workload_results)
+    graphs = graphs_of(runs)
     simulated = [run.record.is_simulated for run in runs]
     panels = [
         limits_panel(runs),
@@ -69,7 +67,7 @@ def html_report(found: Sequence[Found], history_order: str | None, damage: Seque
         accuracy_panel(runs),
         *([simulation_panel(runs)] if any(simulated) else []),
         axes_panel(axes),
-        graphs_panel(runs),
+        graphs_panel(runs, graphs),
         timeline_panel(runs),
         sources_panel(runs),
         failures_panel(runs),
@@ -91,7 +89,7 @@ def html_report(found: Sequence[Found], history_order: str | None, damage: Seque
     return templates.get_template("page.html").render(
         subject=f"{subject} (simulated)" if all(simulated) else subject,
         version=VERSION,
-        findings=findings(runs, axes, past),
+        findings=findings(runs, axes, past, graphs),
         damage=damage,
         panels=[each for each in panels if not each.is_empty],
         left_out=[each for each in panels if each.is_empty],
@@ -107,102 +105,6 @@ def _as_data(value: object) -> Markup:
     """Return JSON that cannot close the script element around it."""
     text = json.dumps(value, default=vars, separators=(",", ":"))
     return Markup(text.replace("<", "\\u003c"))
-
-
-def findings(
-    runs: Sequence[Run], axes: dict[str, list[Line]], histories: Sequence[History]
-) -> list[str]:
-    started = [run for run in runs if did_start(run.record)]
-    paragraphs = (
-        about_simulations([(run.number, run.record) for run in runs]),
-        preemption_findings(runs),
-        _outcomes(runs, started),
-        _capacity(started, axes),
-        _steps(histories),
-        _accuracy(started),
-    )
-    return list(filter(None, map(" ".join, paragraphs)))
-
-
-def _outcomes(runs: Sequence[Run], started: Sequence[Run]) -> Iterator[str]:
-    failed = Counter(run.record.outcome for run in runs if not did_start(run.record))
-    if len(runs) == 1:
-        record = runs[0].record
-        yield f"The run ended as {record.outcome}." if failed else "The engine started."
-        if record.diagnosis:
-            yield record.diagnosis.summary
-    elif failed:
-        kinds = ", ".join(f"{outcome} ({count:,})" for outcome, count in failed.most_common(3))
-        rest = "The others mostly" if len(failed) > 3 else "The others" if started else "They"
-        yield f"{len(started):,} of {len(runs):,} runs started. {rest} ended as {kinds}."
-    else:
-        yield f"All {len(runs):,} runs started."
-    if len(runs) > 1 and (broken := sum(r.record.outcome is not Outcome.OK for r in started)):
-        yield f"A workload failed in {broken:,} of the runs."
-    if on_cpu := sum(run.record.on_cpu for run in runs):
-        which = "" if on_cpu == len(runs) else f" of {on_cpu:,} of the runs"
-        yield f"The figures{which} are host memory, measured on a CPU."
-    if warned := sum(bool(run.record.warnings) for run in runs):
-        yield f"There are warnings on {warned:,} of the runs."
-
-
-def _capacity(started: Sequence[Run], axes: dict[str, list[Line]]) -> Iterator[str]:
-    tokens = [capacity.tokens for run in started if (capacity := capacity_of(run.record))]
-    if len(tokens) < 2:
-        return
-    if min(tokens) == max(tokens):
-        yield f"KV capacity is {tokens[0]:,} tokens in each."
-    else:
-        yield f"KV capacity is from {min(tokens):,} to {max(tokens):,} tokens."
-    spans = {name: lines[0].span for name, lines in axes.items() if name not in _NOT_SETTINGS}
-    if spans:
-        name, (low, high) = min(spans.items(), key=lambda each: each[1][0] / each[1][1])
-        if 1 - low / high > _LEAST_EFFECT:
-            yield f"Of the settings, {name} changes it most: from {low:,} to {high:,}."
-    used = [
-        (figures.kv_cache_used_peak_bytes, figures.kv_cache_bytes)
-        for figures in (run.record.observed for run in started)
-        if figures.kv_cache_used_peak_bytes and figures.kv_cache_bytes
-    ]
-    if used:
-        most, pool = max(used, key=lambda each: each[0] / each[1])
-        yield f"At the peak, requests used {most / pool:.1%} of a {format_bytes(pool)} pool."
-
-
-def _steps(histories: Sequence[History]) -> Iterator[str]:
-    steps = [(each, point) for each in histories for point in each.points if point.stepped]
-    if not steps:
-        if histories:
-            yield "No figure changed significantly between versions or result sets."
-        return
-
-    def weight(step: int) -> tuple[bool, float]:
-        point = steps[step][1]
-        capacity = point.change.capacity if point.change else None
-        share = (capacity.change or 0) / (capacity.base or 1) if capacity else 0
-        return "outcome" in point.stepped, abs(share)
-
-    history, point = steps[max(range(len(steps)), key=weight)]
-    which = "The only change" if len(steps) == 1 else f"The largest of {len(steps):,} changes"
-    model = history.asked["model"]
-    yield f"{which} in the history is {model} at {point.label}: {describe_step(point)}."
-
-
-def _accuracy(started: Sequence[Run]) -> Iterator[str]:
-    if errors := [abs(error) for _, error in errors_of(started, "kv_cache_tokens")]:
-        if not any(errors):
-            yield "The model predicts the KV tokens exactly."
-        elif len(errors) == 1:
-            yield f"In the one run with a prediction, its KV tokens are off by {errors[0]:.2%}."
-        else:
-            typical = f"{median(errors):.2%} at the median and {max(errors):.2%} at worst"
-            yield f"The model's KV tokens are off by {typical}."
-    if needs := list(filter(None, (baseline_errors(run.record) for run in started))):
-        first, second, ours = (
-            f"{median(abs(each[name] or 0) for each in needs):.1%} for {label}"
-            for name, (label, _) in ESTIMATORS.items()
-        )
-        yield f"For one request's memory, the median error is {ours}, {first} and {second}."
 
 
 def limits_panel(runs: Sequence[Run]) -> Panel:
@@ -221,14 +123,15 @@ def simulation_panel(runs: Sequence[Run]) -> Panel:
 
 
 def failures_panel(runs: Sequence[Run]) -> Panel:
-    failed = [run for run in runs if run.record.outcome is not Outcome.OK]
+    failed = [run for run in runs if run.record.outcome not in (Outcome.OK, Outcome.INCOMPLETE)]
     found = []
     for run in failed:
         diagnosed = diagnosis_sections([(run.number, run.record)])
-        title = diagnosed[0].title if diagnosed else f"Run {run.number}: {run.record.outcome}"
+        title = f"Run {run.number}: {OUTCOME_WORDS[run.record.outcome]}"
+        title += " (simulated)" * run.record.is_simulated
         found.append(Section(title, lines=[run.label, *(diagnosed[0].lines if diagnosed else ())]))
     lead = "Each is shown with its cause and suggested fixes." if failed else "There were none."
-    only_starts = not any(did_start(run.record) for run in failed)
+    only_starts = not any(was_ready(run.record) for run in failed)
     return Panel("failures", "Failed starts" if only_starts else "Failures", lead, sections=found)
 
 
@@ -251,7 +154,9 @@ def runs_panel(runs: Sequence[Run], common: Sequence[str], has_lists: bool) -> P
         ]
     )
     lead = "Click a heading to sort. The error is the prediction's; a dash means unknown."
-    return Panel("runs", "Runs", lead, sections=[table, *others])
+    return Panel(
+        "runs", "Runs", lead, sections=[table, *others], keywords=[run.keywords for run in runs]
+    )
 
 
 def _row(run: Run, sizes: Sequence[str]) -> list[str]:
@@ -260,7 +165,7 @@ def _row(run: Run, sizes: Sequence[str]) -> list[str]:
     return [
         str(run.number),
         run.label,
-        record.outcome,
+        OUTCOME_WORDS[record.outcome],
         show_figure(CAPACITY, figure_of(record, CAPACITY)),
         show_error(relative_error(record.observed.kv_cache_tokens, predicted)),
         show_figure("max_concurrency", record.pool.max_concurrency),

@@ -1,10 +1,12 @@
 """The building blocks of the HTML page. A chart is the JSON that plotly.js takes."""
 
 import html
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from profiler.analysis.compare.pairing import in_effect
 from profiler.core.record import Record
 from profiler.core.units import GIB, MIB
 from profiler.report.labels import run_attributes
@@ -26,6 +28,8 @@ class Run(NamedTuple):
     differences: Sequence[str]
     """The attributes in which it differs from the other runs."""
     folder: RunFolder | None
+    keywords: str = ""
+    """What else a filter finds it by: its file, and the settings that it left at the default."""
 
     @property
     def label(self) -> str:
@@ -76,6 +80,8 @@ class Panel:
     sections: Sequence[Section] = ()
     bars: dict[str, Any] | None = None
     """The data of the bar chart that is split into pages."""
+    keywords: Sequence[str] = ()
+    """For each row of the first section."""
 
     @property
     def is_empty(self) -> bool:
@@ -91,20 +97,29 @@ def number_runs(found: Sequence[Found]) -> tuple[list[Run], list[str]]:
         for each in found
     ]
     varying, common = split_attributes(attributes)
-    runs = [
-        Run(number, each.record, attribute_labels(own, varying), each.folder)
-        for number, (each, own) in enumerate(zip(found, attributes, strict=True), start=1)
-    ]
+    settings = [name for name in varying if name != "from"]
+    labels = [attribute_labels(own, settings) for own in attributes]
+    uses = Counter(map(tuple, labels))
+    runs = []
+    for number, (each, own, label) in enumerate(zip(found, attributes, labels, strict=True), 1):
+        needs_file = uses[tuple(label)] > 1 and "from" in varying and "from" in own
+        defaults = ((name, in_effect(each.record, name)) for name in settings if name not in own)
+        keywords = [f"{name}={show_value(value)}" for name, value in defaults if value is not None]
+        keywords += [each.record.outcome, str(own.get("from", ""))]
+        label = [*label, str(own["from"])] if needs_file else label
+        runs.append(Run(number, each.record, label, each.folder, " ".join(keywords)))
     return runs, common
 
 
 def attribute_labels(attributes: dict[str, object], varying: Sequence[str]) -> list[str]:
-    return [
-        show_value(attributes[name])
-        if name in _SHOWN_WITHOUT_NAME and name in attributes
-        else f"{name}={show_value(attributes.get(name))}"
-        for name in names_to_show(attributes, varying)
-    ]
+    return [_label(name, attributes.get(name)) for name in names_to_show(attributes, varying)]
+
+
+def _label(name: str, value: object) -> str:
+    text = show_value(value)
+    if name not in _SHOWN_WITHOUT_NAME or value is None:
+        return f"{name}={text}"
+    return f"{name}={text}" if text == "unknown" else text.removesuffix("-unknown")
 
 
 def chart_label(text: str, width: int = 44) -> str:
@@ -125,7 +140,8 @@ def scale_for(values: Iterable[float]) -> dict[str, Any]:
     """Use a log scale if the values span too much for a linear one."""
     known = list(values)
     if known and min(known) > 0 and max(known) / min(known) > 30:
-        return {"type": "log", "dtick": 1 if max(known) / min(known) > 300 else "D2"}
+        step = 1 if max(known) / min(known) > 300 else "D2"
+        return {"type": "log", "dtick": step, "tickformat": "~s" if min(known) > 1000 else ",~f"}
     return {"rangemode": "tozero"}
 
 

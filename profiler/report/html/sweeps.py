@@ -1,22 +1,28 @@
-"""The panels on how figures vary: with each swept setting, CUDA graphs and engine versions."""
+"""The panels on how figures vary: with each swept setting, and with engine versions."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import cycle
 from math import ceil
 from statistics import median_low
 from typing import Any, NamedTuple
 
 from profiler.analysis.compare.capacity import capacity_of
 from profiler.analysis.compare.history import History
-from profiler.analysis.compare.pairing import SIMULATED, asked_of, did_start, release_order, run_key
+from profiler.analysis.compare.likeness import MOST_NOISE_IN_LOGS, disagree
+from profiler.analysis.compare.pairing import (
+    SIMULATED,
+    asked_of,
+    in_effect,
+    is_ours,
+    release_order,
+    run_key,
+    was_ready,
+)
 from profiler.core.build import build_labels
 from profiler.core.figures import LABELS
 from profiler.core.record import Record
 from profiler.core.thresholds import CAPACITY
-from profiler.core.units import MIB, format_bytes
 from profiler.report.comparison import as_shown, configuration_name
-from profiler.report.graph_overhead import graph_overheads
 from profiler.report.history import has_stepped, shown_figures, steps_of
 from profiler.report.html.memory import COLOURS, MOST_VIEWS
 from profiler.report.html.parts import (
@@ -31,14 +37,14 @@ from profiler.report.html.parts import (
     attribute_labels,
     axis,
     chart_label,
-    distinct_points,
     points,
     scale_for,
 )
-from profiler.report.layout import flattened, split_attributes, with_content
-from profiler.report.sections import graphs_section
+from profiler.report.labels import logged_settings
+from profiler.report.layout import flattened, split_attributes
 from profiler.report.text import show_figure, show_value
 
+_UNORDERED = ("model", "gpu", "engine")
 _MOST_POINTS = 600
 _LONGEST_LEGEND = 90
 _MOST_TICKS = 12
@@ -53,29 +59,63 @@ class Line(NamedTuple):
     others: dict[str, object]
     tokens: dict[str, list[int]]
     """By the axis's value, as text."""
+    most_noise: float
 
     @property
     def span(self) -> tuple[int, int]:
         medians = list(map(median_low, self.tokens.values()))
         return min(medians), max(medians)
 
+    @property
+    def is_clear(self) -> bool:
+        """Whether the runs at each of its points agree, as repeats do."""
+        return not any(disagree(each, self.most_noise) for each in self.tokens.values())
+
+
+class _Sized(NamedTuple):
+    record: Record
+    asked: dict[str, object]
+    tokens: int
+
+
+def _sized(runs: Sequence[Run]) -> list[_Sized]:
+    builds = build_labels([run.record.build_name for run in runs])
+    return [
+        _Sized(record, asked_of(record) | _shown(record) | {"engine_version": build}, size.tokens)
+        for (_, record, *_), build in zip(runs, builds, strict=True)
+        if was_ready(record) and (size := capacity_of(record))
+    ]
+
+
+def _shown(record: Record) -> dict[str, object]:
+    logged = logged_settings(record)
+    return logged and logged | {"compile_cache": record.compile_cache}
+
+
+def unlike_repeats(runs: Sequence[Run]) -> tuple[int, int] | None:
+    """The widest range of capacity among logs that show the same settings, if beyond noise."""
+    alike = defaultdict(list)
+    for record, asked, tokens in _sized(runs):
+        if not is_ours(record):
+            alike[run_key(asked), record.compile_cache].append(tokens)
+    ranges = ((min(each), max(each)) for each in alike.values() if disagree(each))
+    return min(ranges, key=lambda each: each[0] / each[1], default=None)
+
 
 def swept_axes(runs: Sequence[Run]) -> dict[str, list[Line]]:
-    builds = build_labels([run.record.build_name for run in runs])
-    sized = [
-        (asked_of(run.record) | {"engine_version": build}, capacity.tokens)
-        for run, build in zip(runs, builds, strict=True)
-        if did_start(run.record) and (capacity := capacity_of(run.record))
-    ]
-    axes = {}
-    for name in split_attributes([asked for asked, _ in sized])[0]:
+    sized, axes = _sized(runs), {}
+    for name in split_attributes([each.asked for each in sized])[0]:
         if name == SIMULATED:  # it is no setting, and a line must not join the two kinds
             continue
         lines: dict[str, Line] = {}
-        for asked, tokens in sized:
+        for record, asked, tokens in sized:
             others = {key: value for key, value in asked.items() if key != name}
-            line = lines.setdefault(run_key(others), Line(others, {}))
-            line.tokens.setdefault(show_value(asked.get(name)), []).append(tokens)
+            noise = 1 if is_ours(record) else MOST_NOISE_IN_LOGS
+            line = lines.setdefault(run_key(others), Line(others, {}, noise))
+            value = asked[name] if name in asked else in_effect(record, name)
+            if value is not None or not logged_settings(record):  # a log may only hide it
+                text = "not set" if value is None else show_value(value)
+                line.tokens.setdefault(text, []).append(tokens)
         if swept := [line for line in lines.values() if len(line.tokens) > 1]:
             axes[name] = sorted(swept, key=lambda line: line.span[0] / line.span[1])
     return axes
@@ -89,6 +129,8 @@ def axes_panel(axes: dict[str, list[Line]]) -> Panel:
         "Capacity is the tokens of full-length requests that the pool holds. A line joins runs "
         "that differ only in that axis, and equal lines lie on top of each other."
     )
+    if not all(line.is_clear for lines in axes.values() for line in lines):
+        lead += " Where runs with the same logged settings disagree, each is a point, with no line."
     return Panel("axes", title, lead, [_axis_chart(*each) for each in axes.items()])
 
 
@@ -104,27 +146,32 @@ def _axis_chart(name: str, lines: Sequence[Line]) -> Chart:
 
     def rows(line: Line, label: str) -> Iterator[tuple[Any, Any, str]]:
         for value in sorted(line.tokens, key=_order(name)):
-            tokens = median_low(line.tokens[value])
-            x = _number(value) if is_numeric else ticks[value]
-            yield x, tokens, f"{label} {name}={value}: {tokens:,} tokens"
+            x, found = _number(value) if is_numeric else ticks[value], line.tokens[value]
+            for tokens in [median_low(found)] if line.is_clear else sorted(set(found)):
+                yield x, tokens, f"{label} {name}={value}: {tokens:,} tokens"
+
+    def mode(line: Line) -> str:
+        return "lines+markers" if line.is_clear and name not in _UNORDERED else "markers"
 
     drawn = [list(rows(*each)) for each in zip(shown, labels, strict=True)]
     is_few = len(shown) <= len(PALETTE)
     if is_few:
         traces = [
-            points(label, colour, line, mode="lines+markers")
-            for label, colour, line in zip(labels, PALETTE, drawn, strict=False)
+            points(label, colour, own, mode=mode(line))
+            for label, colour, own, line in zip(labels, PALETTE, drawn, shown, strict=False)
         ]
     else:
-        joined = [row for line in drawn for row in (*line, (None, None, ""))]
+        joined: dict[str, list[tuple[Any, Any, str]]] = defaultdict(list)
+        for line, own in zip(shown, drawn, strict=True):
+            joined[mode(line)] += [*own, (None, None, "")]
         faint = {"color": GREY, "width": 0.6}
-        traces = [points("", PALETTE[0], joined, mode="lines+markers", line=faint)]
+        traces = [points("", PALETTE[0], own, mode=key, line=faint) for key, own in joined.items()]
     layout = {
         "height": 320 if is_numeric or len(values) <= _MOST_HORIZONTAL_LABELS else 480,
         "xaxis": numeric_scale(values)
         if is_numeric
         else {"type": "category", "categoryarray": list(ticks.values())},
-        "yaxis": axis("KV tokens", **scale_for(end for line in shown for end in line.span)),
+        "yaxis": axis("KV tokens", **scale_for(row[1] for own in drawn for row in own)),
         "showlegend": is_few and len(shown) > 1 and max(map(len, labels)) <= _LONGEST_LEGEND,
     }
     part = f" ({len(shown)} of {len(lines):,} lines)" if len(shown) < len(lines) else ""
@@ -141,6 +188,8 @@ def _number(text: str) -> float | None:
 def _order(name: str) -> Any:
     if name == "engine_version":
         return lambda text: (release_order(text.partition(" ")[0]), text)
+    if name == "cudagraph_capture_sizes":  # by their number, which a long list gives at its end
+        return lambda text: _number(text.partition("(")[2][:-1]) or text.count(",") + 1
     return lambda text: (_number(text) is None, _number(text) or 0, text)
 
 
@@ -160,43 +209,6 @@ def numeric_scale(values: Sequence[str | int]) -> dict[str, object]:
     is_wide = numbers[0] > 0 and numbers[-1] > 3 * middle
     ticks = numbers[:: ceil(len(numbers) / _MOST_TICKS)]
     return {"type": "log" if is_wide else "linear", "tickvals": ticks, "tickformat": ",~g"}
-
-
-def graphs_panel(runs: Sequence[Run]) -> Panel:
-    title, records = "CUDA-graph overhead", [run.record for run in runs]
-    by_mode = defaultdict(list)
-    for run, cost in zip(runs, graph_overheads(records), strict=True):
-        if size := cost.engine_bytes or cost.difference_bytes or cost.sampled_bytes:
-            sizes = _resolved(run.record, "cudagraph_capture_sizes")
-            mode = str(_resolved(run.record, "cudagraph_mode") or "mode unknown")
-            if isinstance(sizes, list) and sizes:
-                text = f"{run.title}: {format_bytes(size)} for sizes {show_value(sizes)}"
-                by_mode[mode].append((len(sizes), round(size / MIB, 1), text))
-    sections = [each._replace(title="") for each in with_content([graphs_section(records)])]
-    if not sections:
-        on_cpu = all(record.on_cpu for record in records)
-        why = "A CPU has no CUDA graphs." if on_cpu else "No run reports the size of its graphs."
-        return Panel("graphs", title, why)
-    traces = [
-        distinct_points(mode, colour, rows)
-        for (mode, rows), colour in zip(by_mode.items(), cycle(PALETTE), strict=False)
-    ]
-    layout = {
-        "xaxis": axis("capture sizes", rangemode="tozero"),
-        "yaxis": axis("MiB", rangemode="tozero"),
-        "showlegend": True,
-    }
-    lead = (
-        "The size is the engine's own figure, or else the sampler's. If a run does not show the "
-        "mode or the capture sizes, the release's defaults are assumed."
-    )
-    charts = [Chart("By mode and number of capture sizes", traces, layout)] if traces else []
-    return Panel("graphs", title, lead, charts, sections=sections)
-
-
-def _resolved(record: Record, name: str) -> object:
-    defaults = record.prediction.settings if record.prediction else {}
-    return record.effective_settings.get(name) or record.settings.get(name) or defaults.get(name)
 
 
 def history_panel(histories: Sequence[History]) -> Panel:

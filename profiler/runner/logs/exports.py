@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
@@ -142,9 +143,12 @@ def _oldest_first(streams: list[list[_Entry]], formats: Sequence[LogFormat]) -> 
     ordered = [_in_order(stream, formats) for stream in streams]
     timed = [stream for stream in ordered if all(entry.time for entry in stream)]
     # Streams that each hold a start are different servers. Otherwise they are one server's.
-    starts = sum(StartupStep.ENGINE in _steps([each.text for each in s], formats) for s in timed)
-    if len(timed) > 1 and starts <= 1:
-        return sorted(chain(*timed), key=lambda entry: entry.time or "")
+    steps = (set(_steps([each.text for each in stream], formats)) for stream in timed)
+    uses = Counter(step for each in steps for step in each if step <= StartupStep.ENGINE)
+    has_all = sum(map(len, timed)) > sum(map(len, ordered)) / 2  # the rest is about the query
+    if has_all and max(uses.values(), default=0) <= 1:
+        merged = sorted(chain(*timed), key=lambda entry: entry.time or "")
+        return merged if len(timed) > 1 else timed[0]
     return list(chain(*ordered))
 
 

@@ -21,6 +21,7 @@ _SHORTEST_SHARE = 0.7
 _MOST_PIECES = 400
 _AT_LINE_START = (
     r"\s*$|\s\s|\{\"|Traceback|[\w.]{0,80}(?:Error|Exception): |\d+:\S{3} |\d{4}-\d\d-\d\d"
+    r"|Killed$|FAILED: |slurmstepd|\S{1,100} exited with code"
 )
 _NEAR_LINE_START = r"\b(?:DEBUG|INFO|WARN|WARNING|ERROR)[ :]| pid=\d|%\|| \| |\[rank\d"
 

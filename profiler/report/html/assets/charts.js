@@ -40,9 +40,13 @@ function drawViews(parent, views) {
   choice.selectedIndex = Math.max(views.findIndex((view) => view.opens_first), 0);
   parent.append(choice, stage);
   choice.onchange = () => {
-    const { charts, lines } = views[choice.selectedIndex];
+    const { name, charts, lines } = views[choice.selectedIndex];
     stage.querySelectorAll(".plot").forEach((plot) => Plotly.purge(plot));
     stage.replaceChildren(element("ul", {}, ...lines.map((line) => element("li", {}, line))));
+    // A narrow list shows only the beginning of a name.
+    if (name.length * LABEL_PIXELS_PER_LETTER > choice.clientWidth - 50) {
+      stage.prepend(element("p", { className: "lead" }, name));
+    }
     drawCharts(stage, charts);
   };
   choice.onchange();
@@ -51,13 +55,14 @@ function drawViews(parent, views) {
 // Escapes and wraps a label: plotly.js interprets tags and does not wrap.
 function wrapped(text, letters) {
   const lines = text.match(new RegExp(`\\S.{0,${letters - 1}}(?=\\s|$)|\\S{${letters}}`, "g"));
-  return lines.map((line) => element("i", {}, line).innerHTML);
+  return (lines ?? []).map((line) => element("i", {}, line).innerHTML);
 }
 
 // Each label goes above its bar, so that it also fits on a phone.
 function barChart({ unit, totals, parts }, runs, labels, width) {
-  const letters = Math.max(Math.floor((width - 20) / LABEL_PIXELS_PER_LETTER), 1);
-  const texts = labels.map((label) => wrapped(label, letters).slice(0, 5));
+  // A hidden page has no width.
+  const letters = Math.max(Math.floor((width - 20) / LABEL_PIXELS_PER_LETTER), 30);
+  const texts = labels.map((label) => wrapped(label, letters).slice(0, 12));
   let depth = 0;
   const y = texts.map((lines) => (depth += 15.6 * lines.length + 26));
   const bar = (name, sizes, options) => ({
@@ -70,7 +75,20 @@ function barChart({ unit, totals, parts }, runs, labels, width) {
     hovertemplate: `${name}: %{x:,} ${unit}<extra></extra>`,
     ...options,
   });
-  const data = parts.map(({ name, colour, sizes }) => bar(name, sizes, { marker: { color: colour } }));
+  const lengthOf = (run) => parts.reduce((sum, { sizes }) => sum + sizes[run], 0);
+  const longest = Math.max(...runs.map((run) => Math.max(totals[run], lengthOf(run))));
+  const valueOf = (size) => ((size / longest) * width > 34 ? `${+size.toPrecision(3)}` : "");
+  const data = parts.map(({ name, colour, sizes }) =>
+    bar(name, sizes, {
+      marker: { color: colour },
+      text: runs.map((run) => valueOf(sizes[run])),
+      textposition: "inside",
+      insidetextanchor: "middle",
+      constraintext: "none",
+      textangle: 0,
+      textfont: { size: 11 },
+    }),
+  );
   if (runs.some((run) => totals[run])) {
     const marker = { color: "#8b949e22", line: { color: "#8b949e", width: 1 } };
     data.unshift(bar("device total", totals, { base: 0, marker, legendrank: 2000 }));
@@ -95,7 +113,7 @@ function barChart({ unit, totals, parts }, runs, labels, width) {
 function drawBars(parent, bars) {
   const plot = parent.appendChild(element("div", { className: "plot" }));
   const caption = parent.appendChild(element("p", { className: "lead" }));
-  const textOf = (run) => bars.labels[run].join(" ");
+  const textOf = (run) => [...bars.labels[run], bars.keywords[run]].join(" ");
   let [shown, width] = [[], 0];
   const draw = (runs) => {
     [shown, width] = [runs, parent.clientWidth];
@@ -109,7 +127,7 @@ function drawBars(parent, bars) {
     Plotly.react(plot, data, layout, CONFIG);
   };
   paginate(plot, [...bars.labels.keys()], BARS_PER_PAGE, textOf, draw);
-  addEventListener("resize", () => parent.clientWidth !== width && draw(shown));
+  new ResizeObserver(() => parent.clientWidth !== width && draw(shown)).observe(parent);
 }
 
 for (const place of document.querySelectorAll("[data-draw]")) {

@@ -7,6 +7,11 @@ function element(tag, properties = {}, ...children) {
   return made;
 }
 
+// 708992 finds 708,992.
+const searchable = (text) => text.toLowerCase().replace(/(?<=\d),(?=\d{3})/g, "");
+// A setting's number is taken whole, so that max_num_seqs=1 does not find 128.
+const holds = (text, word) => `${text} `.includes(/=[\d.]+$/.test(word) ? `${word} ` : word);
+
 // Calls `show` with one page of `items`. Returns a function to call after reordering them.
 function paginate(before, items, size, textOf, show) {
   const filter = element("input", { type: "search", placeholder: "Filter", ariaLabel: "Filter" });
@@ -15,11 +20,11 @@ function paginate(before, items, size, textOf, show) {
   const next = element("button", { ariaLabel: "Next page" }, "›");
   let start = 0;
 
-  function turnTo(first) {
-    const words = filter.value.toLowerCase().split(/\s+/).filter(Boolean);
-    const has = (item) => words.every((word) => textOf(item).toLowerCase().includes(word));
+  function turnTo(first, count = size) {
+    const words = searchable(filter.value).split(/\s+/).filter(Boolean);
+    const has = (item) => words.every((word) => holds(searchable(textOf(item)), word));
     const matches = items.filter(has);
-    const end = Math.min(first + size, matches.length);
+    const end = Math.min(first + count, matches.length);
     const [from, to, total] = [first + 1, end, matches.length].map((n) => n.toLocaleString("en"));
     start = first;
     place.textContent = matches.length ? `${from}–${to} of ${total}` : "no match";
@@ -32,6 +37,8 @@ function paginate(before, items, size, textOf, show) {
   back.onclick = () => turnTo(start - size);
   next.onclick = () => turnTo(start + size);
   if (items.length > size) {
+    addEventListener("beforeprint", () => turnTo(0, items.length));
+    addEventListener("afterprint", () => turnTo(0));
     before.before(element("div", { className: "controls" }, filter, place, back, next));
   }
   turnTo(0);
@@ -70,7 +77,8 @@ function makeSortable(headings, rows, refresh) {
 for (const list of document.querySelectorAll(".list")) {
   const holder = list.querySelector(".items");
   const items = [...holder.children];
-  const textOf = (item) => [...(item.cells ?? [item])].map((part) => part.textContent).join(" ");
+  const texts = (item) => [...(item.cells ?? [item])].map((part) => part.textContent);
+  const textOf = (item) => [...texts(item), item.dataset.keywords ?? ""].join(" ");
   const refresh = paginate(list, items, Number(list.dataset.page), textOf, (page) => {
     page.forEach((item) => item.removeAttribute("hidden"));
     holder.replaceChildren(...page);
