@@ -4,6 +4,8 @@ import signal
 
 import pytest
 
+from profiler.capture.external_server import Remote
+from profiler.runner import attach as watching
 from tests.support import tgi_stand_in
 from tests.support.cli import json_lines
 from tests.support.pages import PageServer, vllm_metrics, vllm_pages
@@ -187,3 +189,26 @@ def test_an_interrupt_keeps_what_was_seen(serve, workspace):
     stdout, stderr = child.communicate()
     assert (child.returncode, "Traceback" in stderr) == (130, False)
     assert workspace.kvscope("report", "out").stdout == stdout
+
+
+def test_a_change_of_server_ends_the_watch(serve, attach):
+    other = vllm_metrics(usage=0.9, num_gpu_blocks=64)
+    server = serve(vllm_pages([*[vllm_metrics(usage=0.1)] * 3, other]))
+    record = json.loads(attach(server.url, "--json").out)
+    assert (record["observed"]["kv_cache_blocks"], record["peak_kv_usage"]) == (2048, 0.1)
+    assert any("it restarted, or several servers" in each for each in record["warnings"])
+
+
+def test_a_slow_server_is_not_waited_for_past_the_duration(serve, attach, monkeypatch):
+    get, ends = Remote.get, []
+
+    def slow_get(remote, path, within_s=None):
+        if within_s is None:
+            return get(remote, path)
+        watching.time.sleep(within_s)
+        ends.append(watching.time.monotonic())
+        raise ConnectionError
+
+    monkeypatch.setattr(Remote, "get", slow_get)
+    attach(serve(vllm_pages()).url)
+    assert ends == [3 + 2]

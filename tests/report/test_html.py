@@ -87,7 +87,7 @@ def test_workloads_are_drawn_against_load_and_over_time(show):
     hostile = served({"command": ["bench", "<img src=x>"]}, 4, outcome="error", timeline=series)
     page = show([loaded(*bursts), loaded(*ramp(2), hostile, served({"command": "bench"}))], PHONE)
     assert "Preemption begins at 32×(256+16)" in page.inner_text("#findings p")
-    assert "All 2 runs started. A workload failed in 1" in page.inner_text("#findings")
+    assert "All 2 runs started. Of those that started, 1 failed" in page.inner_text("#findings")
     assert traces(page, "load") == {
         "KV used": [[8, 32, 64], [8, 22.75, 22.75]],
         "predicted": [[8, 32, 64], [8, 22.75, 22.75]],
@@ -149,3 +149,24 @@ def test_text_from_a_scenario_or_a_log_stays_text(show):
     assert page.locator("img, main a, h1 *, .plot tspan[style*=bold]").count() == 0
     for place in ("#failures", "#runs", "#remarks", "#memory .plot", "#history .plot"):
         assert "</script><!--<img" in page.text_content(place)
+
+
+def test_the_filter_finds_plain_numbers_and_defaults_and_printing_has_every_row(show):
+    ranks = [{"tensor_parallel_size": n} for n in range(2, 31)]
+    page = show([sized(activation=3), *(sized(settings=each) for each in ranks)])
+    for typed in ("tensor_parallel_size=1", "178176"):
+        page.fill("#runs input", typed)
+        assert page.locator("#runs tbody td:first-child").all_inner_texts() == ["1"]
+    page.fill("#runs input", "")
+    page.evaluate("dispatchEvent(new Event('beforeprint'))")
+    assert page.locator("#runs tbody tr").count() == 30
+
+
+def test_charts_are_drawn_in_a_frame_that_was_hidden(show, browser, tmp_path):
+    show([sized()])
+    (tmp_path / "outer.html").write_text('<iframe hidden width="800" src="report.html"></iframe>')
+    with browser.new_page() as page:
+        page.goto((tmp_path / "outer.html").as_uri())
+        page.eval_on_selector("iframe", "frame => frame.hidden = false")
+        page.frame_locator("iframe").locator("#memory .bartext", has_text="22.8").wait_for()
+        assert page.frames[1].locator(f"#memory {MARKS}").count() == 4

@@ -48,16 +48,23 @@ def import_log(
         count, previous = count + 1, startup
         origin = Redactor({}).text(f"{log.name}#{count}")
         record, deployment = _record_of(startup, parser, origin, log.damage, overrides)
-        stored = results and _stored(results, record.id)
-        if stored and not overrides.are_given and not _shows_more(record, stored):
-            yield Imported(stored, is_new=False)
-            continue
-        if results:
-            log_name = results.finished(record.id).log.name
-            store_record(results, record, deployment, {log_name: startup.text})
-        yield Imported(record, is_new=stored is None)
+        if results is None:
+            yield Imported(record, is_new=True)
+        else:
+            yield _store(results, record, deployment, startup.text, overrides)
     if not count:
         raise InputError(" ".join([_why_nothing(log, has_unattributed_failure), *log.damage]))
+
+
+def _store(
+    results: ResultsFolder, record: Record, deployment: Deployment, log: str, overrides: Overrides
+) -> Imported:
+    with results.one_writer():
+        stored = _stored(results, record.id)
+        if stored and not overrides.are_given and not _shows_more(record, stored):
+            return Imported(stored, is_new=False)
+        store_record(results, record, deployment, {results.finished(record.id).log.name: log})
+    return Imported(record, is_new=stored is None)
 
 
 def _startups(log: LogFile, engine: str | None) -> Iterator[Startup]:
@@ -139,4 +146,5 @@ def _shows_more(record: Record, stored: Record) -> bool:
     """A longer copy of a log may show a later crash or a higher KV use."""
     crashed_later = (stored.outcome, record.outcome) == (Outcome.OK, Outcome.OOM_SERVING)
     is_busier = (record.peak_kv_usage or 0) > (stored.peak_kv_usage or 0)
+    crashed_later |= stored.outcome is Outcome.OK and record.outcome is Outcome.ERROR
     return crashed_later or (is_busier and record.outcome is stored.outcome)
