@@ -14,6 +14,7 @@ def config(tmp_path):
     return path
 
 
+@pytest.mark.slow
 def test_a_notebook_can_run_a_scenario_and_load_it_again(config, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     scenario = {

@@ -115,7 +115,7 @@ def infer_deployment(
     deployment.config = overrides.config or _find_config(deployment, supplied | shown)
     gpu = CPU if backend == CPU else _identify_gpu(deployment)
     deployment.notes += tuple(_unknown_gpu(overrides.gpu, deployment))
-    if _UTILIZATION in deployment.assumed and (share := _utilization(deployment, combined)):
+    if _UTILIZATION in deployment.assumed and (share := _utilization(deployment, readings)):
         deployment.launched_settings = {_UTILIZATION: share} | supplied
         deployment.assumed = tuple(name for name in deployment.assumed if name != _UTILIZATION)
     version = deployment.version or reported.likely_version
@@ -131,9 +131,10 @@ def infer_deployment(
     return deployment
 
 
-def _utilization(deployment: Deployment, combined: Readings) -> float | None:
+def _utilization(deployment: Deployment, readings: Mapping[str, Readings]) -> float | None:
     """The logged budget gives it, if that is a whole percent of the card."""
-    budget = next(filter(None, (rank.budget_bytes for rank in combined.ranks)), None)
+    ranks = (rank for each in readings.values() for rank in each.ranks)
+    budget = next(filter(None, (rank.budget_bytes for rank in ranks)), None)
     total = deployment.gpu_total_bytes
     with suppress(InputError):
         total = total or find_gpu(deployment.gpu or "").total_bytes

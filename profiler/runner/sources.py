@@ -99,6 +99,8 @@ def is_results_or_measurements(source: Path) -> bool:
     if source.is_dir():
         return holds_runs(source)
     head = _json_head(source)
+    if not head and source.suffix == ".jsonl":  # no log either, and its reader says what is wrong
+        return True
     return source.name == RECORD_FILE or ('"observed"' in head and '"schema_version"' not in head)
 
 

@@ -180,6 +180,7 @@ def test_ctrl_c_while_stopping_skips_the_grace(start):
     [(signal.SIGINT, ""), (signal.SIGTERM, ""), (signal.SIGKILL, ""), (signal.SIGKILL, "fork")],
     ids=["int", "term", "kill", "kill with a fork holding the socket"],
 )
+@pytest.mark.slow
 def test_nothing_outlives_the_owner(number, mode):
     with subprocess.Popen(
         [sys.executable, "-c", OWNER, TREE, mode],

@@ -48,6 +48,7 @@ def path(tmp_path):
     return tmp_path / "samples.csv"
 
 
+@pytest.mark.slow
 def test_host_memory_follows_the_whole_tree(path):
     origin = time.monotonic()
     with Sampler([], path, origin) as sampler:
@@ -125,6 +126,7 @@ def test_a_full_disk_is_reported_and_live_figures_go_on(path):
     assert "Cannot write samples.csv: No space left on device" in sampler.summary().errors[0]
 
 
+@pytest.mark.slow
 def test_the_sampler_ends_when_its_owner_is_killed(path):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", OWNER, path], **pipes) as owner:

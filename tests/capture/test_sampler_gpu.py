@@ -194,7 +194,8 @@ def test_users_at_the_baseline(nvml, path):
     assert "Insufficient Permissions" in devices[3].sharing_note
 
 
-def test_a_stranger_during_the_run_is_told_from_the_server(nvml, path):
+@pytest.mark.slow
+def test_another_process_during_the_run_is_told_from_the_server(nvml, path):
     alone, visited, in_container = nvml.devices[:3]
     with sampler_of(nvml.devices, path) as sampler, watched_server(sampler) as server:
         alone.allocate(GIB, pid=server.pid)

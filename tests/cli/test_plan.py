@@ -68,7 +68,7 @@ def test_the_emitted_line_is_estimated_as_planned(kvscope):
     line = kvscope(*asked, "--emit", "vllm").out
     (estimate,) = options(kvscope, "estimate", line, "--gpu", "h100")
     assert estimate["predicted"] == options(kvscope, *asked)[0]["predicted"]
-    assert line.startswith("VLLM_A='b c' vllm serve")
+    assert line.startswith("NCCL_ALGO='b c' vllm serve")
 
 
 def test_the_emitted_tgi_line_is_estimated_as_planned(kvscope):

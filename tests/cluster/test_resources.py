@@ -72,6 +72,7 @@ def test_a_chosen_user_is_kept_with_a_note(draft):
     assert "needs root" in drafted.notes[0]
 
 
+@pytest.mark.slow
 def test_an_image_whose_python_is_too_old_is_refused(draft):
     with pytest.raises(InputError, match=r"tgi:2\.2\.0 is too old for kvscope"):
         draft(kubernetes, engine=tgi("2.2.0")).text()

@@ -18,6 +18,7 @@ def toy(workspace):
     return workspace
 
 
+@pytest.mark.slow
 def test_a_new_engine_is_run_diagnosed_and_imported(toy):
     toy.scenario(engine="toy", sweep={"max_model_len": [1024, 4096]})
     fits, too_long = toy.run()
@@ -36,6 +37,7 @@ def test_a_new_engine_is_run_diagnosed_and_imported(toy):
     assert "engine=toy-1.0.0" in toy.kvscope("report", "out").stdout
 
 
+@pytest.mark.slow
 def test_a_new_engine_is_estimated_and_planned(toy):
     flags = "--engine", "Toy", "--max-model-len"
     estimate = toy.kvscope("estimate", MODEL, "--gpu", "l4", *flags, "4K").stdout
