@@ -7,7 +7,7 @@ import pytest
 
 from profiler.engines.vllm.sizing.constants import CONSTANTS
 from profiler.estimate.calibration_file import SHIPPED_PATH
-from profiler.report.export import Format, render
+from profiler.reporting.export import Format, render
 from profiler.store import read_records
 from tests.support.cli import ROOT
 

@@ -11,8 +11,8 @@ from profiler.api.reports import read_thresholds
 from profiler.api.sweeps import check_gpu_options, read_scenario
 from profiler.capture.devices import find_machine
 from profiler.core.errors import InputError
-from profiler.report.bisection import bisection_as_json
-from profiler.report.progress import live_progress
+from profiler.reporting.bisection import bisection_as_json
+from profiler.reporting.progress import live_progress
 from profiler.runner.bisect import Bisection, Build, bisect_builds, builds_between
 from profiler.runner.plan import plan_for_gpu, plan_sweep
 from profiler.runner.sweep import default_results_path

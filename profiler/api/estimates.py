@@ -23,8 +23,8 @@ from profiler.engines.registry import ENGINES, all_engines, get_engine
 from profiler.estimate import load_calibration, read_request
 from profiler.estimate.prediction import architecture_of, estimate_of
 from profiler.estimate.rules import kv_rule, parameter_rule, quoted_bytes_per_token
-from profiler.report.layout import Section
-from profiler.report.prediction import (
+from profiler.reporting.layout import Section
+from profiler.reporting.prediction import (
     checkpoint_section,
     explanation_sections,
     prediction_sections,

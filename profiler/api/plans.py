@@ -82,7 +82,7 @@ def plan(
 
 def emit(result: PlanResult, target: str, on_message: OnMessage = ignore) -> str:
     """Return the first option as a deployment, or as a scenario that verifies it."""
-    from profiler.report.deployment import emit as write_option  # it loads the YAML library
+    from profiler.reporting.deployment import emit as write_option  # it loads the YAML library
 
     if not result.options:
         raise InputError("No option fits, so there is nothing to emit. Try a change listed above.")

@@ -13,8 +13,8 @@ from profiler.core.files import write_atomically
 from profiler.core.record import Record
 from profiler.core.thresholds import CAPACITY, Threshold, parse_thresholds
 from profiler.records.infer import Overrides
-from profiler.report.comparison import render_gate
-from profiler.report.export import Format, GateFormat, render_sets
+from profiler.reporting.comparison import render_gate
+from profiler.reporting.export import Format, GateFormat, render_sets
 from profiler.runner.sources import load_sides, load_sources
 from profiler.store import read_records
 
@@ -32,14 +32,14 @@ def load_records(*sources: str | Path | Iterable[str | Path]) -> list[Record]:
 
 def load_results(*sources: str | Path | Iterable[str | Path]) -> "pd.DataFrame":
     """Return one row per run, with the observed value, prediction and error of every figure."""
-    from profiler.report.frame import run_frame  # compare does not need pandas
+    from profiler.reporting.frame import run_frame  # compare does not need pandas
 
     return run_frame(load_records(*sources))
 
 
 def load_workloads(*sources: str | Path | Iterable[str | Path]) -> "pd.DataFrame":
     """Return one row per workload of each run, with its KV in use, prediction and preemptions."""
-    from profiler.report.frame import workload_frame
+    from profiler.reporting.frame import workload_frame
 
     return workload_frame(load_records(*sources))
 

@@ -41,7 +41,7 @@ def run(
 
     With `simulate`, each start is simulated on the GPU that `gpu` names.
     """
-    from profiler.report.frame import run_frame  # a cluster's task has no pandas
+    from profiler.reporting.frame import run_frame  # a cluster's task has no pandas
 
     if gpu is not None and not simulate:
         raise InputError("gpu names a GPU to simulate, so it needs simulate=True.")
@@ -106,7 +106,7 @@ def measure(
     on_record: Callable[[Record], None] | None = None,
 ) -> list[Record]:
     """Measure the unfinished runs, with progress on stderr, and return every run's record."""
-    from profiler.report.progress import live_progress  # a dry run does not need rich
+    from profiler.reporting.progress import live_progress  # a dry run does not need rich
 
     records = []
     with (

@@ -46,7 +46,7 @@ def bisect(
     ends may also be builds as in engine.install, such as a nightly.
     """
     from profiler.api import bisection
-    from profiler.report.bisection import bisection_as_json, bisection_sections, trial_as_json
+    from profiler.reporting.bisection import bisection_as_json, bisection_sections, trial_as_json
 
     plan = bisection.plan_bisection(
         scenario,

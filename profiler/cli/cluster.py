@@ -27,7 +27,7 @@ from profiler.cli.output import (
 )
 from profiler.core.errors import InputError
 from profiler.core.units import counted
-from profiler.report.layout import to_text
+from profiler.reporting.layout import to_text
 
 if TYPE_CHECKING:
     from profiler.api.cluster import DraftJobs, Jobs
@@ -96,7 +96,7 @@ def submit(
 def _print_dry_run(drafted: "DraftJobs", as_json: bool) -> None:
     """The predictions go to stderr, so that stdout can be piped to a shell or to kubectl."""
     from profiler.api import cluster
-    from profiler.report.dry_run import describe_run, dry_run_sections, search_notes
+    from profiler.reporting.dry_run import describe_run, dry_run_sections, search_notes
 
     draft, plans = drafted.draft, cluster.predict_jobs(drafted, say)
     if as_json:
@@ -115,7 +115,7 @@ def _print_dry_run(drafted: "DraftJobs", as_json: bool) -> None:
 
 def _wait_and_report(jobs: "Jobs", as_json: bool) -> None:
     from profiler.api import cluster
-    from profiler.report.progress import progress_line
+    from profiler.reporting.progress import progress_line
 
     try:
         states = cluster.wait(jobs, lambda now: say(progress_line(now)))
@@ -135,7 +135,7 @@ def _wait_and_report(jobs: "Jobs", as_json: bool) -> None:
 def status(results: _Results, wait: _Wait = False, as_json: Json = False) -> None:
     """Show the jobs that were last submitted for a results folder."""
     from profiler.api import cluster
-    from profiler.report.progress import counts_of, jobs_section
+    from profiler.reporting.progress import counts_of, jobs_section
 
     jobs = cluster.last_submitted(results)
     if wait:

@@ -136,7 +136,7 @@ def calibrate(
     Options such as --gpu fill in only what a log does not show.
     """
     from profiler.api import calibration
-    from profiler.report.calibration import calibration_sections
+    from profiler.reporting.calibration import calibration_sections
 
     fit, summary, dataset = calibration.calibrate(
         sources,

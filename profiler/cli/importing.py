@@ -121,7 +121,7 @@ def attach(
     It only reads status pages, and sends no prompt. Ctrl-C ends the watch early.
     """
     from profiler.api.importing import watch_server
-    from profiler.report.progress import show_moment
+    from profiler.reporting.progress import show_moment
 
     next_report_s = 0.0
 

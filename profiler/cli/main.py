@@ -15,7 +15,7 @@ from profiler.cli.output import print_text, say
 from profiler.core.errors import GateError, InputError, KvscopeError, MachineError
 from profiler.core.typography import with_plain_dashes
 from profiler.core.version import VERSION
-from profiler.report.text import discard
+from profiler.reporting.text import discard
 
 INTERRUPTED = 130
 _WITH_ENGINE_FLAGS = {"ignore_unknown_options": True}

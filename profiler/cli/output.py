@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 
 from profiler.core.redaction import Redactor, map_strings
 from profiler.core.typography import with_plain_dashes
-from profiler.report.export import Format, render
-from profiler.report.layout import Section, to_text
-from profiler.report.text import Messages, discard, printable
+from profiler.reporting.export import Format, render
+from profiler.reporting.layout import Section, to_text
+from profiler.reporting.text import Messages, discard, printable
 
 if TYPE_CHECKING:
     from profiler.core.record import Record

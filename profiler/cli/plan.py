@@ -18,7 +18,7 @@ from profiler.cli.options import (
 )
 from profiler.cli.output import print_as_it_is, print_json, print_sections, say, terminal_width
 from profiler.core.errors import InputError
-from profiler.report.layout import to_text
+from profiler.reporting.layout import to_text
 
 
 def _positive(value: float | None) -> float | None:
@@ -94,7 +94,7 @@ def plan(
     MODEL is a Hub id, a folder or a config file. FLAGS are any flags of `vllm serve`.
     """
     from profiler.api import plans
-    from profiler.report.plan import plan_sections
+    from profiler.reporting.plan import plan_sections
 
     if target and as_json:
         raise InputError("--emit and --json both print. Give one of them.")

@@ -23,7 +23,7 @@ from profiler.cli.options import (
 )
 from profiler.cli.output import print_as_it_is, say, say_skipped, terminal_width
 from profiler.core.errors import GateError, InputError
-from profiler.report.export import Format, GateFormat
+from profiler.reporting.export import Format, GateFormat
 
 _FORMAT = Option(
     "--format",
@@ -114,7 +114,7 @@ def compare(
     versions are compared.
     """
     from profiler.api import reports
-    from profiler.report.comparison import render_gate, verdict_line
+    from profiler.reporting.comparison import render_gate, verdict_line
 
     if as_json and form and not out:
         raise InputError("--json and --format both print. Give one of them, or add --out FILE.")

@@ -15,7 +15,7 @@ from profiler.cli.output import (
     say,
 )
 from profiler.core.errors import InputError
-from profiler.report.text import printable
+from profiler.reporting.text import printable
 
 if TYPE_CHECKING:
     from profiler.api.sweeps import Sweep
@@ -80,7 +80,7 @@ def run(
 
 
 def _print_dry_run(sweep: "Sweep", as_json: bool) -> None:
-    from profiler.report.dry_run import (
+    from profiler.reporting.dry_run import (
         command_lines,
         describe_run,
         dry_run_notes,

@@ -9,7 +9,7 @@ from typer import Option
 
 from profiler.cli.options import Json, argument, path_option
 from profiler.cli.output import print_as_it_is, print_json, print_sections, print_text, say
-from profiler.report.layout import Section, with_content
+from profiler.reporting.layout import Section, with_content
 
 
 def doctor(as_json: Json = False) -> None:

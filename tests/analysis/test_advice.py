@@ -8,7 +8,7 @@ from profiler import api
 from profiler.analysis.diagnose import diagnose
 from profiler.architecture import load_config
 from profiler.estimate import predict, read_request
-from profiler.report.export import Format, render
+from profiler.reporting.export import Format, render
 from tests.support.logs import OUT_OF_MEMORY, READY, text_of, vllm_line, vllm_opening
 from tests.support.records import make_record
 

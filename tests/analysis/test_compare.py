@@ -6,7 +6,7 @@ from profiler.analysis.compare import GateRules, run_gate
 from profiler.analysis.compare.pairing import parse_ignored
 from profiler.core.errors import InputError
 from profiler.core.thresholds import parse_thresholds
-from profiler.report.comparison import headline, remarks_on
+from profiler.reporting.comparison import headline, remarks_on
 from tests.support.records import make_record, sized
 
 GIB = 2**30

@@ -3,7 +3,7 @@
 import pytest
 
 from profiler.core.figures import PART_OF, Pool
-from profiler.report.comparison import headline
+from profiler.reporting.comparison import headline
 from tests.analysis.test_compare import GIB, TOKENS_PER_GIB, causes, only
 from tests.support.records import sized
 

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from profiler.core.errors import InputError
-from profiler.report.comparison import headline, remarks_on, render_gate
-from profiler.report.export import GateFormat
+from profiler.reporting.comparison import headline, remarks_on, render_gate
+from profiler.reporting.export import GateFormat
 from tests.analysis.test_compare import gate, only
 from tests.support.records import loaded, make_record, ramp, served, sized
 

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from profiler.core.record import Record
-from profiler.report.graph_overhead import graph_overheads
+from profiler.reporting.graph_overhead import graph_overheads
 from tests.support.cli import Workspace
 from tests.support.models import LLAMA
 from tests.support.torch import PYTHON

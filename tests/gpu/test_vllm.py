@@ -6,7 +6,7 @@ from profiler.capture.devices import find_machine, nvml_problem
 from profiler.capture.install import choose_engine
 from profiler.core.record import Record
 from profiler.core.spec import EngineSpec
-from profiler.report.graph_overhead import graph_overheads
+from profiler.reporting.graph_overhead import graph_overheads
 from tests.support.cli import Workspace
 from tests.support.models import QWEN3
 

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 from playwright.sync_api import sync_playwright
 
-from profiler.report.export import Format, render_sets
+from profiler.reporting.export import Format, render_sets
 from profiler.runner.sources import load_sources
 from profiler.store import Found
 from tests.support.cli import ROOT

@@ -4,11 +4,11 @@ import pytest
 
 from profiler import api
 from profiler.analysis.compare.history import histories
-from profiler.report.frame import baseline_errors
-from profiler.report.html.findings import findings
-from profiler.report.html.graphs import graphs_of, graphs_panel
-from profiler.report.html.parts import number_runs
-from profiler.report.html.sweeps import axes_panel, swept_axes
+from profiler.reporting.frame import baseline_errors
+from profiler.reporting.html.findings import findings
+from profiler.reporting.html.graphs import graphs_of, graphs_panel
+from profiler.reporting.html.parts import number_runs
+from profiler.reporting.html.sweeps import axes_panel, swept_axes
 from profiler.store import Found
 from tests.support.logs import text_of, vllm_line
 from tests.support.records import make_record, sized

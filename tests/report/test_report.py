@@ -6,9 +6,9 @@ from dataclasses import replace
 import pandas as pd
 import pytest
 
-from profiler.report.export import Format, render
-from profiler.report.frame import run_frame
-from profiler.report.graph_overhead import graph_overheads
+from profiler.reporting.export import Format, render
+from profiler.reporting.frame import run_frame
+from profiler.reporting.graph_overhead import graph_overheads
 from tests.support.records import make_record
 
 GIB = 2**30

@@ -7,11 +7,11 @@ import pandas as pd
 import pytest
 
 from profiler.core.workload import CommandWorkload
-from profiler.report.export import Format, render, render_sets
-from profiler.report.frame import run_frame, workload_frame
-from profiler.report.html.parts import number_runs
-from profiler.report.html.sweeps import swept_axes
-from profiler.report.labels import workload_labels
+from profiler.reporting.export import Format, render, render_sets
+from profiler.reporting.frame import run_frame, workload_frame
+from profiler.reporting.html.parts import number_runs
+from profiler.reporting.html.sweeps import swept_axes
+from profiler.reporting.labels import workload_labels
 from profiler.store import Found
 from tests.support.records import loaded, make_record, ramp, served, sized
 

@@ -8,7 +8,7 @@ import pytest
 
 from profiler.core.machine import Device, Machine
 from profiler.engines.vllm.install import prerequisites
-from profiler.report.dry_run import dry_run_notes
+from profiler.reporting.dry_run import dry_run_notes
 from profiler.runner.host_checks import obstacles
 from profiler.runner.plan import plan_for_gpu, plan_sweep
 from profiler.scenario import scenario_from_dict

@@ -6,8 +6,8 @@ from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from profiler.report.layout import to_markdown, to_text
-from profiler.report.text import spreadsheet_safe
+from profiler.reporting.layout import to_markdown, to_text
+from profiler.reporting.text import spreadsheet_safe
 
 if TYPE_CHECKING:
     from profiler.core.record import Record
@@ -63,9 +63,9 @@ def render_sets(
 ) -> bytes:
     """With `by_workload`, the formats that hold a frame have a row for each workload."""
     # pandas takes half a second to import, which `--help` and `--json` should not pay.
-    from profiler.report.frame import run_frame, workload_frame
-    from profiler.report.history import history_sections
-    from profiler.report.sections import report_sections
+    from profiler.reporting.frame import run_frame, workload_frame
+    from profiler.reporting.history import history_sections
+    from profiler.reporting.sections import report_sections
 
     records = [each.record for each in found]
     frame_of = workload_frame if by_workload else run_frame
@@ -75,7 +75,7 @@ def render_sets(
             text = to_text(sections, width) if form is Format.TABLE else to_markdown(sections)
             return text.encode()
         case Format.HTML:
-            from profiler.report.html.page import html_report
+            from profiler.reporting.html.page import html_report
 
             return html_report(found, history_order, damage).encode()
         case Format.CSV:

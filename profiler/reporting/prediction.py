@@ -11,8 +11,8 @@ from profiler.core.units import GB, format_bytes
 from profiler.engines.base.model import Explanation
 from profiler.engines.registry import get_engine
 from profiler.estimate.rules import KV_RULE_FACTOR, PARAMETER_RULE_FACTOR, kv_rule, parameter_rule
-from profiler.report.layout import Section, with_content
-from profiler.report.text import show_figure, show_value
+from profiler.reporting.layout import Section, with_content
+from profiler.reporting.text import show_figure, show_value
 
 _ROWS = (
     "budget_bytes",

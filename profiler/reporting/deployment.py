@@ -11,7 +11,7 @@ from profiler.core.errors import InputError
 from profiler.core.redaction import Redactor, secrets_in
 from profiler.core.request import Request
 from profiler.core.variables import check_shell_name
-from profiler.report.text import printable
+from profiler.reporting.text import printable
 
 _STEPS_TOGETHER = 16
 

@@ -9,8 +9,8 @@ from profiler.analysis.compare.pairing import lists_workloads
 from profiler.core.figures import Outcome
 from profiler.core.record import Moment
 from profiler.core.workload import Workload
-from profiler.report.html.memory import MOST_VIEWS
-from profiler.report.html.parts import (
+from profiler.reporting.html.memory import MOST_VIEWS
+from profiler.reporting.html.parts import (
     GREY,
     PALETTE,
     RED,
@@ -25,11 +25,11 @@ from profiler.report.html.parts import (
     chart_label,
     points,
 )
-from profiler.report.html.sweeps import numeric_scale
-from profiler.report.labels import labels_in
-from profiler.report.layout import with_content
-from profiler.report.text import show_number, show_size
-from profiler.report.workloads import (
+from profiler.reporting.html.sweeps import numeric_scale
+from profiler.reporting.labels import labels_in
+from profiler.reporting.layout import with_content
+from profiler.reporting.text import show_number, show_size
+from profiler.reporting.workloads import (
     Load,
     first_preempted,
     lightest_first,

@@ -9,10 +9,10 @@ from typing import Any
 from profiler.core.figures import LABELS, Figures, Outcome
 from profiler.core.requirement import without_credentials
 from profiler.core.workload import Workload
-from profiler.report.labels import spec_attributes, workload_labels
-from profiler.report.layout import Section, runs_section, with_content
-from profiler.report.text import UNKNOWN, numbered_remarks, show_figure, show_ranges, show_size
-from profiler.report.workloads import NOTATION
+from profiler.reporting.labels import spec_attributes, workload_labels
+from profiler.reporting.layout import Section, runs_section, with_content
+from profiler.reporting.text import UNKNOWN, numbered_remarks, show_figure, show_ranges, show_size
+from profiler.reporting.workloads import NOTATION
 from profiler.runner.host_checks import obstacles
 from profiler.runner.plan import Plan
 from profiler.runner.planned_run import PlannedRun

@@ -22,10 +22,10 @@ from profiler.core.figures import FIGURE_NAMES, LABELS, Outcome
 from profiler.core.record import Record
 from profiler.core.thresholds import CAPACITY
 from profiler.core.units import counted, format_bytes
-from profiler.report.export import GateFormat
-from profiler.report.labels import workload_labels
-from profiler.report.layout import Section, runs_section, to_markdown, to_text, with_content
-from profiler.report.text import numbered_remarks, printable, show_figure, show_value
+from profiler.reporting.export import GateFormat
+from profiler.reporting.labels import workload_labels
+from profiler.reporting.layout import Section, runs_section, to_markdown, to_text, with_content
+from profiler.reporting.text import numbered_remarks, printable, show_figure, show_value
 
 CAUSE_LABELS = {
     "engines": "data-parallel engines",

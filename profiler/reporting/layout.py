@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from profiler.report.text import markdown_safe, printable, show_value
+from profiler.reporting.text import markdown_safe, printable, show_value
 
 _GAP = "  "
 _NARROWEST_COLUMN = 12

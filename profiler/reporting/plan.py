@@ -8,8 +8,8 @@ from profiler.analysis.plan.rules import RulePick
 from profiler.analysis.plan.search import UNKNOWN_CAPABILITY
 from profiler.core.units import GB, GIB
 from profiler.engines.registry import get_engine
-from profiler.report.layout import Section, with_content
-from profiler.report.text import UNKNOWN, numbered_remarks, show_value
+from profiler.reporting.layout import Section, with_content
+from profiler.reporting.text import UNKNOWN, numbered_remarks, show_value
 
 
 def plan_sections(plan: PlanResult) -> list[Section]:

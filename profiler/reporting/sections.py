@@ -9,13 +9,18 @@ from profiler.analysis.compare.pairing import lists_workloads
 from profiler.core.figures import FIGURE_NAMES, LABELS, PART_OF, RESIDENT, Outcome
 from profiler.core.record import Record, Watch
 from profiler.core.units import GIB, MIB
-from profiler.report.engine_pools import engine_pools_section
-from profiler.report.frame import baseline_errors, figure_frame, observed_need_bytes, relative_error
-from profiler.report.graph_overhead import graph_overheads
-from profiler.report.labels import labels_in, run_attributes, run_number
-from profiler.report.layout import Section, runs_section, with_content
-from profiler.report.simulation import about_simulations, simulated_section
-from profiler.report.text import (
+from profiler.reporting.engine_pools import engine_pools_section
+from profiler.reporting.frame import (
+    baseline_errors,
+    figure_frame,
+    observed_need_bytes,
+    relative_error,
+)
+from profiler.reporting.graph_overhead import graph_overheads
+from profiler.reporting.labels import labels_in, run_attributes, run_number
+from profiler.reporting.layout import Section, runs_section, with_content
+from profiler.reporting.simulation import about_simulations, simulated_section
+from profiler.reporting.text import (
     numbered_remarks,
     show_error,
     show_figure,
@@ -24,7 +29,7 @@ from profiler.report.text import (
     show_seconds,
     show_size,
 )
-from profiler.report.workloads import preemption_section, workload_sections
+from profiler.reporting.workloads import preemption_section, workload_sections
 
 Numbered = Sequence[tuple[int, Record]]
 _MOST_REMEDIES = 3

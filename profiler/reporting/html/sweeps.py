@@ -22,10 +22,10 @@ from profiler.core.build import build_labels
 from profiler.core.figures import LABELS
 from profiler.core.record import Record
 from profiler.core.thresholds import CAPACITY
-from profiler.report.comparison import as_shown, configuration_name
-from profiler.report.history import has_stepped, shown_figures, steps_of
-from profiler.report.html.memory import COLOURS, MOST_VIEWS
-from profiler.report.html.parts import (
+from profiler.reporting.comparison import as_shown, configuration_name
+from profiler.reporting.history import has_stepped, shown_figures, steps_of
+from profiler.reporting.html.memory import COLOURS, MOST_VIEWS
+from profiler.reporting.html.parts import (
     GREY,
     PALETTE,
     RING,
@@ -40,9 +40,9 @@ from profiler.report.html.parts import (
     points,
     scale_for,
 )
-from profiler.report.labels import logged_settings
-from profiler.report.layout import flattened, split_attributes
-from profiler.report.text import show_figure, show_value
+from profiler.reporting.labels import logged_settings
+from profiler.reporting.layout import flattened, split_attributes
+from profiler.reporting.text import show_figure, show_value
 
 _UNORDERED = ("model", "gpu", "engine")
 _MOST_POINTS = 600

@@ -15,27 +15,27 @@ from profiler.core.figures import LABELS, Outcome
 from profiler.core.record import Record
 from profiler.core.thresholds import CAPACITY
 from profiler.core.version import VERSION
-from profiler.report.engine_pools import engine_pools_section
-from profiler.report.frame import relative_error
-from profiler.report.history import stepped_first
-from profiler.report.html.accuracy import accuracy_panel
-from profiler.report.html.findings import findings
-from profiler.report.html.graphs import graphs_of, graphs_panel
-from profiler.report.html.memory import device_total, memory_panel, sources_panel, timeline_panel
-from profiler.report.html.parts import Panel, Run, number_runs
-from profiler.report.html.sweeps import axes_panel, history_panel, swept_axes
-from profiler.report.html.workloads import load_panel, series_panel
-from profiler.report.labels import OUTCOME_WORDS, device_label
-from profiler.report.layout import Section, with_content
-from profiler.report.sections import (
+from profiler.reporting.engine_pools import engine_pools_section
+from profiler.reporting.frame import relative_error
+from profiler.reporting.history import stepped_first
+from profiler.reporting.html.accuracy import accuracy_panel
+from profiler.reporting.html.findings import findings
+from profiler.reporting.html.graphs import graphs_of, graphs_panel
+from profiler.reporting.html.memory import device_total, memory_panel, sources_panel, timeline_panel
+from profiler.reporting.html.parts import Panel, Run, number_runs
+from profiler.reporting.html.sweeps import axes_panel, history_panel, swept_axes
+from profiler.reporting.html.workloads import load_panel, series_panel
+from profiler.reporting.labels import OUTCOME_WORDS, device_label
+from profiler.reporting.layout import Section, with_content
+from profiler.reporting.sections import (
     burst_section,
     diagnosis_sections,
     limits_found,
     remark_sections,
     watch_section,
 )
-from profiler.report.simulation import simulated_section
-from profiler.report.text import UNKNOWN, printable, show_error, show_figure, show_ranges
+from profiler.reporting.simulation import simulated_section
+from profiler.reporting.text import UNKNOWN, printable, show_error, show_figure, show_ranges
 from profiler.store import Found
 
 _ASSETS = Path(__file__).parent / "assets"

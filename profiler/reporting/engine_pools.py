@@ -5,9 +5,9 @@ from typing import Any
 
 from profiler.core.figures import LABELS, POOL_COUNTS, Pool
 from profiler.core.record import Record
-from profiler.report.labels import run_number
-from profiler.report.layout import Section
-from profiler.report.text import show_figure
+from profiler.reporting.labels import run_number
+from profiler.reporting.layout import Section
+from profiler.reporting.text import show_figure
 
 _SHOWN = (
     "kv_cache_bytes",

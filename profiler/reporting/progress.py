@@ -19,9 +19,9 @@ from profiler.core.figures import Phase
 from profiler.core.record import Moment, Record
 from profiler.core.redaction import Redactor
 from profiler.core.units import format_bytes
-from profiler.report.labels import spec_attributes
-from profiler.report.layout import Section, flattened
-from profiler.report.text import Messages, printable, show_value
+from profiler.reporting.labels import spec_attributes
+from profiler.reporting.layout import Section, flattened
+from profiler.reporting.text import Messages, printable, show_value
 from profiler.runner.measure import Progress
 from profiler.runner.planned_run import PlannedRun
 
@@ -65,7 +65,7 @@ class _ConsoleProgress(Progress):
 
     def engine_launched(self) -> None:
         if self._ends_with_report:
-            import_module("profiler.report.sections")  # load pandas while the engine starts
+            import_module("profiler.reporting.sections")  # load pandas while the engine starts
 
     def run_advanced(self, run: PlannedRun, phase: Phase, used_bytes: int | None) -> None:
         memory = "unknown" if used_bytes is None else format_bytes(used_bytes)

@@ -10,10 +10,10 @@ from profiler.core.figures import LABELS, PART_OF, RESIDENT, Outcome
 from profiler.core.record import Record
 from profiler.core.samples import read_samples
 from profiler.core.units import format_bytes
-from profiler.report.html.parts import GREY, PALETTE, Chart, Panel, Run, Trace, Unit, View, axis
-from profiler.report.labels import OUTCOME_WORDS
-from profiler.report.layout import Section
-from profiler.report.text import printable, show_figure
+from profiler.reporting.html.parts import GREY, PALETTE, Chart, Panel, Run, Trace, Unit, View, axis
+from profiler.reporting.labels import OUTCOME_WORDS
+from profiler.reporting.layout import Section
+from profiler.reporting.text import printable, show_figure
 from profiler.store import read_evidence
 
 COLOURS = {

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from profiler.analysis.compare.pairing import in_effect
 from profiler.core.record import Record
 from profiler.core.units import GIB, MIB
-from profiler.report.labels import run_attributes
-from profiler.report.layout import Section, flattened, names_to_show, split_attributes
-from profiler.report.text import printable, show_value
+from profiler.reporting.labels import run_attributes
+from profiler.reporting.layout import Section, flattened, names_to_show, split_attributes
+from profiler.reporting.text import printable, show_value
 from profiler.store import Found, RunFolder
 
 Trace = dict[str, Any]

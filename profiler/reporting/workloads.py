@@ -6,9 +6,9 @@ from typing import NamedTuple
 from profiler.core.figures import Outcome
 from profiler.core.record import Record, WorkloadResult
 from profiler.core.workload import AnyWorkload, Workload
-from profiler.report.labels import Labels
-from profiler.report.layout import Section
-from profiler.report.text import numbered_remarks, show_number, show_seconds, show_size
+from profiler.reporting.labels import Labels
+from profiler.reporting.layout import Section
+from profiler.reporting.text import numbered_remarks, show_number, show_seconds, show_size
 
 NOTATION = "A burst is written requests×(prompt tokens+output tokens)."
 _PARTIAL = "A workload that failed shows what was seen until then, which may be far below its peak."

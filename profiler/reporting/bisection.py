@@ -4,8 +4,8 @@ from typing import Any
 
 from profiler.analysis.compare import Comparison, Gate
 from profiler.core.units import counted
-from profiler.report.comparison import as_json, configuration_name, headline, remarks_on
-from profiler.report.layout import Section, with_content
+from profiler.reporting.comparison import as_json, configuration_name, headline, remarks_on
+from profiler.reporting.layout import Section, with_content
 from profiler.runner.bisect import Bisection, Trial
 
 

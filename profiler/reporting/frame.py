@@ -14,9 +14,9 @@ from profiler.core.settings import SETTING_NAMES
 from profiler.core.value_types import as_list
 from profiler.core.workload import AnyWorkload, Workload
 from profiler.engines.registry import accounting_of
-from profiler.report.engine_pools import server_columns
-from profiler.report.graph_overhead import graph_overheads
-from profiler.report.text import show_value
+from profiler.reporting.engine_pools import server_columns
+from profiler.reporting.graph_overhead import graph_overheads
+from profiler.reporting.text import show_value
 
 _INTEGER_SUFFIXES = ("_bytes", "_blocks", "_tokens", "_per_token")
 _LOAD_COLUMNS = (

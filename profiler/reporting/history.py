@@ -5,9 +5,14 @@ from collections.abc import Iterator, Sequence
 from profiler.analysis.compare.history import FIGURES, History, Point, histories
 from profiler.core.figures import LABELS
 from profiler.core.thresholds import CAPACITY
-from profiler.report.comparison import capacity_change, configuration_name, show_difference, signed
-from profiler.report.layout import Section
-from profiler.report.text import show_figure
+from profiler.reporting.comparison import (
+    capacity_change,
+    configuration_name,
+    show_difference,
+    signed,
+)
+from profiler.reporting.layout import Section
+from profiler.reporting.text import show_figure
 from profiler.store import Found
 
 _MARK = "*"

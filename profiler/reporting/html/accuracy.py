@@ -6,8 +6,8 @@ from statistics import median
 from profiler.analysis.compare.pairing import did_start
 from profiler.core.figures import FIGURE_NAMES, LABELS
 from profiler.core.units import format_bytes
-from profiler.report.frame import baseline_errors, observed_need_bytes, relative_error
-from profiler.report.html.parts import (
+from profiler.reporting.frame import baseline_errors, observed_need_bytes, relative_error
+from profiler.reporting.html.parts import (
     PALETTE,
     Chart,
     Panel,
@@ -17,8 +17,8 @@ from profiler.report.html.parts import (
     distinct_points,
     scale_for,
 )
-from profiler.report.layout import Section
-from profiler.report.text import show_error
+from profiler.reporting.layout import Section
+from profiler.reporting.text import show_error
 
 ESTIMATORS = {
     "parameter_rule_bytes": ("parameters × 1.2", PALETTE[1]),

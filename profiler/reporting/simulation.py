@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from profiler.core.figures import LABELS, Figures
 from profiler.core.record import Record, SimulationDetails
-from profiler.report.layout import Section
-from profiler.report.prediction import ABOUT_BOTH, SOURCES
-from profiler.report.text import UNKNOWN, show_figure, show_ranges
+from profiler.reporting.layout import Section
+from profiler.reporting.prediction import ABOUT_BOTH, SOURCES
+from profiler.reporting.text import UNKNOWN, show_figure, show_ranges
 
 Numbered = Sequence[tuple[int, Record]]
 _SHOWN = (

@@ -10,16 +10,16 @@ from profiler.analysis.compare.likeness import hides_settings
 from profiler.analysis.compare.pairing import was_ready
 from profiler.core.figures import Outcome
 from profiler.core.units import counted, format_bytes
-from profiler.report.frame import baseline_errors
-from profiler.report.history import describe_step
-from profiler.report.html.accuracy import ESTIMATORS, errors_of
-from profiler.report.html.graphs import Graphs, graph_findings
-from profiler.report.html.memory import where_it_went
-from profiler.report.html.parts import Run
-from profiler.report.html.sweeps import Line, unlike_repeats
-from profiler.report.html.workloads import preemption_findings
-from profiler.report.labels import OUTCOME_WORDS
-from profiler.report.simulation import about_simulations
+from profiler.reporting.frame import baseline_errors
+from profiler.reporting.history import describe_step
+from profiler.reporting.html.accuracy import ESTIMATORS, errors_of
+from profiler.reporting.html.graphs import Graphs, graph_findings
+from profiler.reporting.html.memory import where_it_went
+from profiler.reporting.html.parts import Run
+from profiler.reporting.html.sweeps import Line, unlike_repeats
+from profiler.reporting.html.workloads import preemption_findings
+from profiler.reporting.labels import OUTCOME_WORDS
+from profiler.reporting.simulation import about_simulations
 
 _NOT_SETTINGS = ("model", "gpu", "engine", "engine_version")
 _LEAST_EFFECT = 0.001

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from profiler.analysis.compare.pairing import in_effect
 from profiler.core.units import MIB, format_bytes
-from profiler.report.frame import relative_error
-from profiler.report.graph_overhead import GraphOverhead, graph_overheads
-from profiler.report.html.parts import PALETTE, Chart, Panel, Run, axis, distinct_points
-from profiler.report.layout import Section
-from profiler.report.sections import graphs_section
-from profiler.report.text import UNKNOWN, show_error, show_size, show_value
+from profiler.reporting.frame import relative_error
+from profiler.reporting.graph_overhead import GraphOverhead, graph_overheads
+from profiler.reporting.html.parts import PALETTE, Chart, Panel, Run, axis, distinct_points
+from profiler.reporting.layout import Section
+from profiler.reporting.sections import graphs_section
+from profiler.reporting.text import UNKNOWN, show_error, show_size, show_value
 
 _TITLE = "CUDA-graph overhead"
 _PREDICTED = {"symbol": "diamond-open", "size": 10, "line": {"width": 1.5}}

@@ -2,8 +2,8 @@
 
 from profiler.analysis.calibrate import Calibrated, Error
 from profiler.core.figures import LABELS
-from profiler.report.layout import Section
-from profiler.report.text import UNKNOWN
+from profiler.reporting.layout import Section
+from profiler.reporting.text import UNKNOWN
 
 _STAGES = {"before": "before", "after": "after", "held_out": "held out"}
 _MOST_SETUPS_NAMED = 3
