@@ -5,17 +5,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from profiler.api.arguments import OnMessage, ignore, optional_path, to_stderr
 from profiler.architecture import checkpoint_bytes
 from profiler.core.calibration import Calibration
 from profiler.core.errors import InputError, KvscopeError, NotModelledError
+from profiler.core.figures import Outcome
 from profiler.core.files import read_json_lines
 from profiler.core.prediction import Prediction, RiskKind
 from profiler.core.request import Request
 from profiler.core.units import GB
 from profiler.core.value_types import DEFAULT_ENGINE
+from profiler.deployments import is_deployment as is_deployment
 from profiler.engines.base import CommandLine
 from profiler.engines.base.model import Estimate as Modelled
 from profiler.engines.base.model import Need
@@ -30,6 +32,9 @@ from profiler.reporting.prediction import (
     prediction_sections,
     rules_section,
 )
+
+if TYPE_CHECKING:
+    from profiler.deployments.containers import Server
 
 _PARAMETER_COUNT = re.compile(
     r"(\d{1,15}(?:\.\d{1,9})?(?:e\d{1,2})?) ?(b|billion|m|million|t|)", re.I
@@ -71,6 +76,7 @@ class Estimate(NamedTuple):
 
     data: dict[str, Any]
     sections: list[Section]
+    starts: bool = False
 
 
 class FailedRequest(NamedTuple):
@@ -202,6 +208,50 @@ def estimate(fields: dict[str, Any], options: EstimateOptions) -> Estimate:
     return _rules_for_model(found.need, None, options, calibration)
 
 
+def estimate_deployment(
+    words: Sequence[str], env: Mapping[str, str], given: Mapping[str, Any], options: EstimateOptions
+) -> Iterator[Estimate | FailedRequest]:
+    """Answer for every server, and raise at the end if any failed. `given` wins over the files."""
+    from profiler.api import deployments  # it loads the YAML library
+
+    calibration, failed = load_calibration(options.calibration), 0
+    servers = deployments.servers_of(words, env, given.get("engine_version"))
+    with _predictor(options) as predictor:
+        for server in servers:
+            try:
+                if isinstance(server, InputError):
+                    raise server
+                yield _estimate_server(server, given, predictor, options, calibration)
+            except KvscopeError as error:
+                where = "" if isinstance(server, InputError) else f"{server.where}: "
+                if len(servers) == 1:
+                    raise type(error)(f"{where}{error}") from error
+                failed += 1
+                yield FailedRequest(error, f"{where}{error}")
+    if failed:
+        raise InputError(f"{failed} of {len(servers)} servers have no prediction.")
+
+
+def _estimate_server(
+    server: "Server",
+    given: Mapping[str, Any],
+    predictor: _Predictor,
+    options: EstimateOptions,
+    calibration: Calibration,
+) -> Estimate:
+    from profiler.api.deployments import fields_of, within_its_limit
+
+    def in_its_container(request: Request, constants: Calibration) -> Modelled:
+        found = predictor(request, constants)
+        return found._replace(prediction=within_its_limit(found.prediction, request, server))
+
+    fields = fields_of(server) | {name: value for name, value in given.items() if value}
+    if "gpu" not in fields:
+        raise InputError("It does not name its GPU. Give it, as in --gpu h100.")
+    answer = _estimate(read_request(fields), in_its_container, options, calibration, server.where)
+    return answer._replace(data={"source": server.where} | answer.data)
+
+
 def estimate_file(
     path: Path, defaults: dict[str, Any], options: EstimateOptions
 ) -> Iterator[Estimate | FailedRequest]:
@@ -238,12 +288,16 @@ def _with_defaults(data: object, defaults: dict[str, Any]) -> object:
 
 
 def _estimate(
-    request: Request, predictor: _Predictor, options: EstimateOptions, calibration: Calibration
+    request: Request,
+    predictor: _Predictor,
+    options: EstimateOptions,
+    calibration: Calibration,
+    where: str | None = None,
 ) -> Estimate:
     found = predictor(request, calibration)
     prediction, need = found.prediction, found.need
     data = {"model": request.model} | prediction.to_dict()
-    sections = prediction_sections(request.model, prediction) if options.with_tables else []
+    sections = prediction_sections(request.model, prediction, where) if options.with_tables else []
     if prediction.ranks:
         checkpoint = checkpoint_bytes(
             request.model, request.settings.revision, online=options.fetch_headers
@@ -260,7 +314,7 @@ def _estimate(
         rules = _rules_for_model(need, need.device_bytes, options, calibration)
         data |= rules.data
         sections += rules.sections
-    return Estimate(data, sections)
+    return Estimate(data, sections, prediction.outcome is Outcome.OK)
 
 
 def _parameter_count(model: str) -> int | None:

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
+from math import ceil
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from profiler.analysis.plan import PlanResult, make_plan, read_plan_request
 from profiler.analysis.plan.request import engine_of_target, offers_for
@@ -10,8 +12,21 @@ from profiler.api.arguments import OnMessage, ignore
 from profiler.api.estimates import parse_command
 from profiler.core.errors import InputError
 from profiler.core.request import Request
+from profiler.deployments import is_deployment, is_source
 from profiler.estimate import load_calibration, read_request
 from profiler.estimate.rules import quoted_bytes_per_token
+
+if TYPE_CHECKING:
+    from profiler.core.record import Record
+
+_OF_THE_MACHINE = (
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
+    "data_parallel_size",
+    "gpu_memory_utilization",
+    "kv_cache_memory_bytes",
+    "num_gpu_blocks_override",
+)
 
 
 def plan_request(
@@ -21,21 +36,72 @@ def plan_request(
     *,
     target: str | None = None,
     own_options: Sequence[str] = (),
+    traffic: "Traffic | None" = None,
+    on_message: OnMessage = ignore,
     **fields: str | None,
 ) -> Request:
-    """Read a model's name or an engine's command line. The plan chooses the GPU.
+    """Read a model's name, an engine's command line or a deployment. The plan chooses the GPU.
 
     Any unknown flag counts as the engine's, so one that resembles `own_options` is refused.
     """
+    if is_deployment(words):
+        from profiler.api.deployments import fields_of, only_server
+
+        server = only_server(words, env, fields.get("engine_version"))
+        _engine_for_target(server.engine, target)
+        for warning in server.warnings:
+            on_message(warning)
+        given = fields_of(server) | {name: value for name, value in fields.items() if value}
+        return _for_any_machine(read_request(given | {"gpu": ""}), words)
     engine = _engine_for_target(engine, target)
     line = parse_command(words, engine)
     for flag in line.extra_args:
         if flag.startswith("--") and (near := get_close_matches(flag, own_options, 1, 0.8)):
             raise InputError(f"Unknown option {flag}. Did you mean '{near[0]}'?")
-    if not line.model:
+    if not (model := line.model or (traffic and traffic.model)):
         raise InputError("Name a model, as in: kvscope plan Qwen/Qwen3-32B --context 32k")
-    given = {"model": line.model, "gpu": "", "engine": engine, "settings": line.settings, **fields}
+    given = {"model": model, "gpu": "", "engine": engine, "settings": line.settings, **fields}
     return read_request(given | {"env": {**line.env, **env}, "extra_args": line.extra_args})
+
+
+def _for_any_machine(request: Request, words: Sequence[str]) -> Request:
+    """A deployment's layout and pool were chosen for its present machine, so they are left open."""
+    flags = [word for word in words[1:] if not is_source(word)]
+    kept = (
+        {}
+        if words[0] in ("docker", "podman", "sudo")
+        else parse_command(flags, request.engine).settings
+    )
+    unset = dict.fromkeys(name for name in _OF_THE_MACHINE if name not in kept)
+    return request.replace(settings=request.settings.replace(**unset))
+
+
+class Traffic(NamedTuple):
+    """What a watched server had to hold."""
+
+    model: str
+    context: int | None
+    concurrency: int
+    typical_length: int
+
+
+def read_traffic(source: "Path | Record") -> Traffic:
+    """From the latest result of `attach` in a folder or a file."""
+    from profiler.runner.sources import load_sources
+
+    records = load_sources([source]).records if isinstance(source, Path) else [source]
+    watched = [(each, each.watch) for each in records if each.watch]
+    if not watched:
+        raise InputError("--traffic takes a result of `kvscope attach`. Save one with --out DIR.")
+    record, watch = max(watched, key=lambda each: str(each[0].started_at))
+    if not (watch.peak_requests and watch.request_tokens):
+        raise InputError(
+            "That watch saw no request finish. Attach again while the server is busy, or give "
+            "--concurrency and --typical-length."
+        )
+    context = record.setting("max_model_len")
+    context = context if isinstance(context, int) and context > 0 else None
+    return Traffic(record.model, context, watch.peak_requests, ceil(watch.request_tokens))
 
 
 def _engine_for_target(engine: str | None, target: str | None) -> str | None:
@@ -49,8 +115,12 @@ def _engine_for_target(engine: str | None, target: str | None) -> str | None:
 def plan(
     request: Request,
     *,
-    context: str | None = None,
-    concurrency: str = "1",
+    context: str | int | None = None,
+    concurrency: str | int | None = None,
+    typical_length: str | int | None = None,
+    traffic: Traffic | None = None,
+    max_replicas: int = 1,
+    rules: bool = False,
     gpus: Sequence[str] = (),
     instances: Sequence[str] = (),
     hardware_files: Sequence[Path] = (),
@@ -63,8 +133,17 @@ def plan(
     on_message: OnMessage = ignore,
 ) -> PlanResult:
     """Find the hardware on which the request fits, cheapest first."""
+    if traffic:
+        context = context or (None if request.settings.max_model_len else traffic.context)
+        concurrency = concurrency or traffic.concurrency
+        typical_length = typical_length or traffic.typical_length
     plan_request = read_plan_request(
-        request, context, concurrency, load_calibration(calibration)
+        request,
+        context,
+        1 if concurrency is None else concurrency,
+        load_calibration(calibration),
+        typical_length,
+        max_replicas,
     )._replace(
         allows_fp8_kv=allow_fp8_kv,
         allows_quantized=allow_quantized,
@@ -76,7 +155,10 @@ def plan(
     quoted = quoted_bytes_per_token(kv_quote) if kv_quote else None
     deployment = plan_request.planner.targets.get(target or "")
     return make_plan(
-        plan_request, deployment.select_offers(offers) if deployment else offers, quoted
+        plan_request,
+        deployment.select_offers(offers) if deployment else offers,
+        quoted,
+        rules or bool(kv_quote),
     )
 
 

@@ -1,6 +1,6 @@
 """Get started: check the machine, and write a first scenario."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +25,29 @@ def init(name: str, out: Path | None = None) -> Path:
     texts, name = examples(), name.removesuffix(".yaml")
     if name not in texts:
         raise InputError(f"There is no example '{name}'. {did_you_mean(name, texts)}")
+    return _write(texts[name], name, out)
+
+
+def init_from(words: Sequence[str], env: Mapping[str, str], out: Path | None = None) -> Path:
+    """Write the scenario that measures a deployment's server, and return its path."""
+    from profiler.api.deployments import fields_of, only_server
+    from profiler.estimate import read_request
+    from profiler.reporting.deployment import measuring_scenario
+
+    server = only_server(words, env, None)
+    text = measuring_scenario(read_request(fields_of(server) | {"gpu": ""}), server)
+    return _write(text, "scenario", out)
+
+
+def _write(text: str, name: str, out: Path | None) -> Path:
     path = out or Path()
     if path.is_dir():
         path /= f"{name}.yaml"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, texts[name])
-    elif path.stat().st_size > LARGEST_DOCUMENT or read_whole(path) != texts[name].encode():
-        raise InputError(f"{path} exists and differs from the example. Give --out another name.")
+        write_atomically(path, text)
+    elif path.stat().st_size > LARGEST_DOCUMENT or read_whole(path) != text.encode():
+        raise InputError(f"{path} exists and differs from this scenario. Give --out another name.")
     return path
 
 

@@ -137,6 +137,12 @@ def local_path(model: str) -> Path | None:
         return None
 
 
+def hub_id_of(model: str) -> str:
+    """A path into the Hub's cache holds the model's id. Any other name is returned as it is."""
+    in_cache = re.search(r"models--([\w.-]+?)--([\w.-]+)", model)
+    return "/".join(in_cache.groups()) if in_cache else model
+
+
 def _is_hub_id(model: str) -> bool:
     return bool(_HUB_ID.fullmatch(model)) and not model.endswith(".json")
 

@@ -1,8 +1,9 @@
 """`kvscope estimate` and `kvscope calibrate`."""
 
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -25,7 +26,11 @@ from profiler.cli.options import (
     split_env,
 )
 from profiler.cli.output import print_json, print_sections, say
+from profiler.core.errors import GateError
 from profiler.core.units import counted
+
+if TYPE_CHECKING:
+    from profiler.api.estimates import Estimate, FailedRequest
 
 
 def estimate(
@@ -64,25 +69,27 @@ def estimate(
         bool, Option("--fetch-headers", help="Read the checkpoint's size from the Hub.")
     ] = False,
     simulate: Simulate = False,
+    check: Annotated[
+        bool, Option("--check", help="Exit 1 unless every server is predicted to start.")
+    ] = False,
     calibration: CalibrationFile = None,
     as_json: Json = False,
 ) -> None:
     """Predict where the memory will go, without a GPU or the weights.
 
     MODEL is a Hub id, a folder or a config file. FLAGS are any flags of `vllm serve`.
-    You can paste a whole `vllm serve` line, or the flags of TGI's launcher with --engine tgi.
+    You can paste a whole `vllm serve` or `docker run` line, or name Compose files, Kubernetes
+    manifests, Helm values or a folder of them. For the flags of TGI's launcher, add --engine tgi.
     """
     from profiler.api import estimates
 
-    fields = estimates.request_fields(
-        words or (),
-        engine,
-        split_env(env),
-        gpu=gpu or gpu_total_bytes,
-        gpu_total_bytes=gpu_total_bytes,
-        engine_version=engine_version,
-        compile_cache=compile_cache,
-    )
+    words, variables = words or [], split_env(env)
+    given = {
+        "gpu": gpu or gpu_total_bytes,
+        "gpu_total_bytes": gpu_total_bytes,
+        "engine_version": engine_version,
+        "compile_cache": compile_cache,
+    }
     options = estimates.EstimateOptions(
         calibration=calibration,
         explain=explain,
@@ -94,20 +101,46 @@ def estimate(
         with_tables=not as_json,
         on_message=say,
     )
-    answers = (
-        estimates.estimate_file(source, fields, options)
-        if source
-        else [estimates.estimate(fields, options)]
-    )
+    answers: Iterable[estimates.Estimate | estimates.FailedRequest]
+    if source and source.suffix in (".yaml", ".yml"):
+        words, source = [str(source), *words], None
+    if not source and estimates.is_deployment(words):
+        answers = estimates.estimate_deployment(words, variables, given, options)
+    else:
+        fields = estimates.request_fields(words, engine, variables, **given)
+        answers = (
+            estimates.estimate_file(source, fields, options)
+            if source
+            else [estimates.estimate(fields, options)]
+        )
+    starts = _print_answers(answers, as_json, only_verdicts=check and not (explain or rules))
+    if check and len(starts) > 1:
+        say(f"{sum(starts)} of {len(starts)} servers are predicted to start.")
+    if check and not all(starts):
+        raise GateError
+
+
+def _print_answers(
+    answers: "Iterable[Estimate | FailedRequest]", as_json: bool, only_verdicts: bool
+) -> list[bool]:
+    """Return whether each server starts."""
+    from profiler.api.estimates import FailedRequest
+
+    starts = []
     for answer in answers:
-        if isinstance(answer, estimates.FailedRequest):
+        if isinstance(answer, FailedRequest):
             say(answer.message)
             if as_json:
                 print_json({"error": str(answer.error)})
-        elif as_json:
+            continue
+        starts.append(answer.starts)
+        if as_json:
             print_json(answer.data)
         else:
-            print_sections(answer.sections, end="\n")
+            first, *rest = answer.sections
+            rest = [each for each in rest if not only_verdicts or each.title == "Warnings"]
+            print_sections([first, *rest], end="\n")
+    return starts
 
 
 def calibrate(

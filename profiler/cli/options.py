@@ -27,6 +27,8 @@ Simulate = Annotated[
     ),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object per line.")]
+Details = Annotated[bool, Option("--details", help="Print every table, not only the answer.")]
+Rules = Annotated[bool, Option("--rules", help="Also compare with the rules of thumb.")]
 CalibrationFile = Annotated[
     Path | None,
     path_option(metavar="FILE", help="Predict with constants from `kvscope calibrate`."),

@@ -8,11 +8,13 @@ from typer import BadParameter, Context, Option
 from profiler.cli.options import (
     CalibrationFile,
     CompileCache,
+    Details,
     Env,
     Json,
     KvQuote,
     ModelAndFlags,
     PredictedVersion,
+    Rules,
     path_option,
     split_env,
 )
@@ -37,8 +39,23 @@ def plan(
         ),
     ] = None,
     concurrency: Annotated[
-        str, Option(metavar="N", help="How many requests of that length must fit at once.")
-    ] = "1",
+        str | None, Option(metavar="N", help="How many requests must fit at once. [default: 1]")
+    ] = None,
+    typical_length: Annotated[
+        str | None,
+        Option(
+            metavar="N", help="Tokens in a typical request and its answer. [default: the context]"
+        ),
+    ] = None,
+    traffic_source: Annotated[
+        Path | None,
+        path_option(
+            "--traffic", metavar="DIR", help="Take the requests from a result of `kvscope attach`."
+        ),
+    ] = None,
+    max_replicas: Annotated[
+        int, Option(min=1, max=1000, metavar="N", help="Also try up to N replicas.")
+    ] = 1,
     gpus: Annotated[
         list[str] | None,
         Option("--gpu", metavar="NAME", help="GPUs that you have, such as h100 or 2xl40s."),
@@ -81,17 +98,20 @@ def plan(
         str | None,
         Option(
             "--emit",
-            metavar="vllm|tgi|sagemaker|scenario",
+            metavar="vllm|tgi|kubernetes|sagemaker|scenario",
             parser=str.lower,
             help="Print a deployment for the first option, or a scenario that verifies it.",
         ),
     ] = None,
+    details: Details = False,
+    rules: Rules = False,
     calibration: CalibrationFile = None,
     as_json: Json = False,
 ) -> None:
     """Choose the hardware and flags for a model. Flags that you give are kept.
 
     MODEL is a Hub id, a folder or a config file. FLAGS are any flags of `vllm serve`.
+    MODEL may also be a deployment, as for `estimate`.
     """
     from profiler.api import plans
     from profiler.reporting.plan import plan_sections
@@ -99,12 +119,15 @@ def plan(
     if target and as_json:
         raise InputError("--emit and --json both print. Give one of them.")
     own_options = [name for each in call.command.params for name in each.opts if name[0] == "-"]
+    traffic = plans.read_traffic(traffic_source) if traffic_source else None
     request = plans.plan_request(
         words or (),
         engine,
         split_env(env),
         target=target,
         own_options=own_options,
+        traffic=traffic,
+        on_message=say,
         engine_version=engine_version,
         compile_cache=compile_cache,
     )
@@ -112,6 +135,10 @@ def plan(
         request,
         context=context,
         concurrency=concurrency,
+        typical_length=typical_length,
+        traffic=traffic,
+        max_replicas=max_replicas,
+        rules=rules,
         gpus=gpus or (),
         instances=instances or (),
         hardware_files=hardware_files or (),
@@ -124,9 +151,9 @@ def plan(
         on_message=say,
     )
     if not (target or as_json):
-        print_sections(plan_sections(result))
+        print_sections(plan_sections(result, details))
     elif not result.options:
-        say(to_text(plan_sections(result), terminal_width()))
+        say(to_text(plan_sections(result, details), terminal_width()))
     if as_json:
         for option in result.options:
             print_json(option.to_dict())

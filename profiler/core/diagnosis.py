@@ -72,6 +72,17 @@ class Remedy(Data):
     """The environment variables that are part of the change."""
     checked_by: Literal["model", "figures"] | None = None
     """Checked by the memory model or by the engine's own figures. None if it is unchecked."""
+    capacity_tokens: Annotated[int | None, UNLESS_UNSET] = None
+    """For a server that runs: the KV tokens that it would have, on all replicas."""
+    replicas: Annotated[int | None, UNLESS_UNSET] = None
+
+
+class Bottleneck(StrEnum):
+    KV_CACHE = "kv_cache"
+    BATCH_LIMIT = "batch_limit"
+    OVERSIZED = "oversized"
+    """The pool is far larger than the traffic needs."""
+    NONE = "none"
 
 
 class Diagnosis(Data):
@@ -82,3 +93,7 @@ class Diagnosis(Data):
     """The memory missing on one device. After a failed allocation, it is a lower bound."""
     remedies: tuple[Remedy, ...] = ()
     """Alternatives, the best first."""
+    bottleneck: Bottleneck | None = None
+    """What limits a server under its traffic. None if there was none, or too little to tell."""
+    needed_tokens: Annotated[int | None, UNLESS_UNSET] = None
+    """The KV tokens that the traffic needs at its peak."""

@@ -6,7 +6,7 @@ from enum import StrEnum
 from pydantic import Field
 
 from profiler.core.build import EngineBuild
-from profiler.core.figures import Phase
+from profiler.core.figures import UNLESS_UNSET, Phase
 from profiler.core.machine import Machine, Sampling
 from profiler.core.settings import Settings
 from profiler.core.spec import RunSpec
@@ -43,6 +43,10 @@ class LoadReading(Data):
     prefix_queries: int | None = None
     """What was looked up in the prefix cache: tokens, or blocks in some releases."""
     prefix_hits: int | None = None
+    finished: Annotated[int | None, UNLESS_UNSET] = None
+    """How many requests have finished. The two counts below are their tokens."""
+    prompt_tokens: Annotated[int | None, UNLESS_UNSET] = None
+    output_tokens: Annotated[int | None, UNLESS_UNSET] = None
 
     @property
     def requests(self) -> int:

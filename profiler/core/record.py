@@ -20,7 +20,7 @@ from pydantic.dataclasses import dataclass
 
 from profiler.core.build import BuildName, EngineBuild
 from profiler.core.diagnosis import Diagnosis, FailureDetails
-from profiler.core.evidence import SCHEMA_VERSION
+from profiler.core.evidence import SCHEMA_VERSION, LoadReading
 from profiler.core.figures import (
     FIGURE_NAMES,
     UNLESS_UNSET,
@@ -41,6 +41,7 @@ SIMULATED_LOG_MARK = "[simulated by kvscope]"
 """It is in each line that an engine logs during a simulated start."""
 MadeBy = Literal["run", "import", "attach", "simulation"]
 _MOST_MOMENTS_KEPT = 300
+_FEWEST_FOR_A_MEAN = 4
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -73,9 +74,23 @@ class Watch(Data):
     preemptions_before: int | None
     timeline: tuple[Moment, ...]
     """A long watch is thinned to the moment with the highest KV use in each interval."""
+    peak_requests: int | None = None
+    """Running and waiting, at one moment."""
+    finished: int | None = None
+    """The requests that finished during the watch."""
+    mean_prompt_tokens: float | None = None
+    """This and the next two are of those requests, or if they are few, since the server started."""
+    mean_output_tokens: float | None = None
+    prefix_hit_rate: float | None = None
+
+    @property
+    def request_tokens(self) -> float:
+        return (self.mean_prompt_tokens or 0) + (self.mean_output_tokens or 0)
 
     @classmethod
-    def of(cls, moments: Sequence[Moment], missed: int) -> "Watch":
+    def of(
+        cls, moments: Sequence[Moment], missed: int, loads: Sequence[LoadReading] = ()
+    ) -> "Watch":
         usage = [each.kv_usage for each in moments if each.kv_usage is not None]
         running = [each.running for each in moments if each.running is not None]
         counts = _preemption_counts(moments)
@@ -89,7 +104,27 @@ class Watch(Data):
             preemptions=counts[-1] - counts[0] if is_countable else None,
             preemptions_before=counts[0] if counts else None,
             timeline=thin(moments, _MOST_MOMENTS_KEPT),
+            peak_requests=max((each.requests for each in loads), default=None),
+            **(_finished_requests(loads[0], loads[-1]) if loads else {}),
         )
+
+
+def _finished_requests(first: LoadReading, last: LoadReading) -> dict[str, Any]:
+    if last.finished is None:
+        return {}
+    finished = max(last.finished - (first.finished or 0), 0)
+    since = first if finished >= _FEWEST_FOR_A_MEAN else LoadReading()
+
+    def ratio(name: str, base: str) -> float | None:
+        part, whole = ((getattr(last, n) or 0) - (getattr(since, n) or 0) for n in (name, base))
+        return round(part / whole, 4) if part >= 0 < whole else None
+
+    return {
+        "finished": finished,
+        "mean_prompt_tokens": ratio("prompt_tokens", "finished"),
+        "mean_output_tokens": ratio("output_tokens", "finished"),
+        "prefix_hit_rate": ratio("prefix_hits", "prefix_queries"),
+    }
 
 
 def thin(moments: Sequence[Moment], most: int) -> tuple[Moment, ...]:
@@ -174,6 +209,8 @@ class WorkloadResult(Data):
     """Where a command's output is, within the run's folder."""
     timeline: tuple[Moment, ...] = ()
     """Times run from the workload's start. A long one is thinned as a watch's is."""
+    diagnosis: Annotated[Diagnosis | None, UNLESS_UNSET] = None
+    """What limited the server under this workload, and what to change."""
 
 
 class SimulationDetails(Data):

@@ -26,14 +26,24 @@ class Offer(NamedTuple):
     usd_per_hour: float | None = None
     price_date: str | None = None
     has_ec2_price: bool = False
+    replicas: int = 1
+    """How many such machines, each with a server of its own. The price is for all of them."""
+
+    def times(self, replicas: int) -> "Offer":
+        price = self.usd_per_hour and round(self.usd_per_hour * replicas / self.replicas, 6)
+        return self._replace(replicas=replicas, usd_per_hour=price)
 
     @property
     def cards(self) -> str:
         return f"{self.gpu_count} × {self.gpu.name}"
 
     @property
-    def title(self) -> str:
+    def machine(self) -> str:
         return f"{self.instance} ({self.cards})" if self.instance else self.cards
+
+    @property
+    def title(self) -> str:
+        return self.machine if self.replicas == 1 else f"{self.replicas} replicas of {self.machine}"
 
     @property
     def marketed_bytes(self) -> int:
@@ -42,13 +52,14 @@ class Offer(NamedTuple):
         return self.gpu_count * (marketed * GIB if marketed else self.gpu.total_bytes)
 
     @property
-    def expense(self) -> tuple[bool, float, int, int]:
+    def expense(self) -> tuple[bool, float, int, int, int]:
         """An unknown price comes last."""
         return (
             self.usd_per_hour is None,
             self.usd_per_hour or 0,
-            self.gpu_count,
+            self.gpu_count * self.replicas,
             self.gpu.total_bytes,
+            self.replicas,
         )
 
 

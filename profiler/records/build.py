@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Any, Required, TypedDict, Unpack
 
 from profiler.analysis.diagnose import diagnose
+from profiler.analysis.diagnose.traffic import right_size
 from profiler.architecture.drafter_config import downloads
 from profiler.core.build import EngineBuild
 from profiler.core.calibration import Calibration
@@ -132,6 +133,13 @@ def build_record(
     with downloads(are_allowed=not deployment.is_inferred):
         diagnosis = diagnose(record, request if prediction else None, config, calibration)
     return without_secrets(record.model_copy(update={"diagnosis": diagnosis}))
+
+
+def with_advice(record: Record, deployment: Deployment, calibration: Calibration | None) -> Record:
+    """Add what limits the server under the traffic that was watched, or under each workload."""
+    request = deployment.request if record.prediction else None
+    with downloads(are_allowed=not deployment.is_inferred):
+        return right_size(record, request, deployment.config, calibration)
 
 
 def _without_observations(record: Record, details: SimulationDetails) -> Record:

@@ -1,6 +1,5 @@
 """Infers the model, GPU and settings of an engine that kvscope did not start."""
 
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -8,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from profiler.architecture import Config, load_config, read_architecture
-from profiler.architecture.config import cached_snapshot, shipped_config, shipped_models
+from profiler.architecture.config import cached_snapshot, hub_id_of, shipped_config, shipped_models
 from profiler.core.build import is_version
 from profiler.core.calibration import Calibration
 from profiler.core.errors import InputError, sentence
@@ -23,7 +22,6 @@ from profiler.estimate import load_calibration
 from profiler.hardware import find_gpu, split_count
 from profiler.records.reconcile import combine
 
-_HUB_CACHE_FOLDER = re.compile(r"models--([\w.-]+?)--([\w.-]+)")
 # The engine derives these from the model and the GPU, as the prediction will.
 _RESOLVED_SETTINGS = ("quantization", "block_size", "load_format", "revision")
 _UTILIZATION = "gpu_memory_utilization"
@@ -193,12 +191,6 @@ def _request(deployment: Deployment, combined: Readings, gpu: str, version: str 
         extra_args=deployment.extra_args,
         compile_cache=combined.compile_cache,
     )
-
-
-def hub_id_of(model: str) -> str:
-    """A path into the Hub's cache holds the model's id. Any other name is returned as it is."""
-    in_cache = _HUB_CACHE_FOLDER.search(model)
-    return "/".join(in_cache.groups()) if in_cache else model
 
 
 def _find_config(deployment: Deployment, effective: Mapping[str, object]) -> Config | None:

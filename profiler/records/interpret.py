@@ -15,7 +15,7 @@ from profiler.core.samples import Series, read_samples
 from profiler.core.units import MIB
 from profiler.engines.registry import get_engine
 from profiler.records import warnings
-from profiler.records.build import build_record
+from profiler.records.build import build_record, with_advice
 from profiler.records.load import load_stored_config, request_of_evidence
 from profiler.records.outcome import last_phase
 from profiler.records.reconcile import combine, limiting_rank
@@ -51,8 +51,11 @@ def interpret(folder: RunFolder, calibration: Calibration | None = None) -> Reco
         engines.kv_usage = [
             each for turn in turns if turn.trace for each in turn.trace.engine_kv_usage
         ]
+    deployment = _deployment(
+        evidence, combine(readings), load_stored_config(folder), turns, results
+    )
     record = build_record(
-        _deployment(evidence, combine(readings), load_stored_config(folder), turns, results),
+        deployment,
         readings,
         why_unknown=lambda name: _why_unknown(name, evidence, failure, missing),
         failure=failure,
@@ -74,7 +77,7 @@ def interpret(folder: RunFolder, calibration: Calibration | None = None) -> Reco
         repeat=spec.repeat,
         compile_cache_requested=spec.compile_cache,
     )
-    return with_workloads(record, spec.workloads, results)
+    return with_advice(with_workloads(record, spec.workloads, results), deployment, calibration)
 
 
 def _read_start(run: RunFolder, number: int) -> StartReadings:

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 
 from profiler.architecture import Config, load_config
+from profiler.architecture.config import hub_id_of
 from profiler.core.errors import InputError
 from profiler.core.readings import Deployment, Readings
 from profiler.core.record import IncompleteStart, MeasuredStart, Record
 from profiler.core.settings import Settings
 from profiler.hardware import find_gpu
-from profiler.records.infer import Overrides, hub_id_of, infer_deployment, total_mismatch
+from profiler.records.infer import Overrides, infer_deployment, total_mismatch
 from profiler.records.load import load_request, load_stored_config
 from profiler.records.measurement_file import read_measurements, start_of_measurement
 from profiler.store import RunFolder, read_record, record_files

@@ -11,28 +11,42 @@ from profiler.engines.registry import get_engine
 from profiler.reporting.layout import Section, with_content
 from profiler.reporting.text import UNKNOWN, numbered_remarks, show_value
 
+_MOST_OPTIONS, _MOST_MISSES = 5, 3
+_ABOUT_DETAILS = (
+    "--emit writes the deployment. --details adds speed bounds and why cheaper machines fall "
+    "short, and --rules what the rules of thumb would pick."
+)
 
-def plan_sections(plan: PlanResult) -> list[Section]:
+
+def plan_sections(plan: PlanResult, with_details: bool = True) -> list[Section]:
     plan_request, request = plan.plan_request, plan.plan_request.request
     title = (
         f"{request.model} on {get_engine(request.engine).title} {request.engine_version}: "
-        f"{plan_request.concurrency:,} × {plan_request.context:,} tokens"
+        f"{plan_request.concurrency:,} × {plan_request.length:,} tokens"
     )
+    if plan_request.typical_length:
+        title += f", and a context of {plan_request.context:,}"
     cheapest = {(each.offer.gpu, each.offer.gpu_count): each for each in reversed(plan.options)}
     shown = [
         each for each in plan.options if cheapest[each.offer.gpu, each.offer.gpu_count] is each
     ]
-    numbered = list(enumerate(shown, start=1))
+    numbered = list(enumerate(shown if with_details else shown[:_MOST_OPTIONS], start=1))
     first = shown[0].prediction if shown else None
+    misses = _why_not(plan)
+    if not with_details:
+        misses = [] if shown else misses[-_MOST_MISSES:]
     sections = [
-        Section(title, lines=[_verdict(shown), *_caveats(plan), *plan.remedies]),
-        _options(numbered, hidden=len(plan.options) - len(shown)),
-        _speeds(numbered),
-        Section("Why not", lines=_why_not(plan)),
-        _rules(plan.rules, plan.misses),
+        _options(
+            title, numbered, len(plan.options) - len(numbered), bool(plan_request.typical_length)
+        ),
+        _speeds(numbered if with_details else []),
+        Section("Why not" if shown else f"Why not, for {title}", lines=misses),
+        _rules(plan.rules, plan.misses if with_details else ()),
         Section("Warnings on the first option", lines=first.warnings if first else ()),
     ]
-    return with_content(sections)
+    opening = Section(_verdict(shown), lines=[*_caveats(plan), *plan.remedies])
+    more = [] if with_details else [Section(_ABOUT_DETAILS)]
+    return [opening, *with_content(sections), *more]
 
 
 def _priced(candidate: Candidate) -> str:
@@ -45,7 +59,7 @@ def _verdict(options: Sequence[Candidate]) -> str:
         return "Nothing on offer fits."
     best = options[0]
     least = "smallest" if best.offer.usd_per_hour is None else "cheapest"
-    return f"The {least} that fits is {_priced(best)}. --emit writes its deployment."
+    return f"The {least} that fits is {_priced(best)}, with {_pairs(best.settings.given())}."
 
 
 def _caveats(plan: PlanResult) -> Iterator[str]:
@@ -54,6 +68,9 @@ def _caveats(plan: PlanResult) -> Iterator[str]:
         cheaper = (m for m in plan.misses if m.offer.expense < plan.options[0].offer.expense)
         if relaxed := next((each for each in cheaper if each.fits_with), None):
             yield f"With {relaxed.fits_with}, {_priced(relaxed)} fits too."
+    if other := plan.with_replicas:
+        saving = "would be cheaper" if plan.options else "would fit"
+        yield f"{_priced(other)} {saving}. Add --max-replicas {other.offer.replicas} to plan that."
     words = plan.plan_request.request.extra_args
     if flags := [each.partition("=")[0] for each in words if each.startswith("--")]:
         yield f"Not options of plan, and passed on to the engine: {' '.join(flags)}"
@@ -66,12 +83,16 @@ def _why_not(plan: PlanResult) -> list[str]:
     return [f"{_priced(each)}: {each.why_not}" for each in plan.misses]
 
 
-def _options(numbered: Sequence[tuple[int, Candidate]], hidden: int) -> Section:
+def _options(
+    title: str, numbered: Sequence[tuple[int, Candidate]], hidden: int, is_typical: bool
+) -> Section:
+    has_replicas = any(candidate.offer.replicas > 1 for _, candidate in numbered)
     rows = [
         {
             "#": str(number),
             "instance": candidate.offer.instance or UNKNOWN,
             "GPUs": candidate.offer.cards,
+            "replicas": str(candidate.offer.replicas) if has_replicas else UNKNOWN,
             "USD/h": UNKNOWN if price is None else f"{price:,.2f}",
             "requests": f"{int(candidate.requests):,}",
             "headroom": f"{candidate.headroom_bytes / GIB:,.1f} GiB",
@@ -81,19 +102,19 @@ def _options(numbered: Sequence[tuple[int, Candidate]], hidden: int) -> Section:
     ]
     header = [name for name in (rows[0] if rows else "#") if any(r[name] != UNKNOWN for r in rows)]
     lines = [
-        "requests: how many of full length the KV pool holds, in the worst case of the interval; "
-        "max_num_seqs may admit fewer. headroom: what that pool has to spare on each GPU.",
+        f"requests: how many of {'typical' if is_typical else 'full'} length fit in the KV cache in "
+        "the worst case; max_num_seqs may admit fewer. headroom: what is left of it on each GPU.",
         *numbered_remarks(
             (number, UNKNOWN_CAPABILITY)
             for number, candidate in numbered
             if candidate.offer.gpu.compute_capability is None
         ),
         *_about_prices(numbered),
-        *[f"Other instances with the same GPUs: {hidden}. --json lists them."] * bool(hidden),
+        *[f"Further options: {hidden}. --json lists them all."] * bool(hidden),
     ]
     texts = frozenset(index for index, name in enumerate(header) if name in ("instance", "GPUs"))
     cells = [[row[name] for name in header] for row in rows]
-    return Section("Options", header or ["#"], cells, lines, texts)
+    return Section(f"Options for {title}", header or ["#"], cells, lines, texts)
 
 
 def _about_prices(numbered: Sequence[tuple[int, Candidate]]) -> Iterator[str]:

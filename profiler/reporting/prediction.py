@@ -63,7 +63,9 @@ _SHOWN_SETTINGS = (
 )
 
 
-def prediction_sections(model: str, prediction: Prediction) -> list[Section]:
+def prediction_sections(
+    model: str, prediction: Prediction, where: str | None = None
+) -> list[Section]:
     device = prediction.gpu or "unknown"
     if prediction.gpu_total_bytes:
         count = f"{len(prediction.ranks)} × " if len(prediction.ranks) > 1 else ""
@@ -74,9 +76,10 @@ def prediction_sections(model: str, prediction: Prediction) -> list[Section]:
     if prediction.method == "simulation":
         engine += ", simulated"
     title, verdict = f"{model} on {device}, {engine}", _verdict(prediction)
-    opening = [Section(title, lines=[" ".join(shown), verdict])]
-    if prediction.outcome is None and prediction.reason:  # the figures must not be read without it
-        opening = [Section(verdict), Section(title, lines=[" ".join(shown)])]
+    opening = [
+        Section(f"{where}: {verdict}" if where else verdict),
+        Section(title, lines=[" ".join(shown)]),
+    ]
     details = [
         _figures(prediction),
         _stages(prediction),
@@ -96,9 +99,15 @@ def _verdict(prediction: Prediction) -> str:
         return f"Whether it starts cannot be told. {prediction.reason or ''}".strip()
     if prediction.outcome is not Outcome.OK:
         return f"It does not start ({prediction.outcome}). {prediction.reason}"
-    if prediction.longest_context is None:
-        return "It starts."
-    return f"It starts. The longest context that fits is {prediction.longest_context:,} tokens."
+    figures, length = prediction.predicted, prediction.settings.get("max_model_len")
+    sentences = ["It starts."]
+    if figures.kv_cache_tokens and figures.max_concurrency and length:
+        pool = "Each engine's" if _engine_count(prediction) > 1 else "The"
+        requests = f"{figures.max_concurrency:,.1f} requests of {length:,}"
+        sentences.append(f"{pool} KV cache holds {figures.kv_cache_tokens:,} tokens: {requests}.")
+    if prediction.longest_context is not None:
+        sentences.append(f"The longest context that fits is {prediction.longest_context:,} tokens.")
+    return " ".join(sentences)
 
 
 def _figures(prediction: Prediction) -> Section:

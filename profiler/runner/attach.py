@@ -31,7 +31,7 @@ from profiler.core.redaction import Redactor
 from profiler.engines.base import Engine
 from profiler.engines.base.reading import Reader, StatusPages
 from profiler.engines.registry import all_engines
-from profiler.records.build import build_record
+from profiler.records.build import build_record, with_advice
 from profiler.records.infer import Overrides, infer_deployment
 from profiler.records.load import store_record
 from profiler.runner.server_identity import ServerChangedError, ServerIdentity
@@ -76,23 +76,25 @@ def attach(
         results.create()
     started_at = datetime.now(UTC)
     moments: list[Moment] = []
-    missed, was_interrupted = 0, False
+    loads: list[LoadReading] = []
+    was_interrupted = False
     with closing(Remote(url, key)) as remote:
         reader, status_pages, pages, warnings = detect_engine(remote, overrides.engine, bool(key))
         local = find_local_server(remote.peer, remote.port, options.gpus)
         identity = ServerIdentity(status_pages, pages, reader.metrics_path)
         try:
-            for moment, was_answered in _poll(options, remote, reader, local, identity):
+            for moment, load in _poll(options, remote, reader, local, identity):
                 moments.append(moment)
-                missed += not was_answered
+                loads += filter(None, [load])
                 on_reading(moment)
         except KeyboardInterrupt:
             was_interrupted = True
         except ServerChangedError as change:
             warnings.append(str(change))
             if not change.has_known_time:
-                moments, missed = [], 0
+                moments, loads = [], []
 
+    missed = len(moments) - len(loads)
     redactor = Redactor({"API_KEY": key or ""}, (*local.command, options.url))
     pages = {name: redactor.text(text) for name, text in pages.items()}
     reported = _with_device(status_pages.deployment(pages, redactor.args(local.command)), local)
@@ -114,10 +116,11 @@ def attach(
         origin=remote.address,
         last_phase=Phase.IDLE,
         started_at=started_at,
-        watch=Watch.of(moments, missed),
+        watch=Watch.of(moments, missed, loads),
         machine=local.machine,
         sampling=_sampling(local, options.interval_s),
     )
+    record = with_advice(record, deployment, overrides.calibration)
     if results:
         as_json = TypeAdapter(Moment).dump_json
         timeline = "".join(f"{as_json(each).decode()}\n" for each in moments)
@@ -131,8 +134,8 @@ def _poll(
     reader: Reader,
     local: LocalServer,
     identity: ServerIdentity,
-) -> Iterator[tuple[Moment, bool]]:
-    """Yield each reading and whether the server answered. A slow server is asked less often."""
+) -> Iterator[tuple[Moment, LoadReading | None]]:
+    """Yield each moment, with the server's answer if it gave one. A slow server is asked less often."""
     start, devices = time.monotonic(), local.machine.devices if local.machine else ()
     end = start + options.duration_s
 
@@ -153,7 +156,7 @@ def _poll(
         was_away = load is None
         used = tuple(memory_in_use(devices).values())
         moment = Moment(time_s=round(elapsed, 3), gpu_bytes=used, **dict(load or LoadReading()))
-        yield moment, load is not None
+        yield moment, load
         if elapsed >= options.duration_s or time.monotonic() >= end:
             break
         due = min(start + elapsed + options.interval_s, end)

@@ -16,7 +16,8 @@ from profiler.estimate.prediction import architecture_of
 from profiler.hardware.offers import Offer, shipped_hardware
 
 SCENARIO = "scenario"
-"""The target of `--emit` that every engine has."""
+KUBERNETES = "kubernetes"
+"""The targets of `--emit` that every engine has."""
 _MOST_REQUESTS = 10_000
 
 
@@ -31,6 +32,18 @@ class PlanRequest(NamedTuple):
     allows_fp8_kv: bool = False
     allows_quantized: bool = False
     min_tokens_per_s: float | None = None
+    typical_length: int | None = None
+    """Of a request, with its answer. None if every request has the full context."""
+    max_replicas: int = 1
+    allows_pipeline: bool = True
+
+    @property
+    def length(self) -> int:
+        return self.typical_length or self.context
+
+    @property
+    def utilization(self) -> float | None:
+        return self.planner.utilization(self.demand.version)
 
     @property
     def demand(self) -> Demand:
@@ -44,7 +57,11 @@ class PlanRequest(NamedTuple):
     def leaves_utilization_open(self) -> bool:
         fixed = self.request.settings
         is_sized = fixed.gpu_memory_utilization or fixed.kv_cache_memory_bytes
-        return self.planner.utilization is not None and not is_sized
+        return self.utilization is not None and not is_sized
+
+    def shared_by(self, replicas: int) -> "PlanRequest":
+        """What each of that many servers has to hold."""
+        return self._replace(concurrency=ceil(self.concurrency / replicas))
 
     def with_settings(self, **changes: object) -> "PlanRequest":
         settings = self.request.settings.replace(**changes)
@@ -52,7 +69,12 @@ class PlanRequest(NamedTuple):
 
 
 def read_plan_request(
-    request: Request, context: object, concurrency: object, calibration: Calibration
+    request: Request,
+    context: object,
+    concurrency: object,
+    calibration: Calibration,
+    typical_length: object = None,
+    max_replicas: int = 1,
 ) -> PlanRequest:
     """`context` may be None, for the request's max_model_len or else the model's own."""
     engine = get_engine(request.engine)
@@ -74,12 +96,25 @@ def read_plan_request(
             f"{request.model} takes at most {limits.longest:,} tokens, and {length:,} were asked "
             "for. Lower --context, or extend the model with --hf-overrides."
         )
-    if requests > _MOST_REQUESTS:
+    if requests > _MOST_REQUESTS * max_replicas:
         raise InputError(
-            f"A plan is for one server. Give --concurrency at most {_MOST_REQUESTS:,}."
+            f"A server takes a --concurrency of at most {_MOST_REQUESTS:,}. Lower it, or raise "
+            "--max-replicas."
         )
-    plan_request = PlanRequest(request, engine.planner, model, length, requests, calibration)
-    engine.planner.check(plan_request.demand)
+    typical = None if typical_length is None else count_of("--typical-length", typical_length)
+    if (typical or 0) > length:
+        raise InputError(f"--typical-length is above the context of {length:,}. Lower it.")
+    plan_request = PlanRequest(
+        request,
+        engine.planner,
+        model,
+        length,
+        requests,
+        calibration,
+        typical_length=typical,
+        max_replicas=max_replicas,
+    )
+    engine.planner.check(plan_request.shared_by(max_replicas).demand)
     return plan_request
 
 
@@ -88,10 +123,8 @@ def engine_of_target(target: str) -> str | None:
     engines = {
         name: each.name for each in all_engines() if each.planner for name in each.planner.targets
     }
-    if target not in (*engines, SCENARIO):
-        raise InputError(
-            f"--emit cannot write '{target}'. {did_you_mean(target, [*engines, SCENARIO])}"
-        )
+    if target not in (targets := [*engines, KUBERNETES, SCENARIO]):
+        raise InputError(f"--emit cannot write '{target}'. {did_you_mean(target, targets)}")
     return engines.get(target)
 
 

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
+from math import ceil, inf
 from typing import Any, NamedTuple
 
 from profiler.analysis.plan.request import PlanRequest
@@ -12,12 +13,15 @@ from profiler.analysis.plan.search import (
     fit,
     refuse_impossible_layout,
     search,
+    search_replicas,
     why_unsupported,
 )
 from profiler.hardware import Gpu
 from profiler.hardware.offers import MOST_GPUS, Offer
 
+_Cards = tuple[Gpu, int]
 _MOST_MISSES = 6
+_REPLICAS_TO_SUGGEST = 8
 HIGHER_UTILIZATION = 0.95
 _GPUS_IN_A_HOST = 8
 _SHORTEST_USEFUL_CONTEXT = 256
@@ -31,40 +35,79 @@ class PlanResult(NamedTuple):
     """The near misses, and the obvious candidates that do not fit."""
     rules: Sequence[RulePick]
     remedies: Sequence[str]
+    with_replicas: Candidate | None = None
+    """For a plan of one server: what would be cheaper, or would fit, with several."""
 
 
 def make_plan(
     plan_request: PlanRequest,
     offers: Sequence[Offer],
     quoted_kv_bytes_per_token: float | None = None,
+    with_rules: bool = True,
 ) -> PlanResult:
     refuse_impossible_layout(plan_request, offers)
     offers = sorted(offers, key=lambda each: each.expense)
     cheapest = {_cards(each): each for each in reversed(offers)}
-    tried = {cards: search(plan_request, offer) for cards, offer in cheapest.items()}
-    options = [
-        candidate._replace(offer=offer)
-        for offer in offers
-        if (candidate := tried[_cards(offer)]) and candidate.fits
-    ]
+    # Pipeline stages leave all but one GPU idle for each request, so they are the last resort.
+    for allows_pipeline in (False, True):
+        plan_request = plan_request._replace(allows_pipeline=allows_pipeline)
+        tried = {cards: search(plan_request, offer) for cards, offer in cheapest.items()}
+        if options := _options(plan_request, offers, tried):
+            break
 
     @cache
     def explained(offer: Offer) -> Candidate:
         candidate = tried.get(_cards(offer)) or fit(plan_request, offer)
         return _with_advice(plan_request, candidate._replace(offer=offer))
 
-    misses = {cheapest[cards]: each for cards, each in tried.items() if not (each and each.fits)}
+    fitting = {_cards(each.offer) for each in options}
+    misses = {cheapest[cards]: each for cards, each in tried.items() if cards not in fitting}
     shown_misses = list(map(explained, _near_misses(misses, options)))
-    picks = rule_picks(plan_request, offers, explained, quoted_kv_bytes_per_token)
+    picks = (
+        rule_picks(plan_request, offers, explained, quoted_kv_bytes_per_token) if with_rules else ()
+    )
     advice = (
         ()
         if options
         else remedies(plan_request, sorted(misses, key=lambda each: each.expense), shown_misses)
     )
-    return PlanResult(plan_request, options, shown_misses, list(picks), list(advice))
+    replicated = _cheaper_with_replicas(plan_request, list(misses), options)
+    return PlanResult(plan_request, options, shown_misses, list(picks), list(advice), replicated)
 
 
-def _cards(offer: Offer) -> tuple[Gpu, int]:
+def _options(
+    plan_request: PlanRequest, offers: Sequence[Offer], tried: Mapping[_Cards, Candidate | None]
+) -> list[Candidate]:
+    found: dict[_Cards, Candidate | None] = {}
+    for offer in offers:
+        if (cards := _cards(offer)) not in found:
+            alone = tried[cards]
+            found[cards] = alone if alone and alone.fits else search_replicas(plan_request, offer)
+    options = (
+        each._replace(offer=offer.times(each.offer.replicas))
+        for offer in offers
+        if (each := found[_cards(offer)])
+    )
+    return sorted(options, key=lambda each: each.offer.expense)
+
+
+def _cheaper_with_replicas(
+    plan_request: PlanRequest, misses: Sequence[Offer], options: Sequence[Candidate]
+) -> Candidate | None:
+    """What a plan for one server would otherwise hide."""
+    if plan_request.max_replicas > 1:
+        return None
+    best, price = None, options[0].offer.usd_per_hour if options else inf
+    for offer in sorted(misses, key=lambda each: each.expense):
+        if price is None or (best and not offer.usd_per_hour):
+            break
+        most = min(_REPLICAS_TO_SUGGEST, ceil(min(price / (offer.usd_per_hour or 1), 1e9)) - 1)
+        if found := search_replicas(plan_request._replace(max_replicas=most), offer):
+            best, price = found, found.offer.usd_per_hour
+    return best
+
+
+def _cards(offer: Offer) -> _Cards:
     return offer.gpu, offer.gpu_count
 
 
@@ -170,7 +213,8 @@ def _smaller_demands(plan_request: PlanRequest, misses: Sequence[Candidate]) -> 
         yield f"The fastest that fits is {fastest.offer.title}, with at most {speed:,.1f} tokens/s."
         return
     best = max(misses, key=lambda each: (each.requests, each.offer.marketed_bytes))
-    guesses = {"concurrency": int(best.requests), "context": best.longest_context}
+    guesses = {"concurrency": int(best.requests)}
+    guesses |= {} if plan_request.typical_length else {"context": best.longest_context}
     for name, guess in guesses.items():
         if value := _largest_that_fits(plan_request, best.offer, name, guess):
             yield f"With --{name} {value}, it fits {best.offer.title}."

@@ -47,7 +47,7 @@ def rule_picks(
         return
     if need is None:
         return
-    tokens = plan_request.context * plan_request.concurrency
+    tokens = plan_request.length * plan_request.concurrency
     kv_bytes = (kv_bytes_per_token or need.kv_bytes_per_token) * tokens
     sizes = {
         "parameters × 1.2": parameter_rule(need.parameters, need.bits),

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
+from math import ceil
 from typing import Any, NamedTuple
 
 from profiler.analysis.plan.request import PlanRequest
@@ -40,7 +41,7 @@ class Candidate(NamedTuple):
     """Why it does not fit; None if it does."""
     prediction: Prediction | None = None
     requests: float = 0
-    """Of full length, in the worst case of the interval."""
+    """Of the typical or else the full length, on all replicas, in the worst case."""
     longest_context: int = 0
     """For the concurrency asked, in the worst case."""
     expected_context: int = 0
@@ -54,6 +55,14 @@ class Candidate(NamedTuple):
     """A flag that would make it fit."""
     risk: RiskKind | None = None
     """The one that rules it out, if one does."""
+    concurrency: int = 0
+    """What each replica was asked to hold."""
+    full_length_requests: float = 0
+    """On each replica."""
+
+    @property
+    def requests_each(self) -> float:
+        return self.requests / self.offer.replicas
 
     @property
     def fits(self) -> bool:
@@ -66,12 +75,14 @@ class Candidate(NamedTuple):
             "instance": offer.instance,
             "gpu": offer.gpu.name,
             "gpu_count": offer.gpu_count,
+            "replicas": offer.replicas,
             "usd_per_hour": offer.usd_per_hour,
             "price_date": offer.price_date,
             "engine": prediction.engine,
             "engine_version": prediction.engine_version,
             "settings": self.settings.given(),
-            "full_length_requests": int(self.requests),
+            "requests": int(self.requests),
+            "full_length_requests": int(self.full_length_requests) * offer.replicas,
             "headroom_bytes": self.headroom_bytes,
             "longest_context": self.longest_context,
             "bounds": self.bounds._asdict(),
@@ -93,7 +104,8 @@ def why_unsupported(plan_request: PlanRequest, gpu: Gpu) -> str | None:
 
 
 def try_settings(plan_request: PlanRequest, offer: Offer, settings: Settings) -> Candidate:
-    request = plan_request.request.replace(gpu=offer.gpu.name, settings=settings)
+    plan_request = plan_request._replace(request=plan_request.request.replace(settings=settings))
+    request = plan_request.request.replace(gpu=offer.gpu.name)
     estimate = estimate_of(request, calibration=plan_request.calibration, gpu=offer.gpu)
     prediction, blocks = estimate.prediction, estimate.blocks
     if prediction.outcome is Outcome.INVALID_SETTINGS or blocks is None:
@@ -105,11 +117,13 @@ def try_settings(plan_request: PlanRequest, offer: Offer, settings: Settings) ->
 
     worst_case = int(prediction.interval["kv_cache_blocks"][0])
     usable = max(worst_case - blocks.reserved, 0)
-    per_request = blocks.blocks_per_request(plan_request.context)
-    requests, wanted = usable / per_request, plan_request.demand.concurrency
-    if plan_request.engines > 1:  # a request cannot span two engines
-        requests = int(requests) * plan_request.engines
-    spare = usable - wanted * per_request
+    longest, typical = map(blocks.blocks_per_request, (plan_request.context, plan_request.length))
+    wanted, engines = plan_request.demand.concurrency, plan_request.engines
+    # A request cannot span two engines.
+    full, requests = (
+        usable / n if engines == 1 else usable // n * engines for n in (longest, typical)
+    )
+    spare = usable - max(wanted * typical, longest)
     expected = (prediction.predicted.kv_cache_blocks or 0) - blocks.reserved
     candidate = Candidate(
         offer,
@@ -120,6 +134,8 @@ def try_settings(plan_request: PlanRequest, offer: Offer, settings: Settings) ->
         longest_context=blocks.longest_request(usable // wanted),
         expected_context=blocks.longest_request(max(expected, 0) // wanted),
         headroom_bytes=spare * (prediction.ranks[0].kv_block_bytes or 0),
+        concurrency=plan_request.concurrency,
+        full_length_requests=full,
     )
     if spare < 0:
         return candidate._replace(why_not=_why_too_small(candidate, plan_request))
@@ -132,7 +148,7 @@ def try_settings(plan_request: PlanRequest, offer: Offer, settings: Settings) ->
     )
     bounds = Bounds()
     if plan_request.planner.has_speed_bounds(plan_request.demand):
-        model, context = plan_request.model, plan_request.context
+        model, context = plan_request.model, plan_request.length
         bounds = bounds_of(model, offer.gpu, settings, dtype, context, wanted)
     return candidate._replace(
         bounds=bounds, why_not=_why_too_slow(bounds, plan_request), has_room=True
@@ -150,6 +166,8 @@ def _why_no_pool(prediction: Prediction) -> str:
 
 
 def _why_too_small(candidate: Candidate, plan_request: PlanRequest) -> str:
+    if plan_request.typical_length and candidate.full_length_requests < plan_request.engines:
+        return f"In the worst case, its pool does not hold one request of {plan_request.context:,}."
     each = "Each request" if plan_request.concurrency > 1 else "A request"
     return (
         f"{each} could have {candidate.longest_context:,} tokens in the worst case, and "
@@ -182,6 +200,8 @@ def search(plan_request: PlanRequest, offer: Offer) -> Candidate | None:
     """Like `fit`, but None where arithmetic alone rules the machine out, which is far quicker."""
     if why_not := why_unsupported(plan_request, offer.gpu):
         return Candidate(offer, plan_request.request.settings, why_not)
+    if why_not := _why_not_admitted(plan_request):
+        return Candidate(offer, plan_request.request.settings, why_not)
     misses = []
     for settings in _precisions(plan_request, offer):
         offloaded = offer.gpu_count * plan_request.planner.offloaded_bytes(plan_request.demand)
@@ -190,6 +210,31 @@ def search(plan_request: PlanRequest, offer: Offer) -> Candidate | None:
             if misses[-1].fits:
                 return misses[-1]
     return max(misses, key=_nearness, default=None)
+
+
+def search_replicas(plan_request: PlanRequest, offer: Offer) -> Candidate | None:
+    """The fewest replicas of a machine that one server does not fit; None if none will do."""
+    most = min(plan_request.max_replicas, plan_request.concurrency)
+    lightest = search(plan_request.shared_by(most), offer) if most > 1 else None
+    if not (lightest and lightest.fits):
+        return None
+    fewest = max(ceil(plan_request.concurrency / int(lightest.requests)), 2)
+    for count in range(min(fewest, most), most + 1):
+        each = plan_request.shared_by(count)
+        is_same = each.concurrency == lightest.concurrency
+        found = lightest if is_same else search(each, offer)
+        if found and found.fits:
+            return found._replace(offer=offer.times(count), requests=int(found.requests) * count)
+    return None
+
+
+def _why_not_admitted(plan_request: PlanRequest) -> str | None:
+    """The user's own batch limits may admit the requests only when replicas share them."""
+    try:
+        plan_request.planner.check(plan_request.demand)
+    except InputError as error:
+        return str(error)
+    return None
 
 
 def refuse_impossible_layout(plan_request: PlanRequest, offers: Sequence[Offer]) -> None:
@@ -206,7 +251,9 @@ def _fit_at(
 ) -> Candidate:
     misses = []
     for layout in _layouts(plan_request, offer.gpu_count):
-        for batch in plan_request.planner.batch_limits(plan_request.demand, is_too_small):
+        engines = layout.get("data_parallel_size") or plan_request.engines
+        demand = plan_request.demand._replace(concurrency=ceil(plan_request.concurrency / engines))
+        for batch in plan_request.planner.batch_limits(demand, is_too_small):
             candidate = try_settings(plan_request, offer, common.replace(**layout, **batch))
             if candidate.fits or (candidate.prediction and is_too_small):
                 return candidate
@@ -238,7 +285,7 @@ def _least_bytes(plan_request: PlanRequest, settings: Settings) -> float:
     bits = stored.weight_bits if stored else 4 if settings.quantization else 16
     bits = 8 if settings.quantization in ("fp8", "eetq") and not stored else bits
     cache = least_kv_bytes(
-        plan_request.model, settings, plan_request.context, plan_request.concurrency
+        plan_request.model, settings, plan_request.length, plan_request.concurrency
     )
     return plan_request.model.parameter_count * bits / 8 + cache
 
@@ -260,7 +307,7 @@ def _precisions(plan_request: PlanRequest, offer: Offer) -> Iterator[Settings]:
     """From the most faithful to the least."""
     fixed, stored = plan_request.request.settings, plan_request.model.quantization
     share = (
-        plan_request.planner.utilization
+        plan_request.utilization
         if plan_request.leaves_utilization_open
         else fixed.gpu_memory_utilization
     )
@@ -280,12 +327,25 @@ def _precisions(plan_request: PlanRequest, offer: Offer) -> Iterator[Settings]:
 
 def _layouts(plan_request: PlanRequest, count: int) -> Iterator[_Changes]:
     """Tensor parallelism first, which is the one that makes a request faster."""
-    fixed = plan_request.request.settings
+    fixed, planner = plan_request.request.settings, plan_request.planner
+    has_stages = planner.has_pipeline_stages and (
+        plan_request.allows_pipeline or fixed.pipeline_parallel_size or fixed.tensor_parallel_size
+    )
+    split = []
     for tp in range(count // plan_request.engines, 0, -1):
         pp, rest = divmod(count, tp * plan_request.engines)
-        is_asked = fixed.tensor_parallel_size in (None, tp) and fixed.pipeline_parallel_size in (
-            None,
-            pp,
+        is_asked = fixed.tensor_parallel_size in (None, tp)
+        is_asked &= fixed.pipeline_parallel_size in (None, pp)
+        if not rest and is_asked and (pp == 1 or has_stages):
+            split.append(
+                {"tensor_parallel_size": tp, "pipeline_parallel_size": pp if pp > 1 else None}
+            )
+    yield from (each for each in split if not each["pipeline_parallel_size"])
+    if not (fixed.data_parallel_size or fixed.pipeline_parallel_size):
+        others = planner.other_layouts(plan_request.demand, count)
+        yield from (
+            each
+            for each in others
+            if fixed.tensor_parallel_size in (None, each["tensor_parallel_size"])
         )
-        if not rest and is_asked and (pp == 1 or plan_request.planner.has_pipeline_stages):
-            yield {"tensor_parallel_size": tp, "pipeline_parallel_size": pp if pp > 1 else None}
+    yield from (each for each in split if each["pipeline_parallel_size"])

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from profiler.engines.base.install import Installer
     from profiler.engines.base.launch import Launcher
     from profiler.engines.base.model import MemoryModel
+    from profiler.engines.base.packaging import Packaging
     from profiler.engines.base.planning import Planner
     from profiler.engines.base.reading import Reader
     from profiler.engines.base.simulation import Simulator
@@ -64,6 +65,11 @@ class Engine(ABC):
         from profiler.engines.base.fixes import Fixes
 
         return Fixes()
+
+    @property
+    def packaging(self) -> "Packaging | None":
+        """None if its deployments cannot be read."""
+        return None
 
     @property
     def planner(self) -> "Planner | None":

@@ -50,11 +50,17 @@ class Target(NamedTuple):
 
 class Planner:
     default_version: str
-    utilization: float | None = None
-    """The gpu_memory_utilization to plan with; None if the engine keeps a margin of its own."""
     has_pipeline_stages = False
     targets: Mapping[str, Target] = {}
     """By the name that `--emit` takes."""
+
+    def utilization(self, version: str) -> float | None:
+        """The gpu_memory_utilization to plan with; None if the engine keeps a margin of its own."""
+        return None
+
+    def other_layouts(self, demand: Demand, gpu_count: int) -> list[dict[str, Any]]:
+        """Those to try after tensor parallelism over all GPUs, and before pipeline stages."""
+        return []
 
     def check(self, demand: Demand) -> None:
         """Raise InputError if the user's own flags rule the demand out on any machine."""

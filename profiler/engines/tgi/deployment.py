@@ -9,6 +9,7 @@ from string import Template
 
 from profiler.core.errors import InputError
 from profiler.core.prediction import Prediction
+from profiler.core.request import Request
 from profiler.engines.base.planning import Demand, local_folder
 from profiler.engines.tgi.flags import launcher_flags
 from profiler.hardware.offers import Offer
@@ -30,21 +31,20 @@ _LEAST_STARTUP_S, _MOST_STARTUP_S = 600, 3600
 _SLOW_DOWNLOAD_BYTES_PER_S = 100e6
 
 
-def _launcher_options(demand: Demand) -> tuple[list[str], dict[str, str]]:
-    """The launcher's flags and variables."""
-    request = demand.request
+def launcher_options(request: Request, concurrency: int) -> tuple[list[str], dict[str, str]]:
+    """The launcher's flags and variables, for a request that has its max_model_len."""
     flags, env = launcher_flags(request.settings, request.engine_version)
     given = {each.partition("=")[0] for each in request.extra_args}
     if not given & {"--max-input-tokens", "--max-input-length"}:
-        flags += ["--max-input-tokens", str(demand.context - 1)]
-    if demand.concurrency > _ADMITTED_REQUESTS and "--max-concurrent-requests" not in given:
-        flags += ["--max-concurrent-requests", str(demand.concurrency)]
+        flags += ["--max-input-tokens", str((request.settings.max_model_len or 0) - 1)]
+    if concurrency > _ADMITTED_REQUESTS and "--max-concurrent-requests" not in given:
+        flags += ["--max-concurrent-requests", str(concurrency)]
     return [*flags, *request.extra_args], env | dict(request.env)
 
 
 def docker_command(demand: Demand, offer: Offer, prediction: Prediction) -> str:
     request = demand.request
-    flags, env = _launcher_options(demand)
+    flags, env = launcher_options(demand.request, demand.concurrency)
     folder = local_folder(request.model)
     words = [
         *("docker", "run", "--rm", "--gpus", str(offer.gpu_count), "--shm-size", "1g"),
@@ -88,7 +88,7 @@ def sagemaker_script(demand: Demand, offer: Offer, prediction: Prediction) -> st
 
 def _environment(demand: Demand) -> dict[str, str]:
     """The launcher reads each flag from the variable of the same name."""
-    words, env = _launcher_options(demand)
+    words, env = launcher_options(demand.request, demand.concurrency)
     for word, following in zip(words, [*words[1:], "--"], strict=True):
         if word.startswith("--"):
             flag, equals, value = word.partition("=")

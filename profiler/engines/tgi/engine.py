@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from profiler.engines.base.install import Installer
     from profiler.engines.base.launch import Launcher
     from profiler.engines.base.model import MemoryModel
+    from profiler.engines.base.packaging import Packaging
     from profiler.engines.base.planning import Planner
     from profiler.engines.base.reading import Reader
 
@@ -48,6 +49,12 @@ class Tgi(Engine):
         from profiler.engines.tgi.fixes import TgiFixes
 
         return TgiFixes()
+
+    @cached_property
+    def packaging(self) -> "Packaging":
+        from profiler.engines.tgi.packaging import TgiPackaging
+
+        return TgiPackaging()
 
     @cached_property
     def planner(self) -> "Planner":

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from profiler.engines.base.install import Installer
     from profiler.engines.base.launch import Launcher
     from profiler.engines.base.model import MemoryModel
+    from profiler.engines.base.packaging import Packaging
     from profiler.engines.base.planning import Planner
     from profiler.engines.base.reading import Reader
     from profiler.engines.base.simulation import Simulator
@@ -51,6 +52,12 @@ class Vllm(Engine):
         from profiler.engines.vllm.fixes import VllmFixes
 
         return VllmFixes()
+
+    @cached_property
+    def packaging(self) -> "Packaging":
+        from profiler.engines.vllm.packaging import VllmPackaging
+
+        return VllmPackaging()
 
     @cached_property
     def planner(self) -> "Planner":

@@ -42,6 +42,9 @@ _COUNTS = {
     "preemptions": ("vllm:num_preemptions_total",),
     "prefix_queries": ("vllm:prefix_cache_queries_total", "vllm:gpu_prefix_cache_queries_total"),
     "prefix_hits": ("vllm:prefix_cache_hits_total", "vllm:gpu_prefix_cache_hits_total"),
+    "finished": ("vllm:request_prompt_tokens_count",),
+    "prompt_tokens": ("vllm:request_prompt_tokens_sum",),
+    "output_tokens": ("vllm:request_generation_tokens_sum",),
 }
 """Some releases serve a count under both its new and its old name."""
 _CACHE_CONFIG = ("vllm:cache_config_info",)

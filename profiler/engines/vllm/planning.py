@@ -4,17 +4,17 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
+from profiler.architecture.model import Moe
 from profiler.core.prediction import Prediction
 from profiler.core.units import GIB
 from profiler.engines.base.planning import Demand, Planner, Target, local_folder
 from profiler.engines.vllm.command_line import serve_flags
 from profiler.engines.vllm.features import features_of
-from profiler.engines.vllm.releases import NEWEST_RELEASE, release_of
+from profiler.engines.vllm.releases import NEWEST_RELEASE, release_of, traits_of
 from profiler.engines.vllm.weights.rules import rules_of
 from profiler.hardware.offers import Offer
 
-_UTILIZATION = 0.9
-"""vLLM's long-standing default. More is tighter against whatever the model leaves out."""
+_FIRST_WITH_DATA_PARALLELISM = "0.9.0"
 _SMALLEST_DEFAULT_BATCH, _SMALLEST_DEFAULT_STEP = 256, 2048
 _FIRST_ON_CUDA_13, _OLDEST_GPU_IN_CUDA_13 = "0.20.0", 7.5
 _KNOWN_TO_QUANTIZE_BY_LAYER = "0.34.0"
@@ -30,9 +30,29 @@ def serve_command(demand: Demand, offer: Offer, prediction: Prediction) -> str:
 
 class VllmPlanner(Planner):
     default_version = NEWEST_RELEASE
-    utilization = _UTILIZATION
     has_pipeline_stages = True
     targets: Mapping[str, Target] = {"vllm": Target(serve_command)}
+
+    def utilization(self, version: str) -> float | None:
+        """The release's own default, so that a plan agrees with an estimate."""
+        traits = traits_of(version)
+        return None if traits.has_extensible_kv_cache else traits.utilization
+
+    def other_layouts(self, demand: Demand, gpu_count: int) -> list[dict[str, Any]]:
+        """Data parallelism keeps fewer copies of the KV cache, and experts need no even split."""
+        fixed, layers = demand.request.settings, demand.model.distinct_layers
+        if release_of(demand.version) < release_of(_FIRST_WITH_DATA_PARALLELISM):
+            return []
+        has_experts = any(isinstance(layer.mlp, Moe) for layer in layers)
+        may_split_experts = has_experts and fixed.enable_expert_parallel is None
+        experts = {"enable_expert_parallel": True} if may_split_experts else {}
+        sizes = (n for n in range(1 if experts else 2, gpu_count + 1) if not gpu_count % n)
+        return [
+            {"tensor_parallel_size": gpu_count // n, "data_parallel_size": n if n > 1 else None}
+            | experts
+            for n in sizes
+            if gpu_count > 1
+        ]
 
     def offloaded_bytes(self, demand: Demand) -> float:
         return features_of(demand.request).cpu_offload_gb * GIB
@@ -58,7 +78,7 @@ class VllmPlanner(Planner):
 
     def quantization(self, demand: Demand, offer: Offer) -> str | None:
         """Earlier releases may load the whole model before they quantize any of it."""
-        budget = offer.gpu_count * offer.gpu.total_bytes * _UTILIZATION
+        budget = offer.gpu_count * offer.gpu.total_bytes * (self.utilization(demand.version) or 1)
         is_by_layer = release_of(demand.version) >= release_of(_KNOWN_TO_QUANTIZE_BY_LAYER)
         return "fp8" if is_by_layer or 2 * demand.model.parameter_count < budget else None
 

@@ -1,0 +1,52 @@
+"""Reads a deployment's files. No message quotes a value, since any line may hold a secret."""
+
+import re
+import sys
+import warnings
+from pathlib import Path
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from profiler.core.errors import InputError
+from profiler.core.files import LARGEST_DOCUMENT, decode_text, read_whole
+from profiler.engines.base.packaging import Document
+
+STDIN = Path("-")
+_TEMPLATE = re.compile(r"\{\{.{0,100}?\}\}")
+
+
+def read_text(path: Path) -> str:
+    try:
+        content = sys.stdin.buffer.read(LARGEST_DOCUMENT) if path == STDIN else read_whole(path)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    return decode_text(content)[0]
+
+
+def read_documents(text: str, name: str) -> list[Document]:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.allow_duplicate_keys = True
+    yaml.version = (1, 1)  # as in Kubernetes and vLLM, where `yes` is true
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return [each for each in yaml.load_all(text) if isinstance(each, dict)]
+    except (YAMLError, TypeError, ValueError, RecursionError) as error:
+        if template := _TEMPLATE.search(text):
+            line = text.count("\n", 0, template.start()) + 1
+            raise InputError(
+                f"{name}:{line}: {template[0]} is a template that has not been rendered. Render "
+                "it first, as in: helm template CHART | kvscope estimate -"
+            ) from error
+        mark = error.problem_mark if isinstance(error, MarkedYAMLError) else None
+        place = f"{name}:{mark.line + 1}" if mark else name
+        raise InputError(
+            f"{place}: this is not valid YAML. Check the indentation, the quotes and for tabs."
+        ) from error
+
+
+def as_text(value: object) -> str:
+    """YAML makes a number or a switch of a word that has no quotes."""
+    if isinstance(value, dict | list):
+        raise TypeError("expected one value")
+    return str(value).lower() if isinstance(value, bool) else "" if value is None else str(value)
