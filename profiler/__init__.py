@@ -10,11 +10,15 @@ if TYPE_CHECKING:
     from profiler.api import (
         attach,
         bisect,
+        calibrate,
+        compare,
         import_logs,
         load_records,
         load_results,
         load_workloads,
+        plan,
         predict,
+        report,
         run,
     )
 
@@ -25,11 +29,15 @@ __all__ = [
     "MachineError",
     "attach",
     "bisect",
+    "calibrate",
+    "compare",
     "import_logs",
     "load_records",
     "load_results",
     "load_workloads",
+    "plan",
     "predict",
+    "report",
     "run",
 ]
 

@@ -11,6 +11,10 @@ if TYPE_CHECKING:
     from profiler.api.estimates import predict as predict
     from profiler.api.importing import attach as attach
     from profiler.api.importing import import_logs as import_logs
+    from profiler.api.notebook import calibrate as calibrate
+    from profiler.api.notebook import compare as compare
+    from profiler.api.notebook import plan as plan
+    from profiler.api.notebook import report as report
     from profiler.api.reports import load_records as load_records
     from profiler.api.reports import load_results as load_results
     from profiler.api.reports import load_workloads as load_workloads
@@ -19,11 +23,15 @@ if TYPE_CHECKING:
 _MODULE_OF_PUBLIC_NAME = {
     "attach": "importing",
     "bisect": "bisection",
+    "calibrate": "notebook",
+    "compare": "notebook",
     "import_logs": "importing",
     "load_records": "reports",
     "load_results": "reports",
     "load_workloads": "reports",
+    "plan": "notebook",
     "predict": "estimates",
+    "report": "notebook",
     "run": "sweeps",
 }
 

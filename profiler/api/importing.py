@@ -31,7 +31,9 @@ def import_logs(
     The hints supply what a log does not show: `gpu`, `model`, `engine`, `engine_version`,
     `settings` and `calibration`. Among several files, one with no start-up gives a warning.
     """
-    records: list[Record] = []
+    from profiler.api.reports import Records
+
+    records = Records()
     skipped: list[str] = []
     import_files(path_list(logs), optional_path(out), hints, records.append, skipped.append)
     for reason in skipped:

@@ -48,12 +48,12 @@ def plan_request(
         from profiler.api.deployments import fields_of, only_server
 
         server = only_server(words, env, fields.get("engine_version"))
-        _engine_for_target(server.engine, target)
+        engine_for_target(server.engine, target)
         for warning in server.warnings:
             on_message(warning)
         given = fields_of(server) | {name: value for name, value in fields.items() if value}
         return _for_any_machine(read_request(given | {"gpu": ""}), words)
-    engine = _engine_for_target(engine, target)
+    engine = engine_for_target(engine, target)
     line = parse_command(words, engine)
     for flag in line.extra_args:
         if flag.startswith("--") and (near := get_close_matches(flag, own_options, 1, 0.8)):
@@ -104,7 +104,7 @@ def read_traffic(source: "Path | Record") -> Traffic:
     return Traffic(record.model, context, watch.peak_requests, ceil(watch.request_tokens))
 
 
-def _engine_for_target(engine: str | None, target: str | None) -> str | None:
+def engine_for_target(engine: str | None, target: str | None) -> str | None:
     needed = None if target is None else engine_of_target(target)
     engine = engine.strip().lower() if engine else needed
     if needed not in (None, engine):

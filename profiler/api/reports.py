@@ -14,12 +14,21 @@ from profiler.core.record import Record
 from profiler.core.thresholds import CAPACITY, Threshold, parse_thresholds
 from profiler.records.infer import Overrides
 from profiler.reporting.comparison import render_gate
-from profiler.reporting.export import Format, GateFormat, render_sets
-from profiler.runner.sources import load_sides, load_sources
-from profiler.store import read_records
+from profiler.reporting.export import Format, GateFormat, render_sets, table_sections
+from profiler.reporting.layout import to_html
+from profiler.runner.sources import Loaded, load_sides, load_sources
+from profiler.store import Found, read_records
 
 if TYPE_CHECKING:
     import pandas as pd
+
+
+class Records(list[Record]):
+    """A list that a notebook shows as a report."""
+
+    def _repr_html_(self) -> str | None:
+        found = [Found(each, "") for each in self]
+        return to_html(table_sections(found, None, False, False)[:-1]) if found else None
 
 
 def load_records(*sources: str | Path | Iterable[str | Path]) -> list[Record]:
@@ -27,7 +36,7 @@ def load_records(*sources: str | Path | Iterable[str | Path]) -> list[Record]:
     records, problems = read_records(path_list(sources))
     for problem in problems:
         warnings.warn(problem, stacklevel=2)
-    return records
+    return Records(records)
 
 
 def load_results(*sources: str | Path | Iterable[str | Path]) -> "pd.DataFrame":
@@ -44,6 +53,15 @@ def load_workloads(*sources: str | Path | Iterable[str | Path]) -> "pd.DataFrame
     return workload_frame(load_records(*sources))
 
 
+def load_found(sources: Sequence[Path], on_skip: OnMessage) -> Loaded:
+    loaded = load_sources(sources)
+    if not loaded.found:
+        raise InputError("\n".join([*loaded.damage, "No record could be read."]))
+    for problem in loaded.damage:
+        on_skip(problem)
+    return loaded
+
+
 def report(
     sources: Sequence[Path],
     form: Format | None,
@@ -52,21 +70,21 @@ def report(
     width: int = 80,
     history: str | None = None,
     by_workload: bool = False,
+    details: bool = False,
+    rules: bool = False,
     on_skip: OnMessage = ignore,
 ) -> bytes:
     """Return the report, and write it to `out`. With no format, it is the records as JSON lines."""
     check_writable(out, *sources)
-    loaded = load_sources(sources)
-    if not loaded.found:
-        raise InputError("\n".join([*loaded.damage, "No record could be read."]))
-    for problem in loaded.damage:
-        on_skip(problem)
+    loaded = load_found(sources, on_skip)
     if by_workload and not any(record.workloads for record in loaded.records):
         raise InputError("None of these runs has a workload. Leave out --by-workload.")
     if form is None:
         content = "".join(record.model_dump_json() + "\n" for record in loaded.records).encode()
     else:
-        content = render_sets(loaded.found, form, width, history, loaded.damage, by_workload)
+        content = render_sets(
+            loaded.found, form, width, history, loaded.damage, by_workload, details, rules
+        )
     if out:
         write_atomically(out, content)
     return content

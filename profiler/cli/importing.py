@@ -8,10 +8,12 @@ from typer import BadParameter, Option
 
 from profiler.cli.options import (
     CalibrationFile,
+    Details,
     EngineOverride,
     Gpu,
     Json,
     ModelOverride,
+    Rules,
     SettingOverrides,
     VersionOverride,
     argument,
@@ -43,6 +45,8 @@ def import_logs(
     engine_version: VersionOverride = None,
     settings: SettingOverrides = None,
     calibration: CalibrationFile = None,
+    details: Details = False,
+    rules: Rules = False,
     as_json: Json = False,
 ) -> None:
     """Read vLLM or TGI logs for memory use and failed starts.
@@ -54,10 +58,10 @@ def import_logs(
     given = overrides(gpu, model, engine, engine_version, settings, calibration)
     shown: deque[Record] = deque(maxlen=_MOST_RECORDS_SHOWN)
     counts = import_files(logs, out, given, print_record if as_json else shown.append, say_skipped)
+    if shown:
+        print_report(list(shown), details, rules)
     if counts.records:
         say(_summary(counts, len(shown), out))
-    if shown:
-        print_report(list(shown))
     if counts.failed_files or not counts.records:
         failed = counts.failed_files or counts.files
         raise InputError(f"{failed} of {counts.files} files gave no record.")
@@ -72,7 +76,7 @@ def _summary(counts: "ImportCounts", shown: int, out: Path | None) -> str:
         already = f"; it already had {known:,}" if known else ""
         parts.append(f"Added {counts.new_records:,} to {out}{already}.")
     if 0 < shown < counts.records:
-        parts.append(f"The last {shown} are shown.")
+        parts.append(f"The report covers the last {shown}.")
     return " ".join(parts)
 
 
@@ -113,6 +117,8 @@ def attach(
     engine_version: VersionOverride = None,
     settings: SettingOverrides = None,
     calibration: CalibrationFile = None,
+    details: Details = False,
+    rules: Rules = False,
     as_json: Json = False,
 ) -> None:
     """Watch the KV cache of a running vLLM or TGI server.
@@ -145,6 +151,6 @@ def attach(
         print_record(record)
     else:
         say(" ")
-        print_report([record])
+        print_report([record], details, rules)
     if was_interrupted:
         raise KeyboardInterrupt

@@ -52,8 +52,8 @@ def print_record(record: "Record") -> None:
     print_as_it_is(json.dumps(record.model_dump(mode="json")) + "\n")
 
 
-def print_report(records: "Sequence[Record]") -> None:
-    print_as_it_is(render(records, Format.TABLE, terminal_width()))
+def print_report(records: "Sequence[Record]", details: bool = False, rules: bool = False) -> None:
+    print_as_it_is(render(records, Format.TABLE, terminal_width(), details, rules))
 
 
 def print_sections(sections: Sequence[Section], end: str = "") -> None:

@@ -8,11 +8,13 @@ from typer import Option
 
 from profiler.cli.options import (
     CalibrationFile,
+    Details,
     EngineOverride,
     Gpu,
     Json,
     MaxLoss,
     ModelOverride,
+    Rules,
     SettingOverrides,
     Thresholds,
     VersionOverride,
@@ -50,6 +52,8 @@ def report(
         bool,
         Option("--by-workload", help="In CSV, JSON and Parquet, write a row for each workload."),
     ] = False,
+    details: Details = False,
+    rules: Rules = False,
     as_json: Json = False,
 ) -> None:
     """Show where the memory went, observed and predicted.
@@ -75,6 +79,8 @@ def report(
         width=80 if out else terminal_width(),
         history=history,
         by_workload=by_workload,
+        details=details or bool(history),
+        rules=rules,
         on_skip=say_skipped,
     )
     if out:

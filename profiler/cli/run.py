@@ -4,7 +4,16 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from profiler.cli.options import CalibrationFile, GpuList, Json, ScenarioFile, Simulate, SweepFolder
+from profiler.cli.options import (
+    CalibrationFile,
+    Details,
+    GpuList,
+    Json,
+    Rules,
+    ScenarioFile,
+    Simulate,
+    SweepFolder,
+)
 from profiler.cli.output import (
     explain_resuming,
     print_json,
@@ -48,6 +57,8 @@ def run(
         bool, Option("--force", help="Measure finished runs again, and replace them.")
     ] = False,
     calibration: CalibrationFile = None,
+    details: Details = False,
+    rules: Rules = False,
     as_json: Json = False,
 ) -> None:
     """Measure every run of a scenario. Run it again to resume.
@@ -75,7 +86,7 @@ def run(
         records = sweeps.measure(sweep, jobs=jobs, force=force, on_record=on_record)
     say(f"Results are in {sweep.out}")
     if records and not as_json:
-        print_report(records)
+        print_report(records, details, rules)
     sweeps.raise_for_errors(records)
 
 

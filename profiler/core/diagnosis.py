@@ -97,3 +97,7 @@ class Diagnosis(Data):
     """What limits a server under its traffic. None if there was none, or too little to tell."""
     needed_tokens: Annotated[int | None, UNLESS_UNSET] = None
     """The KV tokens that the traffic needs at its peak."""
+
+    @property
+    def is_limited(self) -> bool:
+        return self.bottleneck in (Bottleneck.KV_CACHE, Bottleneck.BATCH_LIMIT)

@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import Any, Literal
 
 from profiler.core.figures import Figures, Outcome, RankFigures
+from profiler.core.notebook import figures_table
 from profiler.core.value_types import DEFAULT_ENGINE
 
 FigureSource = Literal["simulation", "calibration", "both", "model"]
@@ -103,6 +104,10 @@ class Prediction:
 
     def risk(self, *kinds: RiskKind) -> Risk | None:
         return next((each for each in self.risks if each.kind in kinds), None)
+
+    def _repr_html_(self) -> str:
+        verdict = "It starts." if self.outcome is Outcome.OK else self.reason or ""
+        return figures_table(" ".join([verdict, *self.warnings]), {"predicted": self.predicted})
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for `json.dumps`."""

@@ -31,6 +31,7 @@ from profiler.core.figures import (
     RankFigures,
 )
 from profiler.core.machine import Machine, Sampling
+from profiler.core.notebook import figures_table
 from profiler.core.prediction import FigureSource, KvGroup, Prediction
 from profiler.core.request import Request
 from profiler.core.spec import SearchStep
@@ -346,6 +347,13 @@ class Record(Data):
         self, figures: Figures | None, serialize: SerializerFunctionWrapHandler
     ) -> Any:
         return figures and dict.fromkeys(FIGURE_NAMES) | serialize(figures)
+
+    def _repr_html_(self) -> str:
+        remedies = (each.text for each in self.diagnosis.remedies[:3]) if self.diagnosis else ()
+        summary = self.diagnosis.summary if self.diagnosis else self.reason or ""
+        kind = "simulated" if self.is_simulated else "observed"
+        title = " ".join([f"{self.model}: {self.outcome}.", summary, *remedies])
+        return figures_table(title, {kind: self.figures, "predicted": self.predicted})
 
     @property
     def is_simulated(self) -> bool:

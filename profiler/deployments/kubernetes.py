@@ -51,7 +51,7 @@ def containers_of(
                 [_expand(each, variables) for each in _words(keys.get("command"))],
                 [_expand(each, variables) for each in _words(keys.get("args"))],
                 variables,
-                int(limit) if str(limit).isdecimal() else None,
+                int(str(limit)) if str(limit).isdecimal() else None,
                 [*filter(None, [annotation]), *_selected_gpus(pod)],
                 _mounts(keys, pod, config_maps),
                 folder,

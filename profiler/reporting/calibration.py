@@ -33,7 +33,20 @@ def calibration_sections(result: Calibrated) -> list[Section]:
         rows=[[each.name, _some(each.setups), each.needs] for each in result.undetermined],
         text_columns=frozenset({0, 1, 2}),
     )
-    return [errors, undetermined] if result.undetermined else [errors]
+    return [Section(_verdict(result)), errors, *([undetermined] if result.undetermined else [])]
+
+
+def _verdict(result: Calibrated) -> str:
+    figure = (
+        "kv_cache_tokens" if "kv_cache_tokens" in result.errors else next(iter(result.errors), "")
+    )
+    stages = result.errors.get(figure, {})
+    before, held_out = stages.get("before"), stages.get("held_out")
+    if not (after := held_out or stages.get("after")):
+        return "The constants are fitted, but these runs have no figure to check them with."
+    change = f"from {before.median:.2%} to" if before else "to"
+    where = "on models that were held out" if held_out else "on the runs that were fitted"
+    return f"The median error of the {LABELS[figure]} goes {change} {after.median:.2%}, {where}."
 
 
 def _show(error: Error | None) -> str:

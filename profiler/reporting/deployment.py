@@ -88,7 +88,7 @@ def measuring_scenario(request: Request, server: Server) -> str:
     request = request.replace(extra_args=tuple(extra_args))
     _refuse_secrets(request)
     build = {"name": request.engine, "version": server.version}
-    # An engine that kvscope can install is measured without a container, where its release is known.
+    # kvscope installs a known release itself, which needs no container runtime.
     if server.image and not (server.version and engine.installer.package):
         build["image"] = server.image
     scenario = _scenario(request, {key: value for key, value in build.items() if value})

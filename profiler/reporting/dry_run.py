@@ -8,6 +8,7 @@ from typing import Any
 
 from profiler.core.figures import LABELS, Figures, Outcome
 from profiler.core.requirement import without_credentials
+from profiler.core.units import counted
 from profiler.core.workload import Workload
 from profiler.reporting.labels import spec_attributes, workload_labels
 from profiler.reporting.layout import Section, runs_section, with_content
@@ -72,6 +73,18 @@ def command_lines(runs: Sequence[PlannedRun]) -> list[str]:
     return [shlex.join(run.shown_command) for run in runs]
 
 
+def _verdict(runs: Sequence[dict[str, Any]]) -> Section:
+    outcomes = [run["predicted_outcome"] for run in runs]
+    started, unknown = outcomes.count(Outcome.OK), outcomes.count(None)
+    counts = {
+        "predicted to start": started,
+        "predicted to fail": len(runs) - started - unknown,
+        "with no prediction": unknown,
+    }
+    parts = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
+    return Section(f"The scenario has {counted(len(runs), 'run')}: {parts}.")
+
+
 def dry_run_sections(planned: Sequence[PlannedRun]) -> list[Section]:
     runs = [describe_run(run) for run in planned]
     attributes = [
@@ -93,7 +106,10 @@ def dry_run_sections(planned: Sequence[PlannedRun]) -> list[Section]:
         text_columns=frozenset({len(_SHOWN_FIGURES) + 1}),
     )
     listing = runs_section("Runs", attributes, {"id": [run["id"] for run in runs]})
-    return with_content([listing, predictions, _workloads_section(planned, runs)])
+    return [
+        _verdict(runs),
+        *with_content([listing, predictions, _workloads_section(planned, runs)]),
+    ]
 
 
 def _predicted_row(number: int, run: dict[str, Any]) -> list[str]:

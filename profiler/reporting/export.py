@@ -6,7 +6,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from profiler.reporting.layout import to_markdown, to_text
+from profiler.reporting.layout import Section, to_markdown, to_text
 from profiler.reporting.text import spreadsheet_safe
 
 if TYPE_CHECKING:
@@ -47,10 +47,31 @@ class GateFormat(StrEnum):
         return formats.get(path.suffix.lower())
 
 
-def render(records: "Sequence[Record]", form: Format, width: int = 80) -> bytes:
+def render(
+    records: "Sequence[Record]",
+    form: Format,
+    width: int = 80,
+    details: bool = True,
+    rules: bool = True,
+) -> bytes:
     from profiler.store import Found
 
-    return render_sets([Found(record, "") for record in records], form, width)
+    return render_sets(
+        [Found(record, "") for record in records], form, width, details=details, rules=rules
+    )
+
+
+def table_sections(
+    found: "Sequence[Found]", history_order: str | None, details: bool, rules: bool
+) -> list[Section]:
+    from profiler.reporting.history import history_sections
+    from profiler.reporting.sections import report_sections
+    from profiler.reporting.summary import summary_sections
+
+    if not details:
+        return summary_sections(found, history_order, rules)
+    records = [each.record for each in found]
+    return [*report_sections(records, rules), *history_sections(found, history_order)]
 
 
 def render_sets(
@@ -60,20 +81,20 @@ def render_sets(
     history_order: str | None = None,
     damage: Sequence[str] = (),
     by_workload: bool = False,
+    details: bool = True,
+    rules: bool = True,
 ) -> bytes:
     """With `by_workload`, the formats that hold a frame have a row for each workload."""
     # pandas takes half a second to import, which `--help` and `--json` should not pay.
     from profiler.reporting.frame import run_frame, workload_frame
-    from profiler.reporting.history import history_sections
-    from profiler.reporting.sections import report_sections
 
     records = [each.record for each in found]
     frame_of = workload_frame if by_workload else run_frame
     match form:
-        case Format.TABLE | Format.MARKDOWN:
-            sections = [*report_sections(records), *history_sections(found, history_order)]
-            text = to_text(sections, width) if form is Format.TABLE else to_markdown(sections)
-            return text.encode()
+        case Format.TABLE:
+            return to_text(table_sections(found, history_order, details, rules), width).encode()
+        case Format.MARKDOWN:
+            return to_markdown(table_sections(found, history_order, True, True)).encode()
         case Format.HTML:
             from profiler.reporting.html.page import html_report
 

@@ -2,8 +2,10 @@
 
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
+from html import escape
 from typing import NamedTuple
 
+from profiler.core.notebook import html_table
 from profiler.reporting.text import markdown_safe, printable, show_value
 
 _GAP = "  "
@@ -41,6 +43,14 @@ def to_markdown(sections: Sequence[Section]) -> str:
         if section.lines:
             blocks.append("\n".join(f"- {markdown_safe(line)}" for line in section.lines))
     return "\n\n".join(blocks) + "\n"
+
+
+def to_html(sections: Sequence[Section]) -> str:
+    return "".join(
+        html_table(each.title, each.header, each.rows)
+        + "".join(f"<p>{escape(line)}</p>" for line in each.lines)
+        for each in sections
+    )
 
 
 def to_text(sections: Sequence[Section], width: int = 80) -> str:

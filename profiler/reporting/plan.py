@@ -102,8 +102,8 @@ def _options(
     ]
     header = [name for name in (rows[0] if rows else "#") if any(r[name] != UNKNOWN for r in rows)]
     lines = [
-        f"requests: how many of {'typical' if is_typical else 'full'} length fit in the KV cache in "
-        "the worst case; max_num_seqs may admit fewer. headroom: what is left of it on each GPU.",
+        f"requests: how many of {'typical' if is_typical else 'full'} length fit in the KV cache "
+        "in the worst case; max_num_seqs may admit fewer. headroom: what is left on each GPU.",
         *numbered_remarks(
             (number, UNKNOWN_CAPABILITY)
             for number, candidate in numbered

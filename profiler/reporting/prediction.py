@@ -103,8 +103,11 @@ def _verdict(prediction: Prediction) -> str:
     sentences = ["It starts."]
     if figures.kv_cache_tokens and figures.max_concurrency and length:
         pool = "Each engine's" if _engine_count(prediction) > 1 else "The"
-        requests = f"{figures.max_concurrency:,.1f} requests of {length:,}"
-        sentences.append(f"{pool} KV cache holds {figures.kv_cache_tokens:,} tokens: {requests}.")
+        holds = f"{figures.max_concurrency:,.1f} requests of {length:,} tokens"
+        # Some releases log a count of tokens that is not the capacity of a hybrid model.
+        if abs(figures.kv_cache_tokens / length / figures.max_concurrency - 1) < 0.05:
+            holds += f", or {figures.kv_cache_tokens:,} in all"
+        sentences.append(f"{pool} KV cache holds {holds}.")
     if prediction.longest_context is not None:
         sentences.append(f"The longest context that fits is {prediction.longest_context:,} tokens.")
     return " ".join(sentences)

@@ -38,16 +38,16 @@ _BARS = "▁▂▃▄▅▆▇█"
 _MOST_BARS = 40
 
 
-def report_sections(records: Sequence[Record]) -> list[Section]:
+def report_sections(records: Sequence[Record], rules: bool = True) -> list[Section]:
     numbered = list(enumerate(records, start=1))
     labels = labels_in(records) if any(map(lists_workloads, records)) else None
     sections = [
         Section("Simulated, not measured", lines=about_simulations(numbered)),
         *([preemption_section(numbered, labels)] if labels else []),
         _runs(records),
-        _remarks("Limits", limits_found(numbered)),
+        limits_section(numbered),
         engine_pools_section(numbered),
-        _memory_split(numbered),
+        memory_section(numbered),
         _drafter_and_lora(numbered),
         _against_prediction(records),
         simulated_section(numbered),
@@ -55,7 +55,7 @@ def report_sections(records: Sequence[Record]) -> list[Section]:
         *(workload_sections(numbered, labels) if labels else [burst_section(numbered)]),
         watch_section(numbered),
         graphs_section(records),
-        _baselines(numbered),
+        *([baselines_section(numbered)] if rules else []),
         *diagnosis_sections(numbered),
         *remark_sections(numbered),
     ]
@@ -70,7 +70,7 @@ def _runs(records: Sequence[Record]) -> Section:
     return runs_section("Runs", list(map(run_attributes, records)), trailing)
 
 
-def _memory_split(numbered: Numbered) -> Section:
+def memory_section(numbered: Numbered) -> Section:
     sizes = {
         number: [
             *(getattr(record.figures, name) for name in RESIDENT),
@@ -206,7 +206,7 @@ def graphs_section(records: Sequence[Record]) -> Section:
     )
 
 
-def _baselines(numbered: Numbered) -> Section:
+def baselines_section(numbered: Numbered) -> Section:
     runs_by_row = defaultdict(list)
     for number, record in numbered:
         if errors := baseline_errors(record):
@@ -218,6 +218,10 @@ def _baselines(numbered: Numbered) -> Section:
         rows=[[show_ranges(runs), *row] for row, runs in runs_by_row.items()],
         text_columns=frozenset({0}),
     )
+
+
+def limits_section(numbered: Numbered) -> Section:
+    return _remarks("Limits", limits_found(numbered))
 
 
 def limits_found(numbered: Numbered) -> list[tuple[int, str]]:
@@ -251,9 +255,10 @@ def diagnosis_sections(numbered: Sequence[tuple[int, Record]]) -> list[Section]:
     failures: dict[tuple[str, ...], list[tuple[int, Record]]] = defaultdict(list)
     for number, record in numbered:
         if record.outcome is not Outcome.OK:
-            failures[_heading(record), *_findings(record)].append((number, record))
+            failures[_heading(record), *findings_of(record)].append((number, record))
         elif record.diagnosis:
-            pools.append((number, "Simulated. " * record.is_simulated + record.diagnosis.summary))
+            text = " ".join(findings_of(record))
+            pools.append((number, "Simulated. " * record.is_simulated + text))
     sections = [Section("What fits in the KV pool", lines=numbered_remarks(pools))] if pools else []
     for (heading, *findings), runs in failures.items():
         reasons = dict.fromkeys(f"Reason: {each.reason}" for _, each in runs if each.reason)
@@ -269,9 +274,11 @@ def _heading(record: Record) -> str:
     return f"{record.outcome}{f', in phase {stage}' if stage else ''}{mark}"
 
 
-def _findings(record: Record) -> list[str]:
+def findings_of(record: Record) -> list[str]:
     if record.diagnosis is None:
         return []
+    if record.outcome is Outcome.OK and not (record.watch or record.diagnosis.is_limited):
+        return [record.diagnosis.summary]  # a scenario's light workload is no reason to shrink
     changes = (
         f"{'Or' if index else 'Try'}: {each.text}{_CHECKS.get(each.checked_by or '', '')}"
         for index, each in enumerate(record.diagnosis.remedies[:_MOST_REMEDIES])

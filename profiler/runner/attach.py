@@ -135,7 +135,7 @@ def _poll(
     local: LocalServer,
     identity: ServerIdentity,
 ) -> Iterator[tuple[Moment, LoadReading | None]]:
-    """Yield each moment, with the server's answer if it gave one. A slow server is asked less often."""
+    """Yield each moment, and the server's answer if any. A slow server is asked less often."""
     start, devices = time.monotonic(), local.machine.devices if local.machine else ()
     end = start + options.duration_s
 

@@ -22,7 +22,6 @@ _QUEUED_SHARE = 0.2
 """Of the busy readings. Any burst has a queue for a moment, until its prompts are read."""
 _OVERSIZED_SHARE = 0.25
 _FEWEST_BUSY_READINGS, _FEWEST_REQUESTS, _SHORTEST_WATCH_S = 3, 10, 10
-_LIMITED = (Bottleneck.KV_CACHE, Bottleneck.BATCH_LIMIT)
 
 
 class Traffic(NamedTuple):
@@ -44,9 +43,8 @@ def right_size(
     record: Record, request: Request | None, config: Config | None, calibration: Calibration | None
 ) -> Record:
     fixes = get_engine(record.engine).fixes
-    resizing = Resizing(
-        record, (request and config and Predictor(request, config, calibration, fixes)) or None
-    )
+    model = Predictor(request, config, calibration, fixes) if request and config else None
+    resizing = Resizing(record, model)
     if record.watch:
         return _with(record, _diagnose(_watched(record.watch), resizing), is_told=True)
     results = tuple(
@@ -59,9 +57,9 @@ def right_size(
     if not found:
         return record
     record = record.model_copy(update={"workload_results": results, "workload_result": results[0]})
-    worst = max(found, key=lambda each: (each.bottleneck in _LIMITED, each.needed_tokens or 0))
+    worst = max(found, key=lambda each: (each.is_limited, each.needed_tokens or 0))
     is_ok = record.outcome is Outcome.OK
-    return _with(record, worst, is_told=worst.bottleneck in _LIMITED) if is_ok else record
+    return _with(record, worst, is_told=worst.is_limited) if is_ok else record
 
 
 def _with(record: Record, found: Diagnosis | None, is_told: bool) -> Record:

@@ -103,7 +103,7 @@ class VllmPackaging(Packaging):
     def container(self, request: Request, concurrency: int) -> ServerContainer:
         flags = serve_flags(request.settings, request.extra_args, request.engine_version)
         image = f"vllm/vllm-openai:v{request.engine_version}"
-        port = int((values_of(flags, "port") or [_PORT])[0])
+        port = int((values_of(flags, "port") or [str(_PORT)])[0])
         return ServerContainer(image, ["vllm", "serve"], [request.model, *flags], request.env, port)
 
 
@@ -168,7 +168,7 @@ def _pods_of_kserve(service: Document, others: Sequence[Document]) -> Iterator[D
     )
     commands = {"huggingface": ["python", "-m", _KSERVE], "vllm": ["vllm", "serve", MODEL_MOUNT]}
     command = commands.get(str(model.get("modelFormat", {}).get("name", "huggingface")).lower())
-    runtime: dict[str, Any] | None = next(runtimes, command and {"command": command})
+    runtime: dict[str, Any] | None = next(runtimes, {"command": command} if command else None)
     if not runtime:
         return
     if _KSERVE in str(runtime.get("image")):

@@ -1,4 +1,4 @@
-"""The sentences with which the HTML page opens."""
+"""The sentences with which a report opens."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -35,17 +35,17 @@ def findings(
     paragraphs = (
         about_simulations([(run.number, run.record) for run in runs]),
         preemption_findings(runs),
-        _outcomes(runs, started),
+        outcomes(runs, started),
         where_it_went(started),
-        _capacity(started, axes),
+        capacity(started, axes),
         graph_findings(graphs),
-        _steps(histories),
+        steps(histories),
         _accuracy(started),
     )
     return list(filter(None, map(" ".join, paragraphs)))
 
 
-def _outcomes(runs: Sequence[Run], started: Sequence[Run]) -> Iterator[str]:
+def outcomes(runs: Sequence[Run], started: Sequence[Run]) -> Iterator[str]:
     others = Counter(run.record.outcome for run in runs if not was_ready(run.record))
     cut_off = others.pop(Outcome.INCOMPLETE, 0)
     if len(runs) == 1:
@@ -72,8 +72,8 @@ def _outcomes(runs: Sequence[Run], started: Sequence[Run]) -> Iterator[str]:
         yield f"There are warnings on {warned:,} of the runs."
 
 
-def _capacity(started: Sequence[Run], axes: dict[str, list[Line]]) -> Iterator[str]:
-    tokens = [capacity.tokens for run in started if (capacity := capacity_of(run.record))]
+def capacity(started: Sequence[Run], axes: dict[str, list[Line]]) -> Iterator[str]:
+    tokens = [size.tokens for run in started if (size := capacity_of(run.record))]
     if len(tokens) < 2:
         return
     if min(tokens) == max(tokens):
@@ -100,28 +100,28 @@ def _capacity(started: Sequence[Run], axes: dict[str, list[Line]]) -> Iterator[s
         yield f"At the peak, requests used {most / pool:.1%} of a {format_bytes(pool)} pool."
 
 
-def _steps(histories: Sequence[History]) -> Iterator[str]:
-    steps = [(each, point) for each in histories for point in each.points if point.stepped]
-    if not steps:
+def steps(histories: Sequence[History]) -> Iterator[str]:
+    found = [(each, point) for each in histories for point in each.points if point.stepped]
+    if not found:
         if histories:
             yield "No figure changed significantly between versions or result sets."
         return
 
     def weight(step: int) -> tuple[bool, float, float]:
-        point = steps[step][1]
-        capacity = point.change.capacity if point.change else None
-        share = (capacity.change or 0) / (capacity.base or 1) if capacity else 0
+        point = found[step][1]
+        tokens = point.change.capacity if point.change else None
+        share = (tokens.change or 0) / (tokens.base or 1) if tokens else 0
         changes = point.change.changes if point.change else {}
         sizes = (changes[name].change or 0 for name in point.stepped if name.endswith("_bytes"))
         return "outcome" in point.stepped, abs(share), max(map(abs, sizes), default=0)
 
-    history, point = steps[max(range(len(steps)), key=weight)]
-    which = "The only change" if len(steps) == 1 else f"The largest of {len(steps):,} changes"
+    history, point = found[max(range(len(found)), key=weight)]
+    which = "The only change" if len(found) == 1 else f"The largest of {len(found):,} changes"
     model = history.asked["model"]
     yield f"{which} in the history is {model} at {point.label}: {describe_step(point)}."
 
 
-def _accuracy(started: Sequence[Run]) -> Iterator[str]:
+def token_accuracy(started: Sequence[Run]) -> Iterator[str]:
     if errors := [abs(error) for _, error in errors_of(started, "kv_cache_tokens")]:
         if not any(errors):
             yield "The model predicts the KV tokens exactly."
@@ -130,6 +130,10 @@ def _accuracy(started: Sequence[Run]) -> Iterator[str]:
         else:
             typical = f"{median(errors):.2%} at the median and {max(errors):.2%} at worst"
             yield f"The model's KV tokens are off by {typical}."
+
+
+def _accuracy(started: Sequence[Run]) -> Iterator[str]:
+    yield from token_accuracy(started)
     if needs := list(filter(None, (baseline_errors(run.record) for run in started))):
         first, second, ours = (
             f"{median(abs(each[name] or 0) for each in needs):.1%} for {label}"

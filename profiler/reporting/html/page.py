@@ -30,6 +30,7 @@ from profiler.reporting.layout import Section, with_content
 from profiler.reporting.sections import (
     burst_section,
     diagnosis_sections,
+    findings_of,
     limits_found,
     remark_sections,
     watch_section,
@@ -49,6 +50,7 @@ _SIZES = (
     "device_peak_bytes",
 )
 _LONGEST_RANGES = 40
+_MOST_ADVISED = 20
 
 
 def html_report(found: Sequence[Found], history_order: str | None, damage: Sequence[str]) -> str:
@@ -71,6 +73,7 @@ def html_report(found: Sequence[Found], history_order: str | None, damage: Seque
         timeline_panel(runs),
         sources_panel(runs),
         failures_panel(runs),
+        *advice_panels(runs),
         runs_panel(runs, common, has_lists),
         remarks_panel(runs),
         environment_panel(runs),
@@ -133,6 +136,16 @@ def failures_panel(runs: Sequence[Run]) -> Panel:
     lead = "Each is shown with its cause and suggested fixes." if failed else "There were none."
     only_starts = not any(was_ready(run.record) for run in failed)
     return Panel("failures", "Failed starts" if only_starts else "Failures", lead, sections=found)
+
+
+def advice_panels(runs: Sequence[Run]) -> list[Panel]:
+    """A panel for the servers that were watched, or whose workloads met a limit."""
+    advised = [
+        Section(run.title, lines=findings_of(run.record))
+        for run in runs
+        if (found := run.record.diagnosis) and (found.is_limited or run.record.watch)
+    ]
+    return [Panel("advice", "What to change", "", sections=advised[:_MOST_ADVISED])] * bool(advised)
 
 
 def runs_panel(runs: Sequence[Run], common: Sequence[str], has_lists: bool) -> Panel:

@@ -96,7 +96,7 @@ def unlike_repeats(runs: Sequence[Run]) -> tuple[int, int] | None:
     """The widest range of capacity among logs that show the same settings, if beyond noise."""
     alike = defaultdict(list)
     for record, asked, tokens in _sized(runs):
-        if not is_ours(record):
+        if not is_ours(record) and record.model != "unknown":
             alike[run_key(asked), record.compile_cache].append(tokens)
     ranges = ((min(each), max(each)) for each in alike.values() if disagree(each))
     return min(ranges, key=lambda each: each[0] / each[1], default=None)
