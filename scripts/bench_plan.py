@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 
 ROOT = Path(__file__).resolve().parents[1]
-MOST_RATIO, TRIALS = 2, 15
+MOST_RATIO, TRIALS = 3, 15
 MODEL = "meta-llama/Llama-3.1-70B-Instruct"
 QUESTION = ("plan", MODEL, "--context", "128k")
 COMMANDS = {
@@ -24,7 +24,8 @@ COMMANDS = {
         "--allow-fp8-kv",
         "--allow-quantized",
     ),
-    "plan where nothing fits": (*QUESTION, "--concurrency", "100"),
+    "plan where nothing fits": (*QUESTION, "--concurrency", "1000"),
+    "plan with replicas": (*QUESTION, "--concurrency", "100", "--max-replicas", "16"),
 }
 
 

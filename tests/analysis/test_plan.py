@@ -157,9 +157,44 @@ def test_fp16_is_suggested_only_where_vllm_takes_it():
     assert "refuses FP16" in on("t4", 8, question("google/gemma-3-27b-it")).why_not
 
 
-def test_heads_that_tensor_parallelism_cannot_split_get_pipeline_stages():
-    chosen = on("l4", 8, question("Qwen/Qwen2.5-7B-Instruct")).settings
-    assert (chosen.tensor_parallel_size, chosen.pipeline_parallel_size) == (4, 2)
+@pytest.mark.parametrize(("version", "layout"), [("0.35.0", (4, 2, None)), ("0.8.5", (4, None, 2))])
+def test_heads_that_tensor_parallelism_cannot_split_get_another_layout(version, layout):
+    asked = question("Qwen/Qwen2.5-7B-Instruct", request={"engine_version": version})
+    chosen = on("l4", 8, asked).settings.given()
+    assert tuple(chosen.get(f"{n}_parallel_size") for n in ("tensor", "data", "pipeline")) == layout
+
+
+def test_pipeline_stages_are_offered_only_where_nothing_else_fits():
+    asked = question("deepseek-ai/DeepSeek-R1", 32_768, 64)
+    options = make_plan(asked, INSTANCES, with_rules=False).options
+    assert [each for each in options if each.settings.pipeline_parallel_size] == []
+    assert options[0].settings.enable_expert_parallel
+    odd = make_plan(question(LLAMA_70B), [Offer(find_gpu("h100"), 3)], with_rules=False)
+    assert odd.options[0].settings.pipeline_parallel_size == 3
+
+
+@pytest.mark.parametrize(
+    ("version", "share"), [("0.19.0", 0.9), ("0.29.0", 0.92), ("0.35.0", None)]
+)
+def test_the_utilization_is_the_releases_default(version, share):
+    chosen = on("h100", 1, question(request={"engine_version": version}))
+    assert chosen.settings.gpu_memory_utilization == share
+
+
+def test_replicas_share_the_requests_and_are_priced_together():
+    offers = offers_for((), ["g6e.xlarge", "p5.48xlarge"], ())[0]
+    alone = make_plan(question(concurrency=64), offers, with_rules=False)
+    best = make_plan(question(concurrency=64, max_replicas=8), offers, with_rules=False).options[0]
+    each = int(on("l40s", 1, question()).requests)
+    assert (best.offer.replicas, best.requests) == (-(-64 // each), -(-64 // each) * each)
+    assert best.offer.usd_per_hour == pytest.approx(best.offer.replicas * offers[0].usd_per_hour)
+    assert (alone.options[0].offer.instance, alone.with_replicas) == ("p5.48xlarge", best)
+
+
+def test_typical_requests_need_less_but_one_of_full_length_must_fit():
+    assert not on("l40s", 1, question(concurrency=100)).fits
+    assert on("l40s", 1, question(concurrency=100, typical_length=1024)).fits
+    assert not on("l4", 1, question(context=128_000, typical_length=1024)).fits
 
 
 @pytest.mark.parametrize(
@@ -179,9 +214,10 @@ def test_compute_capability(gpu, request_, why_not):
 
 def test_precision_is_given_up_only_where_allowed_and_needed():
     def narrowed(gpu, count, **allowed):
-        trial = on(gpu, count, question(LLAMA_70B, 128_000, **allowed))
+        trial = on(gpu, count, question(LLAMA_70B, 128_000, request=fixed, **allowed))
         return trial.fits and (trial.settings.kv_cache_dtype, trial.settings.quantization)
 
+    fixed = {"settings": {"gpu_memory_utilization": 0.9}}
     both = {"allows_fp8_kv": True, "allows_quantized": True}
     assert narrowed("h200", 2, **both) == (None, None)
     assert narrowed("h100 nvl", 2, **both) == ("fp8", None)

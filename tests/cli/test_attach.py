@@ -212,3 +212,64 @@ def test_a_slow_server_is_not_waited_for_past_the_duration(serve, attach, monkey
     monkeypatch.setattr(Remote, "get", slow_get)
     attach(serve(vllm_pages()).url)
     assert ends == [3 + 2]
+
+
+def advice(serve, attach, *pages, options=("--gpu", "h100")):
+    """The pool has 2,048 blocks of 16 tokens, unless a page says otherwise."""
+    record = json.loads(attach(serve(vllm_pages(list(pages))).url, *options, "--json").out)
+    return record["diagnosis"]
+
+
+def test_a_full_pool_gets_sized_changes_best_first(serve, attach):
+    page = vllm_metrics(0.99, 48_000, 32, waiting=16, finished=(500, 900, 124))
+    found = advice(serve, attach, page)
+    assert (found["bottleneck"], found["needed_tokens"]) == ("kv_cache", 48 * 1024)
+    larger, narrower, replicas, smaller_batch = found["remedies"]
+    assert 0.9 < larger["settings"]["gpu_memory_utilization"] <= 0.95
+    assert narrower["settings"].get("kv_cache_dtype") == "fp8"
+    assert all(each["capacity_tokens"] >= 48 * 1024 for each in (larger, narrower, replicas))
+    assert (replicas["replicas"], smaller_batch["settings"]) == (2, {"max_num_seqs": 29})
+
+
+def test_where_no_setting_is_enough_replicas_come_first(serve, attach):
+    found = advice(serve, attach, vllm_metrics(0.99, 9, 32, waiting=180, finished=(500, 900, 124)))
+    assert found["remedies"][0]["replicas"] == 8
+    assert "which is not enough" in found["remedies"][1]["text"]
+
+
+def test_a_queue_beside_a_pool_with_room_is_the_batch_limit(serve, attach):
+    found = advice(serve, attach, vllm_metrics(0.05, 0, 4, waiting=16, finished=(500, 400, 112)))
+    assert (found["bottleneck"], found["remedies"][0]["settings"]) == (
+        "batch_limit",
+        {"max_num_seqs": 22},
+    )
+    assert "more KV cache alone would not help" in found["summary"]
+
+
+@pytest.mark.parametrize(
+    ("usage", "preemptions", "finished", "bottleneck"),
+    [(0.01, 0, 20, "oversized"), (0.6, 0, 20, "none"), (0.01, 7, 20, "none"), (0.01, 0, 1, None)],
+)
+def test_a_server_without_pressure(serve, attach, usage, preemptions, finished, bottleneck):
+    pages = [
+        vllm_metrics(
+            usage, preemptions, 4, finished=(1 + n * finished, 400, 112), num_gpu_blocks=10_000
+        )
+        for n in range(5)
+    ]
+    found = advice(serve, attach, *pages)
+    assert found["bottleneck"] == bottleneck
+    sizes = [each["capacity_tokens"] for each in found["remedies"]]
+    assert [8192 < size < 16_384 for size in sizes] == [True] * (bottleneck == "oversized")
+
+
+def test_an_idle_server_was_watched_too_little(serve, attach):
+    output = attach(serve(vllm_pages()).url).out
+    assert output.startswith("The bottleneck is unknown, since the watch saw no request.")
+
+
+def test_a_plan_takes_the_traffic_that_was_watched(serve, attach, kvscope):
+    page = vllm_metrics(0.99, 9, 32, waiting=180, finished=(500, 900, 124))
+    attach(serve(vllm_pages(page)).url, "--out", "seen")
+    typed = ("Qwen/Qwen3-8B", "--context=8192", "--concurrency=212", "--typical-length=1024")
+    assert kvscope("plan", "--traffic", "seen").out == kvscope("plan", *typed).out

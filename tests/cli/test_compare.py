@@ -51,7 +51,7 @@ def test_the_published_steps_of_qwen3(kvscope, qwen, base, new, change, cause):
 
 
 def test_the_history_marks_those_steps(kvscope, qwen):
-    history = kvscope("report", qwen).out.partition("History of")[2]
+    history = kvscope("report", qwen, "--details").out.partition("History of")[2]
     assert [line for line in history.splitlines() if line.startswith("*")] == [
         "* At 0.17.0: +22,304 tokens (+8.1%): peak activation −3.41 GiB",
         "* At 0.18.0: −752 tokens (−0.25%): non-torch +122.9 MiB",
@@ -62,7 +62,9 @@ def test_sets_of_one_version_are_a_history_by_date(kvscope, workspace):
     for name, day, activation in (("a", 3, 3), ("b", 1, 2), ("c", 2, 2)):
         record = sized(activation=activation, started_at=f"2026-01-0{day}T00:00:00Z")
         store(workspace.path / "nightly" / name, record)
-    assert "* At 2026-01-03 (0.19.0): −8,192 tokens" in kvscope("report", "nightly").out
+    assert (
+        "* At 2026-01-03 (0.19.0): −8,192 tokens" in kvscope("report", "nightly", "--details").out
+    )
 
 
 def test_the_real_upgrade_passes(kvscope):

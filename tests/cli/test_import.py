@@ -92,3 +92,14 @@ def test_a_crash_from_a_pipe_is_diagnosed(workspace):
     stdout, _ = child.communicate(text_of([*vllm_opening("Qwen/Qwen3-32B"), OUT_OF_MEMORY]))
     assert "Run 1: oom_load, in phase load" in stdout
     assert "Try: Raise tensor_parallel_size to " in stdout
+
+
+def test_a_crash_opens_with_its_cause_and_fix_and_a_folder_gets_one_screen(kvscope, workspace):
+    for n in range(40):
+        lines = [*vllm_log(8192 * n + 8192), *[OUT_OF_MEMORY] * (n % 2)]
+        (workspace.path / f"{n}.log").write_text(text_of(lines))
+    cause, fix, *_ = kvscope("import", "1.log").out.replace("\n", " ").split("Try: ")
+    assert (cause.startswith("Memory ran out under load"), "max_num_seqs" in fix) == (True, True)
+    output = kvscope("import", ".").out
+    assert output.startswith("All 40 runs started. Of those that started, 20 failed later")
+    assert len(output.splitlines()) < 40 < len(kvscope("import", ".", "--details").out.splitlines())

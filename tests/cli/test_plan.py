@@ -193,8 +193,10 @@ def test_no_secret_is_written_out(kvscope, target, given):
 
 
 def test_what_may_change_the_purchase_stands_above_the_tables(kvscope):
-    output = kvscope("plan", "Qwen/Qwen3-8B", "--context", "20k").out
+    output = kvscope("plan", "Qwen/Qwen3-8B", "--context", "20k", "--engine-version", "0.19").out
     assert "0.95, g6.xlarge (1 × L4) at $0.80/h fits too" in flat(output.partition("Options")[0])
+    output = kvscope("plan", "Qwen/Qwen3-8B", "--context", "8K", "--concurrency", "100").out
+    assert "would be cheaper. Add --max-replicas" in flat(output.partition("Options")[0])
     output = kvscope(*EXAMPLE, "--users", "40").out
     assert "passed on to the engine: --users" in flat(output.partition("Options")[0])
 
@@ -208,7 +210,7 @@ def test_an_unknown_compute_capability_is_not_passed_over(kvscope, workspace):
 
 @pytest.mark.slow
 def test_the_rules_are_judged_on_memory_alone(kvscope):
-    output = flat(kvscope(*EXAMPLE, "--min-tokens-per-second", "1000").out)
+    output = flat(kvscope(*EXAMPLE, "--min-tokens-per-second", "1000", "--rules").out)
     assert "at $21.96/h. It holds 3." in output
 
 
@@ -218,7 +220,7 @@ def test_a_refusal_that_no_machine_escapes_is_told_once(kvscope):
 
 def test_a_terminal_without_unicode(workspace):
     workspace.env["PYTHONIOENCODING"] = "ascii"
-    assert "g7e.24xlarge (4 ? RTX" in workspace.kvscope(*EXAMPLE).stdout
+    assert "g7e.12xlarge (2 ? RTX" in workspace.kvscope(*EXAMPLE).stdout
 
 
 def test_data_parallel_engines_share_the_requests(kvscope):

@@ -161,3 +161,14 @@ def test_what_the_server_refuses_leaves_nothing_behind(gpu_workspace, kubectl):
     gpu_workspace.scenario(settings={"load_format": "dummy"}, kubernetes=options)
     assert "nodeSelector" in gpu_workspace.kvscope(*SUBMIT, status=3).stderr
     assert kubectl("get", "jobs,configmaps,persistentvolumeclaims", "--output=json") == []
+
+
+@pytest.mark.parametrize("engine", ["vllm", "tgi"])
+def test_the_manifests_of_a_plan_are_accepted(kubectl, gpu_workspace, engine):
+    asked = ("Qwen/Qwen3-8B", "--context=8K", "--concurrency=100", "--max-replicas=8")
+    done = gpu_workspace.kvscope("plan", *asked, f"--engine={engine}", "--emit=kubernetes")
+    (path := gpu_workspace.path / "plan.yaml").write_text(done.stdout)
+    kubectl("apply", "--validate=strict", f"--filename={path}")
+    deployment, service = kubectl("get", "deployments,services", "--output=json")
+    assert deployment["spec"]["replicas"] > 1
+    assert service["spec"]["selector"] == deployment["spec"]["template"]["metadata"]["labels"]

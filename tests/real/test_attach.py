@@ -6,7 +6,7 @@ import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 
 import httpx
@@ -54,38 +54,67 @@ def overfill(client):
         return list(pool.map(ask, range(4)))
 
 
-@pytest.fixture(scope="module")
-def seen(tmp_path_factory):
-    workspace = Workspace(tmp_path_factory.mktemp("attach"))
+@contextmanager
+def serving(workspace, *flags):
+    """Later flags win over earlier ones."""
     workspace.env |= {"VLLM_API_KEY": KEY}
     (workspace.path / "config.json").write_text(json.dumps(LLAMA))
     engine = choose_engine(EngineSpec(name="vllm"), "cpu")
     ensure_installed(engine, lambda _: None)
     (port,) = free_ports(1)
-    url = f"http://127.0.0.1:{port}"
-    command = [*engine.command, str(workspace.path), "--port", str(port), *FLAGS.split()]
+    command = [*engine.command, str(workspace.path), "--port", str(port), *FLAGS.split(), *flags]
     env = os.environ | PRIVATE | {"PATH": f"{engine.bin_dir}{os.pathsep}{os.environ['PATH']}"}
-    headers = {"Authorization": f"Bearer {KEY}"}
+    options = {"headers": {"Authorization": f"Bearer {KEY}"}, "timeout": None, "trust_env": False}
     with (
         (workspace.path / "vllm.log").open("wb") as log,
-        httpx.Client(base_url=url, headers=headers, timeout=None, trust_env=False) as client,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", **options) as client,
     ):
         with KeptProcess(command, env, 10) as server:
             copier = threading.Thread(target=shutil.copyfileobj, args=(server.output, log))
             copier.start()
             wait_until_healthy(server, client)
-            options = "--duration=5m", "--interval=0.1", "--gpu=cpu", "--out=out"
-            watcher = workspace.start("attach", url, *options)
-            watcher.stderr.readline()
-            statuses = overfill(client)
-            watcher.terminate()
-            watcher.communicate()
-            page = client.get("/metrics").text
+            yield client
         copier.join()
         server.output.close()
+
+
+def watch_under_load(folder, *flags):
+    workspace = Workspace(folder)
+    with serving(workspace, *flags) as client:
+        options = "--duration=5m", "--interval=0.1", "--gpu=cpu", "--out=out"
+        watcher = workspace.start("attach", client.base_url, *options)
+        watcher.stderr.readline()
+        statuses = overfill(client)
+        time.sleep(0.5)  # a reading after the last request has its length
+        watcher.terminate()
+        watcher.communicate()
+        page = client.get("/metrics").text
     (path,) = workspace.out.glob("*/record.json")
     record = json.loads(path.read_text())
     return SimpleNamespace(workspace=workspace, record=record, statuses=statuses, page=page)
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory):
+    return watch_under_load(tmp_path_factory.mktemp("attach"))
+
+
+def test_the_advised_pool_serves_the_same_load_and_is_not_much_larger(seen, tmp_path):
+    diagnosis = seen.record["diagnosis"]
+    assert diagnosis["bottleneck"] == "kv_cache"
+    size = diagnosis["remedies"][0]["settings"]["kv_cache_memory_bytes"]
+    again = watch_under_load(tmp_path, f"--kv-cache-memory-bytes={size}").record
+    assert (again["watch"]["preemptions"], again["watch"]["peak_running"]) == (0, 4)
+    blocks = again["observed"]["kv_cache_blocks"]
+    used = again["peak_kv_usage"] * (blocks - 1) * again["prediction"]["ranks"][0]["kv_block_bytes"]
+    assert size <= 1.5 * used
+
+
+def test_a_large_pool_with_a_small_batch_is_limited_by_the_batch(tmp_path):
+    flags = "--kv-cache-memory-bytes=100M", "--max-num-seqs=2"
+    diagnosis = watch_under_load(tmp_path, *flags).record["diagnosis"]
+    assert diagnosis["bottleneck"] == "batch_limit"
+    assert diagnosis["remedies"][0]["settings"]["max_num_seqs"] >= 4
 
 
 def test_the_capacity_is_as_predicted_from_the_servers_own_flags(seen):

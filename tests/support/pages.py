@@ -5,14 +5,23 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
-def vllm_metrics(usage=0.0, preemptions=0, running=0, engines=1, **labels):
+def vllm_metrics(
+    usage=0.0, preemptions=0, running=0, engines=1, waiting=0, finished=None, **labels
+):
+    """`finished` is the count of requests, with the mean tokens of a prompt and of an answer."""
     config = {"block_size": 16, "num_gpu_blocks": 2048, "gpu_memory_utilization": 0.9} | labels
     pairs = ",".join(f'{name}="{value}"' for name, value in config.items())
     gauges = {
         "kv_cache_usage_perc": usage,
         "num_requests_running": running,
+        "num_requests_waiting": waiting,
         "num_preemptions_total": preemptions,
     }
+    if finished:
+        count, prompt, output = finished
+        gauges["request_prompt_tokens_count"] = count
+        gauges["request_prompt_tokens_sum"] = count * prompt
+        gauges["request_generation_tokens_sum"] = count * output
     lines = (
         f'vllm:{name}{{engine="{engine}",model_name="served"}} {value}\n'
         for name, value in gauges.items()
