@@ -28,6 +28,7 @@ _DATE = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d{1,9})?Z")
 _MESSAGE_KEYS = ("log", "message", "MESSAGE", "textPayload", "msg", "line", "body")
 _INNER_KEYS = ("fields", "jsonPayload", "record")
 _JSON_MEMBER = re.compile(rf'\s*"(?:{"|".join(_MESSAGE_KEYS)})": ?"')
+_LINE_OF_TRACEBACK = re.compile(r'(?:\[rank\d+\]:)? *(?:File "|[\w.]{0,80}(?:Error|Exception): )')
 
 
 class LogLine(NamedTuple):
@@ -129,5 +130,6 @@ def _from_json(line: str, formats: Sequence[LogFormat]) -> tuple[list[str], str 
     if isinstance(trace := record.get("exc_info"), str) and trace != "None":
         message += f"\n{trace}"
     lines = [prefix + each for each in re.split(r"[\r\n]+", message) if each]
-    # A collector's level only tells stdout from stderr.
-    return lines, None if "log" in record or "textPayload" in record else level
+    # A collector's level only tells stdout from stderr. Only a collector splits a traceback.
+    is_split = len(lines) == 1 and _LINE_OF_TRACEBACK.match(_PROCESS.sub("", message, 1))
+    return lines, None if is_split or "log" in record or "textPayload" in record else level

@@ -49,6 +49,18 @@ FORMS = {
     "CSV, newest first": lambda lines: table(records(lines, "@message")[::-1]),
     "CSV with semicolons": lambda lines: table(records(lines, "Message"), ";"),
     "newest first": lambda lines: "\n".join(lines[::-1]),
+    "wrapped records": lambda lines: json.dumps(
+        [{"id": "a", "source": each, "tags": ["a:b"]} for each in records(lines)[::-1]]
+    ),
+    "named cells": lambda lines: json.dumps(
+        [[{"field": k, "value": v} for k, v in each.items()] for each in records(lines)[::-1]]
+    ),
+    "an answer with a message": lambda lines: json.dumps({"message": "OK", "all": records(lines)}),
+    "the collector's level": lambda lines: json.dumps(
+        [each | {"level": "info"} for each in records(lines)]
+    ),
+    "CSV with any column, under a title": lambda lines: f"Logs\n\n{table(records(lines, 'Text'))}",
+    "no table": lambda lines: "\n".join(["run 3, log", *lines]),
 }
 
 
@@ -81,3 +93,25 @@ def test_a_large_export_is_refused_with_the_command_that_converts_it(
     monkeypatch.setattr(exports, "LARGEST_DOCUMENT", 100)
     with pytest.raises(InputError, match=command):
         read(FORMS[form](vllm_log()).encode())
+
+
+def test_ranks_out_of_order_do_not_turn_a_log_around(read):
+    def ranks(minute, text):
+        return [
+            f"(Worker_TP{n} pid=1{n}) INFO 01-02 03:0{minute}:0{9 - n} [a.py:1] {text}"
+            for n in range(8)
+        ]
+
+    lines = [*ranks(1, "Model loading took 2 GiB"), *ranks(2, "Available KV cache memory: 9 GiB")]
+    assert [each.outcome for each in read([*lines, OUT_OF_MEMORY])] == ["oom_warmup"]
+
+
+def test_the_last_line_shows_the_order_though_it_has_no_newline(read):
+    (record,) = read("\n".join(vllm_log()[5::-2]).encode())
+    assert (record.model, record.observed.kv_cache_tokens) == ("Qwen/Qwen3-8B", 24_576)
+
+
+def test_json_that_was_pasted_in_a_fence_is_put_in_order(read):
+    lines = [each.replace("01-02 03:04:05", "01-02 09:04:05") for each in vllm_log()]
+    (record,) = read(f"```json\n{FORMS['indented, newest first'](lines)}\n```".encode())
+    assert (record.outcome, record.model) == ("ok", "Qwen/Qwen3-8B")
