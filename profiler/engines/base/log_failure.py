@@ -39,6 +39,9 @@ _KILLS = {
     for text, cause in KILLED.items()
 }
 _COMPILERS = re.compile(r"(?i)\b(?:ninja|nvcc|cicc|cc1plus|ptxas|gcc)\b")
+_ASIDE = re.compile(r"^\s*INFO: |NCCL (?:WARN|INFO) .*Cannot allocate memory")
+"""A web server's line, which may quote a request, and NCCL's on memory that it cannot pin."""
+_SIZE = r"([\d.]{1,12} [KMG]iB)"
 _FIELD = re.compile(r"<<(\w+)>>")
 
 
@@ -53,7 +56,18 @@ def read_failure_details(message: str, log_format: LogFormat | None = None) -> F
                 number = _parse_number(name, text)
                 if number >= 0 or name == "kv_available_bytes":
                     details.setdefault(name, number)
+    with suppress(ValueError):
+        details.setdefault("process_bytes", _own_among_processes(message))
     return FailureDetails(cause=next((causes[t] for t in causes if t in message), None), **details)
+
+
+def _own_among_processes(message: str) -> int | None:
+    """In a container PyTorch does not know its pid, and lists its own process with the others."""
+    sizes = [parse_bytes(each) for each in re.findall(rf"Process \d+ has {_SIZE}", message)]
+    allocated = re.search(rf"{_SIZE} is allocated by PyTorch", message)
+    if len(sizes) < 2 or allocated is None:
+        return None
+    return min((each for each in sizes if each >= parse_bytes(allocated[1])), default=None)
 
 
 def _group_for(placeholder: re.Match[str]) -> str:
@@ -107,7 +121,7 @@ class FailureTracker:
     def take(self, line: LogLine, compact: str, phase: Phase) -> bool:
         """Return whether the line is part of an error. `compact` is its text without spaces."""
         was_traced = self._note_context(line, phase)
-        if line.level in _HARMLESS_LEVELS:
+        if line.level in _HARMLESS_LEVELS or _ASIDE.search(line.message, 0, _LONGEST_MESSAGE):
             return was_traced
         was_traced |= self._trace(line.text)
         message = line.message.strip()
@@ -115,7 +129,9 @@ class FailureTracker:
         lead = line.message.partition(exception[0])[0] if exception else line.message
         if _SOURCE_CODE.search(lead[:_LONGEST_MESSAGE]):
             return was_traced
-        if kill := next((cause for text, cause in _KILLS.items() if text.search(message)), None):
+        kill = next((cause for text, cause in _KILLS.items() if text.search(message)), None)
+        may_quote_a_request = exception and phase is Phase.IDLE
+        if kill and not (kill is FailureCause.HOST_MEMORY and may_quote_a_request):
             self._kills.setdefault(kill, message)
             return True
         if exception and line.engine is None:
@@ -140,7 +156,7 @@ class FailureTracker:
         if self.cause is None:
             self.cause, self._phase = message, phase
             self.known_outcome = known_outcome
-            self._trace_is_final = self._traced is not None
+            self._trace_is_final = self._traced not in (None, Phase.STARTUP)
         if not self._numbers_from and self.known_outcome is None and "Tried to allo" in message:
             self._numbers_from = message
 
@@ -151,6 +167,9 @@ class FailureTracker:
         if component and not self._numbers_from:
             self._component = component
         shows_serving = self._log_format.shows_serving(line.text)
+        is_outer = shows_serving or self._log_format.phase_in(line.text) not in (None, Phase.LOAD)
+        if is_outer and not component and self.cause is None:
+            self._component = None  # it was of an earlier step, or only called the model
         self._was_serving |= shows_serving and phase is not Phase.IDLE
         return bool(component) or shows_serving
 
@@ -160,12 +179,11 @@ class FailureTracker:
         Frames come outermost first. A profile run calls the code of every other phase, and every
         phase calls the code that serves a step, so those inner frames do not count.
         """
-        traces = self._log_format.traces
-        phase = next((phase for marker, phase in traces.items() if marker in text), None)
+        phase = self._log_format.phase_in(text)
         if phase is None or self._trace_is_final:
             return False
-        is_inner = phase is Phase.IDLE and self._traced is not None
-        if self._traced is not Phase.PROFILE and not is_inner:
+        says_less = phase in (Phase.IDLE, Phase.STARTUP) and self._traced is not None
+        if self._traced is not Phase.PROFILE and not says_less:
             self._traced = phase
         return True
 
@@ -202,7 +220,7 @@ class FailureTracker:
     def _stage(self) -> Phase:
         if self._was_serving and self._traced in (None, Phase.IDLE):
             return Phase.IDLE
-        if self._phase is Phase.IDLE or self._traced is None:
+        if self._phase is Phase.IDLE or self._traced is None or self._traced is Phase.STARTUP:
             return self._phase
         if self._traced is Phase.IDLE and self._phase in (Phase.LOAD, Phase.PROFILE):
             return self._phase  # the traceback lacks the outer frames of the profile run

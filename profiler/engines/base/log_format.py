@@ -86,7 +86,8 @@ class LogFormat:
     failures: Mapping[str, Outcome] = field(default_factory=dict)
     """Text in the engine's own errors, with the outcome. PyTorch's errors are built in."""
     traces: Mapping[str, Phase] = field(default_factory=dict)
-    """Text in or around a traceback that shows the phase in which the engine failed."""
+    """Text in or around a traceback that shows the phase in which the engine failed.
+    `STARTUP` shows only that it had not started."""
     serving_traces: tuple[str, ...] = ()
     """Such text that only a server which has started can print."""
     components: Mapping[str, FailureCause] = field(default_factory=dict)
@@ -116,6 +117,15 @@ class LogFormat:
     def shows_serving(self, text: str) -> bool:
         return any(marker in text for marker in self.serving_traces)
 
+    def phase_in(self, text: str) -> Phase | None:
+        return next((phase for marker, phase in self.traces.items() if marker in text), None)
+
+    def is_only_context(self, text: str) -> bool:
+        """Whether the line states nothing, and only helps to read an error that may follow."""
+        if phase := self.phase_in(text):
+            return phase is Phase.STARTUP
+        return any(marker in text for marker in self.components)
+
     def step_rule(self, text: str) -> LineRule | None:
         """Return the rule by which this line is a step of a start-up, if it is one."""
         compact = without_spaces(text)
@@ -130,6 +140,7 @@ OUT_OF_HOST_MEMORY = (
     "node running low on memory",  # Ray's memory monitor
     "killed due to memory pressure",
     "RayOutOfMemoryError",
+    "ray.exceptions.OutOfMemoryError",
     "DefaultCPUAllocator: not enough memory",
     "ArrayMemoryError",
     "cc1plus: out of memory",
@@ -139,12 +150,17 @@ KILLED = {
         ("OOMKilled", "oom-kill event", "oom_kill event", "Out of memory: Killed process"),
         FailureCause.HOST_MEMORY,
     ),
+    "MemoryError": FailureCause.HOST_MEMORY,  # Python's own, which has no message
     **dict.fromkeys(
         ("[code=137]", "Killed signal terminated program", "died due to signal 9"),
         FailureCause.COMPILER_KILLED,
     ),
     **dict.fromkeys(
         ("code 137", "status 137", "code: -9", "code -9", "exitcode=-9", "SIGKILL: 9", "Killed"),
+        FailureCause.PROCESS_KILLED,
+    ),
+    **dict.fromkeys(
+        ("Exit Code:    137", "Exited (137)", "Signal 9 (SIGKILL)", ": -9}"),
         FailureCause.PROCESS_KILLED,
     ),
 }

@@ -282,20 +282,24 @@ LOG_FORMAT = LogFormat(
         "Error in memory profiling": Outcome.ERROR,
     },
     traces={
+        "EngineCore failed to start": Phase.STARTUP,
         "Failed to load model": Phase.LOAD,
         **_frames(Phase.LOAD, "init_device", "load_model", "initialize_model", "create_weights"),
         **_frames(Phase.LOAD, "load_weights", "process_weights_after_loading"),
         **_frames(Phase.PROFILE, "determine_available_memory", "determine_num_available_blocks"),
-        **_frames(Phase.PROFILE, "profile_"),
+        **_frames(Phase.PROFILE, "profile_run", "profile_num_", "profile_cudagraph", "profile_enc"),
         **_frames(Phase.KV_ALLOCATION, "initialize_from_config", "initialize_cache"),
         **_frames(Phase.KV_ALLOCATION, "initialize_kv_cache", "_allocate_kv_cache"),
-        **_frames(Phase.KV_ALLOCATION, "_init_cache_engine", "allocate_gpu_cache"),
+        **_frames(
+            Phase.KV_ALLOCATION, "_init_cache_engine", "allocate_gpu_cache", "extend_kv_cache"
+        ),
         **_frames(Phase.WARMUP, "compile_or_warm_up_model", "_warm_up_model", "kernel_warmup"),
+        **_frames(Phase.WARMUP, "_compile_or_warm_up_model", "warmup_kernels", "_warmup_kernels"),
         **_frames(Phase.GRAPH_CAPTURE, "capture_model", "_capture_cudagraphs"),
-        **_frames(Phase.IDLE, "execute_model", "sample_tokens"),
+        **_frames(Phase.IDLE, "execute_model", "sample_tokens", "execute_dummy_batch"),
     },
     serving_traces=(
-        "Dumping input data for",
+        "Dumping input data",
         "EngineCore encountered a fatal error",
         "Engine background task failed",
         *_frames(Phase.IDLE, "run_busy_loop", "_process_engine_step", "step_with_batch_queue"),

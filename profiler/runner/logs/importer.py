@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import NamedTuple
 
-from profiler.core.diagnosis import HOST_CAUSES
+from profiler.core.diagnosis import HOST_CAUSES, FailureCause
 from profiler.core.errors import InputError
 from profiler.core.figures import Outcome, Phase
 from profiler.core.readings import Deployment, Failure
@@ -108,7 +108,10 @@ def _record_of(
     failure = readings["log"].failure
     if deployment.has_started and failure and failure.outcome is Outcome.ERROR:
         # Any other is an error of the program that used the engine, or the server was stopped.
-        failure = failure if failure.details.cause in HOST_CAUSES else None
+        # A server that reports a worker's death was not stopped.
+        cause = failure.details.cause
+        lost_a_worker = cause is FailureCause.PROCESS_KILLED and "died" in failure.message
+        failure = failure if cause in HOST_CAUSES or lost_a_worker else None
     elif failure is None and not deployment.has_started:
         where = f" in phase {parser.phase}" if parser.phase is not Phase.STARTUP else ""
         failure = Failure(Outcome.INCOMPLETE, f"The log stops{where}, and names no error.")

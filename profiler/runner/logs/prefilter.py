@@ -8,7 +8,7 @@ from itertools import chain, pairwise
 from ahocorasick_rs import AhoCorasick, Implementation
 
 from profiler.core.record import SIMULATED_LOG_MARK
-from profiler.engines.base.log_format import EXCEPTIONS, LogFormat, without_spaces
+from profiler.engines.base.log_format import EXCEPTIONS, LogFormat, StartupStep, without_spaces
 from profiler.engines.base.log_lines import LONGEST_LINE
 from profiler.runner.logs.startups import Splitter
 
@@ -21,7 +21,7 @@ _SHORTEST_SHARE = 0.7
 _MOST_PIECES = 400
 _AT_LINE_START = (
     r"\s*$|\s\s|\{\"|Traceback|[\w.]{0,80}(?:Error|Exception): |\d+:\S{3} |\d{4}-\d\d-\d\d"
-    r"|Killed$|FAILED: |slurmstepd|\S{1,100} exited with code"
+    r"|(?:Killed|MemoryError)$|FAILED: |slurmstepd|\S{1,100} exited with code"
 )
 _NEAR_LINE_START = r"\b(?:DEBUG|INFO|WARN|WARNING|ERROR)[ :]| pid=\d|%\|| \| |\[rank\d"
 
@@ -113,7 +113,9 @@ def _peak_lines(block: str, start: int, end: int, keyword: str, per_server: bool
 def _line_start(formats: Sequence[LogFormat]) -> re.Pattern[str]:
     """Return a pattern for the lines that cannot be the rest of a wrapped line."""
     marks = (re.escape(mark) for each in formats for mark in each.progress_marks)
-    return re.compile(f"{_AT_LINE_START}|.{{0,120}}?(?:{'|'.join((_NEAR_LINE_START, *marks))})")
+    rules = (rule for each in formats for rule in each.rules if rule.step is StartupStep.BANNER)
+    starts = "|".join((_AT_LINE_START, *(re.escape(rule.keyword) for rule in rules)))
+    return re.compile(f"{starts}|.{{0,120}}?(?:{'|'.join((_NEAR_LINE_START, *marks))})")
 
 
 def _wrapping_width(block: str, line_start: re.Pattern[str]) -> int | None:

@@ -93,7 +93,9 @@ class Startup:
             return
         self.started_at = self.started_at or entry.utc_time
         self._has_times |= entry.engine_time is not None
-        if not was_over:
+        # Stored ids were made without these lines, and a second import must add nothing.
+        is_context = any(each.is_only_context(entry.text) for each in self._formats.values())
+        if not (was_over or is_context):
             content = (entry.pid, entry.engine_time, entry.message.split())
             self._fingerprint.update(ascii(content).encode())
         self._characters += len(entry.text)

@@ -34,6 +34,8 @@ def test_the_crash_dump_is_no_second_start(read, form):
         (("initialize_kv_cache",), "oom_warmup"),
         (("compile_or_warm_up_model", "capture_model"), "oom_graph_capture"),
         (("compile_or_warm_up_model", "sample_tokens"), "oom_warmup"),
+        (("warmup_kernels", "execute_model"), "oom_warmup"),
+        (("capture_model", "profile_adaptive_verification"), "oom_graph_capture"),
     ],
 )
 def test_the_frames_of_a_bare_traceback_name_its_stage(read, functions, outcome):
@@ -76,6 +78,11 @@ NINJA = "RuntimeError: Ninja build failed. Ninja output:"
         (vllm_opening(), [NINJA, "FAILED: [code=137] kernel.o", "Killed"], "compiler_killed"),
         (vllm_opening(), [NINJA, "Killed"], "compiler_killed"),
         (vllm_opening(), ["vllm-1 exited with code 137"], "process_killed"),
+        (vllm_opening(), ["      Exit Code:    137"], "process_killed"),
+        (vllm_opening(), ["RuntimeError: Failed core proc(s): {'Core': -9}"], "process_killed"),
+        (vllm_log(), ["Worker proc W-0 died unexpectedly (exit code: -9)"], "process_killed"),
+        (vllm_opening(), ["MemoryError"], "host_memory"),
+        (vllm_log(), ["ray.exceptions.OutOfMemoryError: ", "Task was killed"], "host_memory"),
     ],
 )
 def test_a_lack_of_host_memory_is_no_failure_of_the_gpu(read, before, ending, cause):
@@ -86,8 +93,17 @@ def test_a_lack_of_host_memory_is_no_failure_of_the_gpu(read, before, ending, ca
     assert ("MAX_JOBS" in record.diagnosis.remedies[0].env) == (cause == "compiler_killed")
 
 
-@pytest.mark.parametrize("line", ["vllm-1 exited with code 137", '"OOMKilled": false,'])
-def test_a_server_that_was_stopped_has_not_failed(read, line):
+@pytest.mark.parametrize(
+    "line",
+    [
+        "vllm-1 exited with code 137",
+        '"OOMKilled": false,',
+        'INFO:     1.2.3.4:5 - "GET /?q=OOMKilled HTTP/1.1" 404',
+        "ValueError: too long: 'why was my pod OOMKilled?'",
+        "a:1:1 [0] NCCL WARN Call to ibv_reg_mr failed with error Cannot allocate memory",
+    ],
+)
+def test_a_server_that_was_stopped_or_only_mentions_memory_has_not_failed(read, line):
     assert [record.outcome for record in read([*vllm_log(), line])] == ["ok"]
 
 
@@ -101,3 +117,39 @@ def test_doubled_lines_are_one_start(read, form, ending):
 
 def test_a_log_that_was_pasted_twice_is_one_start_only_if_its_times_show_it(read):
     assert (len(read(vllm_log() * 2)), len(read(bare(vllm_log()) * 2))) == (1, 2)
+
+
+def test_an_engine_that_failed_to_start_was_not_serving(read):
+    (record,) = read(["EngineCore failed to start.", *traceback("execute_model")])
+    assert record.failure.stage_is_unknown
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [*vllm_opening(), vllm_line("Loading drafter model..."), *traceback("profile_run")],
+        [*vllm_log(), *traceback("_process_image_input")[:-1], *traceback("run_busy_loop")],
+    ],
+)
+def test_a_part_that_ran_earlier_is_not_blamed(read, lines):
+    assert [record.failure.cause for record in read(lines)] == [None]
+
+
+def test_a_second_server_is_seen_from_inside_a_container(read):
+    listed = (
+        " Process 12 has 15.00 GiB memory in use. Process 13 has 6.73 GiB memory in use. Of the "
+        "allocated memory 6.20 GiB is allocated by PyTorch"
+    )
+    (record,) = read([*vllm_opening(), OUT_OF_MEMORY + listed])
+    assert record.diagnosis.remedies[0].text.startswith("Free the 15.00 GiB in other use.")
+
+
+def test_a_restart_after_a_crash_with_no_timestamps(read):
+    records = read(bare([*vllm_log(), OUT_OF_MEMORY, *vllm_log()]))
+    assert [each.outcome for each in records] == ["oom_serving", "ok"]
+
+
+def test_a_line_that_only_gives_context_is_no_part_of_the_id(read):
+    lines = vllm_log()
+    with_drafter = [*lines[:3], vllm_line("Loading drafter model..."), *lines[3:]]
+    assert read(with_drafter)[0].id == read(lines)[0].id
