@@ -163,3 +163,24 @@ def test_each_remedy_starts_by_the_model(data):
     for remedy in (each for each in remedies if each.settings or each.env):
         changed = {"settings": asked | remedy.settings, "env": remedy.env}
         assert predict(read_request(subject | changed)).outcome == "ok", remedy.text
+
+
+@pytest.mark.parametrize(
+    ("gpu", "arguments", "useless"),
+    [
+        ("a10g", {}, ("max_num_seqs", "cudagraph_mode", "ESTIMATE", "quantized")),
+        (None, {"gpu_memory_utilization": 0.9}, ("gpu_memory_utilization",)),
+        (None, {"kv_cache_memory_bytes": 4 * GIB}, ("max_num_seqs", "cudagraph", "quantized")),
+    ],
+)
+def test_no_direction_is_given_that_cannot_free_enough(imported, gpu, arguments, useless):
+    lines = ["Model loading took 15 GiB memory", too_small(40, 4)]
+    remedies = imported("0.21.0", lines, gpu=gpu, **arguments).diagnosis.remedies
+    texts = " ".join(each.text for each in remedies)
+    assert ("tensor_parallel_size" in texts, [n for n in useless if n in texts]) == (True, [])
+
+
+def test_a_higher_utilization_must_leave_a_pool(imported):
+    lines = ["Available KV cache memory: -4 GiB", NO_POOL]
+    record = imported("0.21.0", lines, gpu="a10g", gpu_memory_utilization=0.9)
+    assert not any("utilization" in each.text for each in record.diagnosis.remedies)

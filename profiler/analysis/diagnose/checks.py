@@ -12,7 +12,7 @@ from profiler.core.calibration import Calibration
 from profiler.core.errors import KvscopeError
 from profiler.core.figures import Outcome
 from profiler.core.request import Request
-from profiler.core.units import MIB
+from profiler.core.units import GIB, MIB
 from profiler.engines.base.fixes import (
     LATE_FAILURES,
     POOL_FAILURES,
@@ -38,6 +38,10 @@ _MOVE_ONLY_THE_POOL = {
     "kv_cache_memory_bytes",
     "kv_cache_dtype",
 }
+_LARGEST_DEVICE_BYTES = 300 * GIB
+_FIXES_THE_POOL = {"kv_cache_memory_bytes", "num_gpu_blocks_override"}
+_FREE_ONLY_THE_BUDGET = ("max_num_seqs", "enforce_eager", "quantization")
+"""Not max_num_batched_tokens, which is also part of a request's need in a sliding window."""
 _ORDER = (Outcome.OOM_LOAD, Outcome.OOM_PROFILE, *POOL_FAILURES, *LATE_FAILURES)
 
 
@@ -100,13 +104,10 @@ def _holds_a_request(facts: Facts, fixes: Fixes, setting: str, value: Any) -> bo
     if setting in ("gpu_memory_utilization", "kv_cache_memory_bytes"):
         gain = _pool_gain(facts, setting, value)
         if gain is None or facts.pool is None or facts.request is None:
-            return None
+            return False if _cannot_be_enough(facts, setting, value) else None
         return facts.pool + gain - SLACK_BYTES >= facts.request
-    if setting.startswith("env.") and facts.graph_estimate and facts.pool is not None:
-        # The graphs then come from outside the budget, and the figures do not show that they fit.
-        return None if facts.pool + facts.graph_estimate > (facts.request or 0) else False
     if setting not in ("max_model_len", "kv_cache_dtype"):
-        return None
+        return False if _cannot_be_enough(facts, setting, value) else None
     if facts.outcome is Outcome.NO_MEMORY_FOR_CACHE:
         # Only an unsplit prompt makes the profile run's peak grow with the length.
         return None if setting == "max_model_len" and not fixes.chunks_prefill(facts) else False
@@ -115,6 +116,22 @@ def _holds_a_request(facts: Facts, fixes: Fixes, setting: str, value: Any) -> bo
     if facts.longest is None or length is None:
         return None
     return bool(facts.longest >= (value if setting == "max_model_len" else _FP8_SHARE * length))
+
+
+def _cannot_be_enough(facts: Facts, setting: str, value: Any) -> bool:
+    """Whether the pool is still too small if the change gives it all that it could."""
+    share, needed = facts.settings.get("gpu_memory_utilization"), facts.request or 0
+    if setting == "gpu_memory_utilization" and share and facts.pool is not None:
+        return bool(facts.pool + (value - share) * (facts.total or _LARGEST_DEVICE_BYTES) <= needed)
+    is_about_graphs = setting.startswith("env.") or setting == "cudagraph_mode"
+    if not (is_about_graphs or setting in _FREE_ONLY_THE_BUDGET):
+        return False
+    if facts.settings.keys() & _FIXES_THE_POOL:
+        return True
+    if is_about_graphs and facts.graph_estimate and facts.pool is not None:
+        return facts.pool + facts.graph_estimate <= needed
+    kept = 0 if setting == "quantization" else facts.weights or 0
+    return bool(facts.total and not facts.on_cpu and facts.total * (share or 1) - kept <= needed)
 
 
 def _makes_room(facts: Facts, setting: str, value: Any) -> bool | None:
