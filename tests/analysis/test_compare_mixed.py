@@ -150,3 +150,8 @@ def test_a_start_that_an_upgrade_stops_says_what_grew():
     assert headline(gate.comparisons[0]) == (
         "ok → kv_cache_too_small; CUDA graphs +3.00 GiB, KV pool 3.50 GiB → 512.0 MiB"
     )
+
+
+def test_logs_of_one_name_are_paired_by_their_folders():
+    base = [log(40, "base/a/server.log"), log(20, "base/b/server.log")]
+    assert exit_code(base, [log(20, "new/a/server.log"), log(40, "new/b/server.log")]) == 1

@@ -20,6 +20,7 @@ from profiler.core.units import GIB
 MOST_NOISE_IN_LOGS = 0.02
 _MOST_NOISE_IN_RUNS = 0.05
 """Capacities that are further apart have a cause, whatever else the runs have in common."""
+_MOST_NAME_PARTS = 4
 _UNKNOWN = (None, "unknown")
 
 
@@ -100,10 +101,8 @@ def pair_unlike(base: Repeats, new: Repeats, threshold: Threshold) -> list[Pair]
     def pair(old: Sequence[Record], now: Sequence[Record], paired_by: str) -> Pair:
         return Pair(replace(base, records=old), replace(new, records=now), paired_by)
 
-    old_names, new_names = ({_name(each): each for each in side.records} for side in (base, new))
-    is_unique = len(old_names) == len(base.records) == len(new.records)
-    if is_unique and old_names.keys() == new_names.keys():
-        return [pair([old], [new_names[name]], "file name") for name, old in old_names.items()]
+    if named := _paired_by_name(base.records, new.records):
+        return [pair([old], [now], "file name") for old, now in named]
     if len(olds) == len(news):
         ranked = list(zip(olds, news, strict=True))
         moved = sum(abs(tokens_of(old) - tokens_of(now)) for old, now in ranked)
@@ -154,9 +153,16 @@ def _may_be_same(old: Repeats, now: Repeats) -> bool:
     )
 
 
-def _name(record: Record) -> str:
-    """A stored run has no name that a run on the other side could share by design."""
-    return PurePath(record.origin).name if record.origin else ""
+def _paired_by_name(olds: Sequence[Record], news: Sequence[Record]) -> list[tuple[Record, Record]]:
+    """Logs that are all called server.log are named by their folders. A stored run has no name."""
+    for depth in range(1, _MOST_NAME_PARTS + 1):
+        old, now = (
+            {PurePath(each.origin or "").parts[-depth:]: each for each in side}
+            for side in (olds, news)
+        )
+        if len(old) == len(olds) == len(news) and old.keys() == now.keys():
+            return [(old[name], now[name]) for name in old]
+    return []
 
 
 def _cannot_pair(old: Record, now: Record, among: Iterable[Record]) -> str:
