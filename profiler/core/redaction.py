@@ -18,7 +18,8 @@ _WITH_DIGEST = re.compile(rf"{REDACTED}:[0-9a-f]{{8}}")
 _SHORTEST_CREDENTIAL, _SHORTEST_UNKNOWN_VALUE = 6, 9
 
 _SECRET_WORD = (
-    r"(?:(?<!per[_-])token|(?:api|access|secret|private|account|license)[_-]?keys?|secret"
+    r"(?:(?<!per[_ -])(?<!/)(?<!first )token|api key|secret"
+    r"|(?:api|access|secret|private|account|license)[_-]?keys?"
     r"|passw(?:or)?d|passphrase|(?<![a-z])(?:pwd|auth)|credentials?|authorization|cookie)"
 )
 _SECRET_FIELD = re.compile(rf"{_SECRET_WORD}$", re.I)
@@ -31,7 +32,9 @@ _NO_SECRET = (
 )
 _AFTER_A_NAME = re.compile(
     rf"{_SECRET_WORD}(?:"
-    rf"""(?:{_QUOTE})? ?[:=] ?{_QUOTE}{_NO_SECRET}(?P<quoted>[^'"\\\s,][^'"\\\n]{{0,2000}})"""
+    rf"""(?:{_QUOTE})? ?[:=] ?\w{{0,20}}[\[(]"""
+    rf"""(?P<listed>(?:(?:, ?)?{_QUOTE}[^'"\\\n]+{_QUOTE}){{1,20}})"""
+    rf"""|(?:{_QUOTE})? ?[:=] ?{_QUOTE}{_NO_SECRET}(?P<quoted>[^'"\\\s,][^'"\\\n]{{0,2000}})"""
     rf"|={_NO_SECRET}(?P<assigned>(?:(?![&;)]){_TEXT})+)"
     rf"|: (?:Basic |Bearer |Token )?{_NO_SECRET}(?!(?-i:[A-Z]?[a-z]+)[.:]?(?!{_TEXT}))"
     rf"(?P<stated>{_TEXT}+))",
@@ -47,6 +50,9 @@ _AFTER_A_FLAG = re.compile(
     re.I,
 )
 """`--api-key a b`, and `'--api-key', 'a', 'b'` as a traceback has it."""
+_AFTER_A_LOGIN_FLAG = re.compile(
+    rf"(?<!\S)(?:-u|--user) (?:{_QUOTE})?[\w.@-]{{1,100}}:(?![<$]|\w{{1,5}}\b)(?P<login>{_TEXT}+)"
+)
 _LISTED_WORD = re.compile(rf"""({_QUOTE})[^'"\\]+({_QUOTE})""")
 _URL_LOGIN = re.compile(
     r"""(?<=://)(?:[^\s/'"\\:@]{0,200}:(?!\d+[/,])[^\s'"\\]{1,500}|[^\s/'"\\,]{1,500})(?=@)"""
@@ -56,7 +62,8 @@ _QUERY_VALUE = re.compile(
     r"(?<=[?&])(?!(?:ref|job|versionId|subdirectory)=)([\w.-]+=)(?!<|\d{1,6}\b)[^&#)]+"
 )
 _ISSUED_TOKEN = re.compile(
-    r"(?<![\w/+-])(?:(?:sk-|nvapi-|glpat-|xox[a-z]-|gh[pousr]_|github_pat_)[\w-]{16,}"
+    r"(?<![\w/+-])(?:(?:sk-|nvapi-|glpat-|xox[a-z]-|gh[pousr]_|github_pat_)"
+    r"(?=[\w-]{0,100}?[^\W_]{12})[\w-]{16,}"
     r"|A[KS]IA[A-Z\d]{16}\b|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+)"
 )
 _SIGNS_OF_TOKENS = ("sk-", "nvapi-", "glpat-", "xox", "gh", "github_pat_", "KIA", "SIA", "eyJ")
@@ -65,6 +72,11 @@ _VARIABLE = re.compile(
     rf"""(?:(?:=|{_QUOTE}: ?){_QUOTE}(?![<$])(?P<quoted>[^'"\\\s,][^'"\\\n]{{0,2000}})"""
     rf"|=(?![<${{(])(?P<bare>{_TEXT}*(?![.:;)\]}}]){_TEXT}))"
 )
+_STATED_VARIABLE = re.compile(
+    rf"(?<![\w.-])(?P<name>[A-Z][A-Z\d]{{0,40}}_[A-Z\d_]{{1,80}})(?:: +| = )(?:{_QUOTE})?"
+    rf"{_NO_SECRET}(?![A-Z]?[a-z]+[.:]?(?!{_TEXT}))(?P<value>{_TEXT}+)"
+)
+"""As YAML and `kubectl describe` have it. So does prose, so only a credential's name counts."""
 _SIGN_OF_A_VARIABLE = re.compile(r"""[A-Z][A-Z\d_](?:=|\\*['"]:)""")
 _ASSIGNMENT = re.compile(r"(?P<lead>--env=|-e)?(?P<name>[A-Z_][A-Z\d_]*)=(?P<value>.*)", re.S)
 _BARE_IN_JSON = re.compile(rf'(?<=")(: ?\[?){REDACTED}')
@@ -111,6 +123,8 @@ class Redactor:
         if any(map(text.lower().__contains__, _SIGNS_OF_WORDS)):
             text = _AFTER_A_FLAG.sub(_without_value, text) if "--" in text else text
             text = _AFTER_A_NAME.sub(_without_value, text)
+            text = _STATED_VARIABLE.sub(_without_credential, text)
+        text = _AFTER_A_LOGIN_FLAG.sub(_without_value, text) if "-u" in text else text
         if any(sign in text for sign in _SIGNS_OF_TOKENS):
             text = _ISSUED_TOKEN.sub(REDACTED, text)
         if _SIGN_OF_A_VARIABLE.search(text):
@@ -197,6 +211,10 @@ def _without_value(found: re.Match[str]) -> str:
 def _without_unknown_value(found: re.Match[str]) -> str:
     is_shown = may_be_shown(found["name"], found["quoted"] or found["bare"])
     return found[0] if is_shown else _without_value(found)
+
+
+def _without_credential(found: re.Match[str]) -> str:
+    return _without_value(found) if is_credential(found["name"], found["value"]) else found[0]
 
 
 def _without_query(url: re.Match[str]) -> str:

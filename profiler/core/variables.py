@@ -6,7 +6,7 @@ from profiler.core.errors import InputError
 
 _CREDENTIAL_NAME = re.compile(
     r"PASS(?:WORD|WD|PHRASE)|SECRET|CREDENTIAL|APIKEY|TOKEN(?!S|IZ)"
-    r"|(?:^|_)(?:KEYS?|AUTH|AUTHORIZATION|PASS|PW|PIN|PAT|CREDS?|COOKIE|DSN)(?:$|_)|_PWD$"
+    r"|(?:^|_)(?:KEYS?|AUTH|AUTHORIZATION|PASS|PW|PIN|PAT|CREDS?|COOKIE|DSN)(?:$|_)|(?:_PWD|(?<!BY)PASS|KEY)$"
 )
 _SWITCH = re.compile(r"|[01]|true|false|yes|no|on|off|none|null|auto", re.I)
 _COUNT_NAME = re.compile(r"(?:^|_)(?:MAX|MIN|NUM|PER|SIZE|THRESHOLD|TIMEOUT|BUDGET)(?:$|_)")
@@ -21,6 +21,9 @@ _PATH = re.compile(r"[~.]{0,2}/[\w./-]*")
 _WORDS = re.compile(r"[\w.,:;+^=|*\[\] -]*")
 _RANDOM = re.compile(r"(?!bfloat)(?<![^\W_])(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{8}", re.I)
 """Eight or more letters and digits together, as in a generated key."""
+_LOGIN = re.compile(r"[^\s:@/]+:[^\s@]+@")
+_TOKEN_IN_PATH = re.compile(r"(?=.*\d)(?=.*[a-z])(?=.*[A-Z])[A-Za-z\d]{12,}$")
+"""A commit's hash has no capitals, and a model's name has dashes."""
 
 _CHOICE_NAME = re.compile(
     r"(?:NCCL|GLOO|UCX|OMP|MKL|KMP|CUBLAS|CUDNN|TORCH|TORCHINDUCTOR|TORCHDYNAMO|TRITON|LC)_\w+"
@@ -37,7 +40,8 @@ _PLACE_NAME = re.compile(
 _HARMLESS_NAME = re.compile(
     r"PYTORCH_\w*ALLOC_CONF|\w+_VISIBLE_DEVICES|(?:https?|all|no)_proxy|HF_ENDPOINT"
     r"|(?:PIP|UV)_(?:\w*INDEX(?:_URL)?|FIND_LINKS|TRUSTED_HOST)|VLLM_(?:LOGGING|PROCESS_NAME)_\w+"
-    r"|(?:HF_)?MODEL(?:_ID|_NAME)?|REVISION|LORA_ADAPTERS|CC|CXX",
+    r"|(?:HF_)?MODEL(?:_ID|_NAME)?|REVISION|LORA_ADAPTERS|CC|CXX"
+    r"|SERVED_MODEL_NAME|\w+_ARCHS?(?:_LIST)?|\w+_SOCKET_IFNAME|NVIDIA_DRIVER_CAPABILITIES",
     re.I,
 )
 _SHELL_NAME = re.compile(r"[A-Za-z_]\w*", re.A)
@@ -51,11 +55,20 @@ def may_be_shown(name: str, value: str) -> bool:
         return True
     if _CREDENTIAL_NAME.search(name.upper()):
         return bool(_COUNT_NAME.search(name) and _NUMBERS.fullmatch(value))
-    if _HARMLESS_NAME.fullmatch(name) or _NUMBERS.fullmatch(value) or _SHORT_WORD.fullmatch(value):
+    if _HARMLESS_NAME.fullmatch(name):
+        return not _has_secret_in_address(value)
+    if _NUMBERS.fullmatch(value) or _SHORT_WORD.fullmatch(value):
         return True
     is_choice = _CHOICE_NAME.fullmatch(name) and _WORDS.fullmatch(value)
     is_place = _BARE_URL.fullmatch(value) or _is_path(value)
     return bool(is_choice or is_place) and not _RANDOM.search(value)
+
+
+def _has_secret_in_address(value: str) -> bool:
+    """The filter finds a URL's login, but not a token in its path or a login with no scheme."""
+    if "://" not in value:
+        return bool(_LOGIN.match(value))
+    return any(map(_TOKEN_IN_PATH.match, value.partition("?")[0].split("/")[3:]))
 
 
 def _is_path(value: str) -> bool:
