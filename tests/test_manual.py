@@ -19,7 +19,7 @@ PAGES = [ROOT / "README.md", ROOT / "results" / "README.md", *sorted(ROOT.glob("
 )
 def test_a_page_shows_the_stored_results(page, results):
     records, _ = read_records([ROOT / "results" / results])
-    report = render(records, Format.TABLE).decode()
+    report = render(records, Format.TABLE, details=page != "README.md").decode()
     shown = re.search(r"```text\n(.*?)```", (ROOT / page).read_text(), re.S)[1]
     assert [part for part in shown.strip().split("\n\n") if part not in report] == []
 

@@ -17,6 +17,7 @@ _SHORT_WORD = re.compile(r"[A-Za-z]{1,5}\d{0,2}")
 _BARE_URL = re.compile(
     r"[a-z+]+://(?:localhost|[\w-]+(?:\.[\w-]+)+|[\w-]+(?=:))(?::\d+)?(?:/|/v1)?"
 )
+_HUB_ID = re.compile(r"[\w.-]{2,40}/[\w.]{1,30}-[\w.-]{1,70}")
 _PATH = re.compile(r"[~.]{0,2}/[\w./-]*")
 _WORDS = re.compile(r"[\w.,:;+^=|*\[\] -]*")
 _RANDOM = re.compile(r"(?!bfloat)(?<![^\W_])(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{8}", re.I)
@@ -60,7 +61,7 @@ def may_be_shown(name: str, value: str) -> bool:
     if _NUMBERS.fullmatch(value) or _SHORT_WORD.fullmatch(value):
         return True
     is_choice = _CHOICE_NAME.fullmatch(name) and _WORDS.fullmatch(value)
-    is_place = _BARE_URL.fullmatch(value) or _is_path(value)
+    is_place = _BARE_URL.fullmatch(value) or _HUB_ID.fullmatch(value) or _is_path(value)
     return bool(is_choice or is_place) and not _RANDOM.search(value)
 
 

@@ -22,7 +22,7 @@ from profiler.reporting.text import show_error, show_figure
 from profiler.reporting.workloads import preemption_section, workload_sections
 from profiler.store import Found
 
-_MOST_RUNS, _MOST_ROWS, _MOST_FAILURES, _MOST_REMARKS = 12, 16, 2, 4
+_MOST_RUNS, _MOST_ROWS, _MOST_FAILURES, _MOST_REMARKS = 12, 16, 2, 3
 _ABOUT_DETAILS = "--details prints every table, and --rules the rules of thumb."
 
 
@@ -31,14 +31,14 @@ def summary_sections(
 ) -> list[Section]:
     records = [each.record for each in found]
     numbered = list(enumerate(records, start=1))
-    is_alone = len(records) == 1
-    tables = _tables(numbered) if len(records) <= _MOST_RUNS else [_outcomes(records)]
+    is_alone, is_large = len(records) == 1, len(records) > _MOST_RUNS
+    tables = [_outcomes(records)] if is_large else _tables(numbered)
     body = [
         *map(_shortened, tables),
         *([] if is_alone else _commonest_failures(numbered)),
         *([] if is_alone else [_advice(numbered)]),
         *([sections.baselines_section(numbered)] if rules else []),
-        *map(_shortened, sections.remark_sections(numbered)),
+        *map(_shortened, sections.remark_sections(numbered)[: 1 if is_large else None]),
     ]
     return [
         *with_content([Section("Simulated, not measured", lines=about_simulations(numbered))]),

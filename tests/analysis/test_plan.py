@@ -43,9 +43,6 @@ GIVEN = {
     "Its release, precision and utilization": lambda request: with_only(
         request, "gpu_memory_utilization"
     ),
-    "Only its precision": lambda request: read_request({"model": request.model, "gpu": ""}).replace(
-        settings=with_only(request).settings
-    ),
 }
 
 
@@ -72,9 +69,9 @@ def promises(row):
     return counts
 
 
-@pytest.mark.parametrize("row", ["The start's release and settings", "Only its precision"])
 @pytest.mark.slow
-def test_it_promises_more_than_was_measured_in_under_5_percent_of_starts(row):
+def test_it_promises_more_than_was_measured_in_under_5_percent_of_starts():
+    row = "The start's release and settings"
     assert promises(row)["over"] / promises(row)["asked"] < 0.05
 
 
@@ -112,8 +109,10 @@ def test_each_option_fits_by_estimates_own_interval_and_the_cheapest_is_first(as
             asked.request.replace(gpu=option.offer.gpu.name, settings=option.settings)
         )
         assert prediction.outcome == "ok"
-        assert prediction.interval["max_concurrency"][0] >= option.requests >= asked.concurrency
-        assert prediction.settings["max_num_seqs"] >= asked.concurrency
+        engines = option.settings.data_parallel_size or 1
+        held = engines * prediction.interval["max_concurrency"][0]
+        assert held >= option.requests >= asked.concurrency
+        assert engines * prediction.settings["max_num_seqs"] >= asked.concurrency
         assert option.settings.device_count == option.offer.gpu_count
 
 

@@ -141,7 +141,8 @@ def test_a_file_that_has_no_release(estimate, expected, text):
 @pytest.mark.parametrize(
     "line",
     [
-        f"sudo docker run -d --gpus '\"device=0,1\"' -p8000:8000 -e HF_TOKEN \\\n {IMAGE} {MODEL} {FLAGS}",
+        f"sudo docker run -d --gpus '\"device=0,1\"' -p8000:8000 -e HF_TOKEN \\\n "
+        f"{IMAGE} {MODEL} {FLAGS}",
         f"podman run --rm --entrypoint=sh -e M={MODEL} {IMAGE}-cu130 -c 'vllm serve $M {FLAGS}'",
         f"docker run -v $(pwd):/c --ipc host {IMAGE} --model {MODEL} --config /c/serve.yaml",
     ],

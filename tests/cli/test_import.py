@@ -90,7 +90,7 @@ def test_imported_logs_calibrate(kvscope, workspace):
 def test_a_crash_from_a_pipe_is_diagnosed(workspace):
     child = workspace.start("import", "-", stdin=subprocess.PIPE)
     stdout, _ = child.communicate(text_of([*vllm_opening("Qwen/Qwen3-32B"), OUT_OF_MEMORY]))
-    assert "Run 1: oom_load, in phase load" in stdout
+    assert stdout.startswith("Memory ran out while the weights were loading")
     assert "Try: Raise tensor_parallel_size to " in stdout
 
 

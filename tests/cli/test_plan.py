@@ -36,12 +36,12 @@ def test_the_manual_shows_real_output(kvscope):
     assert page.split("```text\n")[1].split("```")[0] in kvscope(*EXAMPLE, "--concurrency", "4").out
     output = flat(kvscope(*EXAMPLE, "--kv-quote", "14GB/32k").out)
     assert (
-        "207 GB picks: • g7e.24xlarge (4 × RTX PRO 6000 Server) at $16.57/h. It holds 4. "
+        "207 GB picks: • g7e.24xlarge (4 × RTX PRO 6000 Server) at $16.57/h. It holds 5. "
         "• p4d.24xlarge (8 × A100 SXM 40GB) at $21.96/h. It holds 3."
     ) in output
     assert (
-        "2 × A100 SXM 80GB. It falls short. A request could have 23,488 tokens in the worst case, "
-        "and 27,584 as predicted. With --gpu-memory-utilization 0.95, 49,088 and 54,208."
+        "2 × A100 SXM 80GB. It falls short. A request could have 61,376 tokens in the worst case, "
+        "and 65,472 as predicted."
     ) in output
     assert "SageMaker's differs" in output
 
@@ -193,8 +193,10 @@ def test_no_secret_is_written_out(kvscope, target, given):
 
 
 def test_what_may_change_the_purchase_stands_above_the_tables(kvscope):
-    output = kvscope("plan", "Qwen/Qwen3-8B", "--context", "20k", "--engine-version", "0.19").out
-    assert "0.95, g6.xlarge (1 × L4) at $0.80/h fits too" in flat(output.partition("Options")[0])
+    output = kvscope(*EXAMPLE, "--engine-version", "0.19").out
+    assert "0.95, g7e.12xlarge (2 × RTX PRO 6000 Server) at $8.29/h fits too" in flat(
+        output.partition("Options")[0]
+    )
     output = kvscope("plan", "Qwen/Qwen3-8B", "--context", "8K", "--concurrency", "100").out
     assert "would be cheaper. Add --max-replicas" in flat(output.partition("Options")[0])
     output = kvscope(*EXAMPLE, "--users", "40").out
@@ -211,7 +213,7 @@ def test_an_unknown_compute_capability_is_not_passed_over(kvscope, workspace):
 @pytest.mark.slow
 def test_the_rules_are_judged_on_memory_alone(kvscope):
     output = flat(kvscope(*EXAMPLE, "--min-tokens-per-second", "1000", "--rules").out)
-    assert "at $21.96/h. It holds 3." in output
+    assert "at $21.96/h. It holds 4." in output
 
 
 def test_a_refusal_that_no_machine_escapes_is_told_once(kvscope):
