@@ -77,6 +77,13 @@ _STATED_VARIABLE = re.compile(
     rf"{_NO_SECRET}(?![A-Z]?[a-z]+[.:]?(?!{_TEXT}))(?P<value>{_TEXT}+)"
 )
 """As YAML and `kubectl describe` have it. So does prose, so only a credential's name counts."""
+_LOWERCASE_VARIABLE = re.compile(
+    r"(?<![\w.-])(?P<name>[a-z][a-z\d_]{1,80})=(?=[a-zA-Z_-]{0,80}\d)(?P<value>[a-zA-Z][\w-]{7,})"
+)
+_BARE_LOGIN = re.compile(
+    r"""(?<![^\s='"])([\w.-]{1,80}:)[^\s:@/'"\\]{1,200}(?=@(?!sha256)[\w-]+[.:/])"""
+)
+"""`user:password@host` with no scheme. An image's `name:tag@sha256:` is none."""
 _SIGN_OF_A_VARIABLE = re.compile(r"""[A-Z][A-Z\d_](?:=|\\*['"]:)""")
 _ASSIGNMENT = re.compile(r"(?P<lead>--env=|-e)?(?P<name>[A-Z_][A-Z\d_]*)=(?P<value>.*)", re.S)
 _BARE_IN_JSON = re.compile(rf'(?<=")(: ?\[?){REDACTED}')
@@ -124,6 +131,8 @@ class Redactor:
             text = _AFTER_A_FLAG.sub(_without_value, text) if "--" in text else text
             text = _AFTER_A_NAME.sub(_without_value, text)
             text = _STATED_VARIABLE.sub(_without_credential, text)
+            text = _LOWERCASE_VARIABLE.sub(_without_credential, text)
+        text = _BARE_LOGIN.sub(rf"\1{REDACTED}", text) if "@" in text else text
         text = _AFTER_A_LOGIN_FLAG.sub(_without_value, text) if "-u" in text else text
         if any(sign in text for sign in _SIGNS_OF_TOKENS):
             text = _ISSUED_TOKEN.sub(REDACTED, text)

@@ -155,3 +155,10 @@ def test_a_start_that_an_upgrade_stops_says_what_grew():
 def test_logs_of_one_name_are_paired_by_their_folders():
     base = [log(40, "base/a/server.log"), log(20, "base/b/server.log")]
     assert exit_code(base, [log(20, "new/a/server.log"), log(40, "new/b/server.log")]) == 1
+
+
+def test_a_log_that_stops_is_not_hidden_by_one_that_recovers():
+    def failed(name):
+        return log(1, name, outcome="oom_load", gpu_total_bytes=80 * GIB)
+
+    assert exit_code([log(18, "a.log"), failed("b.log")], [failed("a.log"), log(18, "b.log")]) == 2

@@ -53,6 +53,8 @@ def test_two_hidden_values_that_make_two_runs_are_told_apart():
         "Command '['vllm', 'serve', '--api-key', 'first1', '{}']' returned 1",
         "vllm serve m --api-key {} --port 1",
         "postgres://me:{}@db/name",
+        "proxy=me:{}@proxy.example:3128",
+        "hf_token_read={}",
         "https://example.org/model.tar?X-Amz-Signature={}&n=1",
         "docker run -e ANYTHING={} image",
         "Authorization: Basic {}",

@@ -16,6 +16,7 @@ from profiler.analysis.compare.likeness import (
     MOST_NOISE_IN_LOGS,
     are_repeats,
     pair_unlike,
+    refuse_a_log_that_stopped,
     refuse_unpaired_loss,
     replaces,
 )
@@ -202,6 +203,7 @@ def run_gate(
     gate = Gate(comparisons, damage, rules.allows_missing)
     if gate.passes:
         _refuse_empty_pass(comparisons)
+        refuse_a_log_that_stopped(base, new)
         for old, now in _left_uncompared(olds, pairs):
             refuse_unpaired_loss(old, now, _thresholds(now, rules)[CAPACITY])
     return gate

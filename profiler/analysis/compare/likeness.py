@@ -10,7 +10,7 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from profiler.analysis.compare.capacity import like_capacities
-from profiler.analysis.compare.pairing import SIMULATED, Repeats, figure_of, is_ours
+from profiler.analysis.compare.pairing import SIMULATED, Repeats, figure_of, is_ours, was_ready
 from profiler.analysis.compare.status import FigureChange, Status
 from profiler.core.errors import InputError
 from profiler.core.record import Record
@@ -130,6 +130,22 @@ def refuse_unpaired_loss(old: Repeats, now: Repeats, threshold: Threshold) -> No
             f"{_cannot_pair(olds[-1], news[0], (olds[-1], news[0]))} Compare the two alone, or "
             "leave one out; BASE@VERSION takes one version of the base."
         )
+
+
+def refuse_a_log_that_stopped(base: Sequence[Record], new: Sequence[Record]) -> None:
+    """A failure shows figures that a start does not, so the two may not have been paired."""
+    olds, news = (
+        {PurePath(each.origin).name: each for each in side if each.origin and not is_ours(each)}
+        for side in (base, new)
+    )
+    if not len(olds) == len(base) == len(new) or olds.keys() != news.keys():
+        return
+    for name, now in news.items():
+        if was_ready(olds[name]) and not was_ready(now) and now.outcome.is_result:
+            raise InputError(
+                f"A loss cannot be ruled out: {name.removesuffix('#1')} started in the base and "
+                f"now ends as {now.outcome}, while another log recovered. Compare the two alone."
+            )
 
 
 def replaces(newer: Repeats, older: Repeats) -> bool:
