@@ -214,9 +214,10 @@ def test_a_slow_server_is_not_waited_for_past_the_duration(serve, attach, monkey
     assert ends == [3 + 2]
 
 
-def advice(serve, attach, *pages, options=("--gpu", "h100")):
+def advice(serve, attach, *pages, options=("--gpu", "h100"), version="0.19.0"):
     """The pool has 2,048 blocks of 16 tokens, unless a page says otherwise."""
-    record = json.loads(attach(serve(vllm_pages(list(pages))).url, *options, "--json").out)
+    server = serve(vllm_pages(list(pages), version=version))
+    record = json.loads(attach(server.url, *options, "--json").out)
     return record["diagnosis"]
 
 
@@ -261,6 +262,35 @@ def test_a_server_without_pressure(serve, attach, usage, preemptions, finished, 
     assert found["bottleneck"] == bottleneck
     sizes = [each["capacity_tokens"] for each in found["remedies"]]
     assert [8192 < size < 16_384 for size in sizes] == [True] * (bottleneck == "oversized")
+
+
+def steady(usage, running, prompt=400):
+    return [
+        vllm_metrics(usage, 0, running, finished=(1 + 20 * n, prompt, 112), num_gpu_blocks=10_000)
+        for n in range(5)
+    ]
+
+
+def test_an_old_release_shrinks_its_pool_through_the_utilization(serve, attach):
+    (remedy,) = advice(serve, attach, *steady(0.01, 4), version="0.9.2")["remedies"]
+    assert remedy["settings"] == {"gpu_memory_utilization": 0.64}  # 20.7 of 79 GiB less
+
+
+def test_without_the_gpu_an_oversized_pool_still_gets_a_size(serve, attach):
+    (remedy,) = advice(serve, attach, *steady(0.01, 4), options=())["remedies"]
+    assert 8192 < remedy["capacity_tokens"] < 16_384
+
+
+@pytest.mark.parametrize(("usage", "opening"), [(0.6, "Neither"), (0.97, "Nothing limits")])
+def test_what_the_pool_held_needs_no_more_than_the_pool(serve, attach, usage, opening):
+    found = advice(serve, attach, *steady(usage, 64, prompt=7000))
+    assert (found["needed_tokens"], found["bottleneck"]) == (round(usage * 160_000), "none")
+    assert found["summary"].startswith(opening)
+
+
+def test_a_batch_is_full_though_some_requests_have_just_finished(serve, attach):
+    pages = [vllm_metrics(0.2, 0, running, waiting=99) for running in (250, 256, 252, 249, 251)]
+    assert advice(serve, attach, *pages)["bottleneck"] == "batch_limit"
 
 
 def test_an_idle_server_was_watched_too_little(serve, attach):

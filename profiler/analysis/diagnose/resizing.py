@@ -111,7 +111,7 @@ class Resizing:
             if each.growth < need.share
         )
         held = floor(1 / (need.each * _MARGIN))
-        if held >= 1:
+        if 1 <= held < need.requests / self.record.engine_count:
             yield Remedy(
                 text=f"Lower max_num_seqs to {held}, which the pool holds. Requests then wait, "
                 "and are no longer preempted.",
@@ -139,8 +139,14 @@ class Resizing:
             yield self._replicas(ceil(need.requests / max(size * engines, limit)))
 
     def for_a_large_pool(self, need: Need) -> Iterator[Remedy]:
-        smaller = self._resized(self.least_share(need))
-        if smaller and smaller.growth < 1:
+        share = self.least_share(need)
+        if (smaller := self._resized(share)) is None:
+            yield Remedy(
+                text=f"Shrink the pool to {max(share, 0.01):.0%} of its size. For the setting that "
+                "does so, kvscope needs the model's config and --gpu.",
+                capacity_tokens=self.tokens(share),
+            )
+        elif smaller.growth < 1:
             yield self._remedy(smaller)
 
     def _resized(self, growth: float) -> _Change | None:
@@ -150,7 +156,7 @@ class Resizing:
             change = _Change({_BLOCKS: ceil(blocks * growth)}, growth)
         elif not pool:
             return None
-        elif facts.on_cpu or _SIZE in facts.settings or growth < 1:
+        elif facts.on_cpu or _SIZE in facts.settings or (growth < 1 and self._takes_a_size):
             size = _rounded_up(pool * growth)
             change = _Change({_SIZE: size}, size / pool)
         elif facts.total and (share := self._utilization):
@@ -161,6 +167,11 @@ class Resizing:
         else:
             return None
         return None if growth > 1 and self._is_too_much(change.settings) else change
+
+    @property
+    def _takes_a_size(self) -> bool:
+        """Older releases have only the utilization."""
+        return self.model is None or self.model.starts({_SIZE: self._pool_bytes})
 
     @property
     def _utilization(self) -> float | None:

@@ -20,6 +20,8 @@ from profiler.engines.registry import get_engine
 _FULL = 0.9
 _QUEUED_SHARE = 0.2
 """Of the busy readings. Any burst has a queue for a moment, until its prompts are read."""
+_FULL_BATCH = 0.95
+"""Of its limit. The requests that finished in a step are replaced only in the next."""
 _OVERSIZED_SHARE = 0.25
 _FEWEST_BUSY_READINGS, _FEWEST_REQUESTS, _SHORTEST_WATCH_S = 3, 10, 10
 
@@ -106,7 +108,7 @@ def _diagnose(traffic: Traffic, resizing: Resizing) -> Diagnosis | None:
     queued = [each for each in busy if each.waiting]
     full = [each for each in queued if (each.kv_usage or 0) + need.each >= _FULL]
     limit = resizing.batch_limit or max((each.running or 0 for each in busy), default=0)
-    capped = [each for each in queued if (each.running or 0) >= limit and each not in full]
+    capped = [e for e in queued if (e.running or 0) >= _FULL_BATCH * limit and e not in full]
     often = _QUEUED_SHARE * len(busy)
     if need.share and (traffic.preemptions or len(full) > often):
         return _limited_by_the_pool(traffic, need, resizing)
@@ -141,7 +143,8 @@ def _limited_by_the_pool(traffic: Traffic, need: Need, resizing: Resizing) -> Di
     waiting = max(each.waiting or 0 for each in traffic.moments)
     signs = [f"up to {counted(waiting, 'request')} waited"] * bool(waiting)
     if traffic.preemptions:
-        signs.append(f"there were {counted(traffic.preemptions, 'preemption')}")
+        verb = "was" if traffic.preemptions == 1 else "were"
+        signs.append(f"there {verb} {counted(traffic.preemptions, 'preemption')}")
     return Diagnosis(
         bottleneck=Bottleneck.KV_CACHE,
         summary=f"The KV cache is the bottleneck: it was full, and {' and '.join(signs)}. "
@@ -164,6 +167,9 @@ def _limited_by_the_batch(limit: int, need: Need, resizing: Resizing) -> Diagnos
 
 
 def _not_limited(traffic: Traffic, need: Need, resizing: Resizing, has_queue: bool) -> Diagnosis:
+    if need.share > 1 and not has_queue:
+        # The pool held them all, so their lengths overstate what they take.
+        need = need._replace(share=max(each.kv_usage or 0 for each in traffic.moments))
     is_small = need.share < _OVERSIZED_SHARE and not (traffic.earlier_preemptions or has_queue)
     smaller = tuple(resizing.for_a_large_pool(need)) if is_small else ()
     is_oversized = is_small and resizing.least_share(need) < 2 * _OVERSIZED_SHARE
@@ -173,6 +179,10 @@ def _not_limited(traffic: Traffic, need: Need, resizing: Resizing, has_queue: bo
         opening = (
             "Requests waited although the KV cache and the batch had room, so more KV cache would "
             "not help. The time to read prompts is the likely limit."
+        )
+    elif need.share >= _FULL:
+        opening = (
+            "Nothing limits the server yet, but a little more traffic would fill the KV cache."
         )
     else:
         opening = (
