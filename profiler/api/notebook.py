@@ -94,6 +94,7 @@ def plan(
         [str(model)],
         engine,
         env or {},
+        has_context=context is not None,
         on_message=to_stderr,
         engine_version=engine_version,
         compile_cache=compile_cache,

@@ -12,7 +12,7 @@ from profiler.api.arguments import OnMessage, ignore
 from profiler.api.estimates import parse_command
 from profiler.core.errors import InputError
 from profiler.core.request import Request
-from profiler.deployments import is_deployment, is_source
+from profiler.deployments import is_deployment
 from profiler.estimate import load_calibration, read_request
 from profiler.estimate.rules import quoted_bytes_per_token
 
@@ -37,12 +37,14 @@ def plan_request(
     target: str | None = None,
     own_options: Sequence[str] = (),
     traffic: "Traffic | None" = None,
+    has_context: bool = False,
     on_message: OnMessage = ignore,
     **fields: str | None,
 ) -> Request:
     """Read a model's name, an engine's command line or a deployment. The plan chooses the GPU.
 
     Any unknown flag counts as the engine's, so one that resembles `own_options` is refused.
+    With `has_context`, the user's context replaces a deployment's own.
     """
     if is_deployment(words):
         from profiler.api.deployments import fields_of, only_server
@@ -52,7 +54,11 @@ def plan_request(
         for warning in server.warnings:
             on_message(warning)
         given = fields_of(server) | {name: value for name, value in fields.items() if value}
-        return _for_any_machine(read_request(given | {"gpu": ""}), words)
+        request = read_request(given | {"gpu": ""})
+        # Its layout and pool were chosen for its present machine, so they are left open.
+        names = (*_OF_THE_MACHINE, *["max_model_len"] * has_context)
+        unset = dict.fromkeys(name for name in names if name not in server.added_settings)
+        return request.replace(settings=request.settings.replace(**unset))
     engine = engine_for_target(engine, target)
     line = parse_command(words, engine)
     for flag in line.extra_args:
@@ -62,18 +68,6 @@ def plan_request(
         raise InputError("Name a model, as in: kvscope plan Qwen/Qwen3-32B --context 32k")
     given = {"model": model, "gpu": "", "engine": engine, "settings": line.settings, **fields}
     return read_request(given | {"env": {**line.env, **env}, "extra_args": line.extra_args})
-
-
-def _for_any_machine(request: Request, words: Sequence[str]) -> Request:
-    """A deployment's layout and pool were chosen for its present machine, so they are left open."""
-    flags = [word for word in words[1:] if not is_source(word)]
-    kept = (
-        {}
-        if words[0] in ("docker", "podman", "sudo")
-        else parse_command(flags, request.engine).settings
-    )
-    unset = dict.fromkeys(name for name in _OF_THE_MACHINE if name not in kept)
-    return request.replace(settings=request.settings.replace(**unset))
 
 
 class Traffic(NamedTuple):

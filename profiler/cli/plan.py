@@ -127,6 +127,7 @@ def plan(
         target=target,
         own_options=own_options,
         traffic=traffic,
+        has_context=context is not None,
         on_message=say,
         engine_version=engine_version,
         compile_cache=compile_cache,

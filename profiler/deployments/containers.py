@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -9,12 +10,13 @@ from typing import NamedTuple
 from profiler.architecture.config import hub_id_of, local_path
 from profiler.core.errors import InputError
 from profiler.deployments.files import read_documents, read_text
-from profiler.deployments.shell import commands_in, script_of, unresolved_in
+from profiler.deployments.shell import commands_in, script_of, split, unresolved_in
 from profiler.engines.base import CommandLine, Engine
 from profiler.engines.base.packaging import MODEL_MOUNT, Document, Packaging, Surroundings
 from profiler.engines.registry import all_engines
 
 _MOST_NESTED_SCRIPTS = 3
+_OTHER_WORK = re.compile(r"download|\bbench\b|\bray start\b")
 _VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
 
 
@@ -65,6 +67,8 @@ class Server(NamedTuple):
     """None if the file sets none, or the server spans several hosts."""
     gpus: Sequence[str]
     warnings: Sequence[str]
+    added_settings: Sequence[str]
+    """The names of those that the user gave after the deployment."""
 
 
 class _Start(NamedTuple):
@@ -82,9 +86,11 @@ def servers_in(container: Container, given: Given) -> Iterator[Server]:
     is_default = not container.entrypoint and script_of(words) is None
     if is_default and not starts and not _names_a_program(words):
         around = _surroundings(container, env)
-        starts = [
-            _Start(*each, words, around) for each in _packaged() if each[1].is_own_image(name)
-        ]
+        own = [each for each in _packaged() if each[1].is_own_image(name)]
+        # An image that was built on the engine's has any name, so only the flags show the engine.
+        flags = {word.partition("=")[0].replace("_", "-") for word in words if name}
+        built = [each for each in _packaged() if flags & each[1].own_flags]
+        starts = [_Start(*each, words, around) for each in own or built[:1]]
     for start in starts:
         yield _server(container, start, given)
 
@@ -95,7 +101,10 @@ def why_no_server(container: Container) -> str | None:
     if missing := unresolved_in(container.image):
         return f"{container.where}: the image is {missing}. {_advice_on(missing)}"
     if any(each.is_own_image(_name_and_tag(container.image)[0]) for _, each in _packaged()):
-        program = next((word for word in words if word.endswith((".sh", ".py"))), "its command")
+        script = re.search(r"\S+\.(sh|py)\b", " ".join(words))
+        if not script and _OTHER_WORK.search(" ".join(words)):
+            return None
+        program = script[0] if script else "its command"
         return (
             f"{container.where}: it runs {program}, which does not show the server's arguments. "
             "Give the server's command line in place of the file."
@@ -155,8 +164,8 @@ def _surroundings(container: Container, env: Mapping[str, str]) -> Surroundings:
 def _server(container: Container, start: _Start, given: Given) -> Server:
     engine, packaging, around = start.engine, start.packaging, start.around
     added = engine.parse_command(given.flags)
-    args = _resolved(packaging.with_implied(start.args, around), packaging, added)
-    line = engine.parse_command(args)
+    words, warnings = _as_meant(start.args)
+    line = engine.parse_command(_resolved(packaging.with_implied(words, around), start, added))
     env = {name: value for name, value in around.env.items() if packaging.reads(name)}
     for name, value in env.items():
         if missing := unresolved_in(value):
@@ -168,9 +177,12 @@ def _server(container: Container, start: _Start, given: Given) -> Server:
         [*line.extra_args, *added.extra_args],
     )
     name, tag = _name_and_tag(container.image)
-    version, warnings = given.version or packaging.release_in(name, tag), [*container.warnings]
+    version = given.version or packaging.release_in(name, tag)
+    warnings += container.warnings
     if not version and (missing := unresolved_in(container.image)):
-        raise InputError(f"The image has {missing}. Give --engine-version. {_advice_on(missing)}")
+        raise InputError(
+            f"The image has {missing}. {_advice_on(missing)} Or give --engine-version."
+        )
     if container.image and not version:
         warnings.append(
             f"The image {container.image} does not show which {engine.title} it has, so the "
@@ -180,11 +192,33 @@ def _server(container: Container, start: _Start, given: Given) -> Server:
     image = container.image if packaging.is_own_image(name) else None
     limit = None if spans_hosts else around.gpu_limit
     return Server(
-        container.where, engine.name, version, image, line, limit, container.gpus, warnings
+        container.where,
+        engine.name,
+        version,
+        image,
+        line,
+        limit,
+        container.gpus,
+        warnings,
+        list(added.settings),
     )
 
 
-def _resolved(args: Sequence[str], packaging: Packaging, added: CommandLine) -> list[str]:
+def _as_meant(args: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Also returns a warning, if a flag has a space that the server would not take."""
+    words, warnings = list[str](), []
+    for word in args:
+        spaced = re.fullmatch(r"\s*(--[\w-]+)\s+(.*)|\s+(-.*)", word, re.S)
+        if spaced:
+            warnings = [
+                "A flag has a space in it, from a backslash in a folded YAML value or from a value "
+                "in the same list item. It was read as meant, but the server may refuse it."
+            ]
+        words += split(word) if spaced else [word]
+    return words, warnings
+
+
+def _resolved(args: Sequence[str], start: _Start, added: CommandLine) -> list[str]:
     """Leave out an unknown value that does not matter, or that the user has replaced."""
     kept: list[str] = []
     for word in args:
@@ -193,16 +227,26 @@ def _resolved(args: Sequence[str], packaging: Packaging, added: CommandLine) -> 
             continue
         is_joined = word.startswith("-")
         flag = word.partition("=")[0] if is_joined else "".join(kept[-1:])
+        if not is_joined and _is_switch(flag, start.engine):
+            flag = missing  # it is no value of that flag, and may hold any others
         name = flag.lstrip("-").replace("-", "_")
         is_model = name in ("", "model", "model_id")
         is_replaced = added.model if is_model else name in added.settings
-        if not (is_replaced or (flag.startswith("-") and packaging.is_harmless(flag))):
+        if not (is_replaced or (flag.startswith("-") and start.packaging.is_harmless(flag))):
             what = "The model" if is_model else flag if flag.startswith("-") else "An argument"
             raise InputError(
                 f"{what} is {missing}, which cannot be resolved. {_advice_on(missing)}"
             )
         kept = kept if is_joined else kept[:-1]
     return kept
+
+
+def _is_switch(flag: str, engine: Engine) -> bool:
+    """A switch needs no value, and the engine takes a word after it for the model."""
+    with suppress(InputError):
+        alone, followed = map(engine.parse_command, ([flag], [flag, "word"]))
+        return not alone.model and followed.model == "word"
+    return False
 
 
 def _advice_on(missing: str) -> str:

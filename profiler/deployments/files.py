@@ -6,7 +6,9 @@ import warnings
 from pathlib import Path
 
 from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 from profiler.core.errors import InputError
 from profiler.core.files import LARGEST_DOCUMENT, decode_text, read_whole
@@ -14,6 +16,20 @@ from profiler.engines.base.packaging import Document
 
 STDIN = Path("-")
 _TEMPLATE = re.compile(r"\{\{.{0,100}?\}\}")
+
+
+class _Constructor(SafeConstructor):
+    """Reads a value with an unknown tag, such as Compose's !override, as if it had none."""
+
+    def untagged(self, node: Node) -> object:
+        if isinstance(node, MappingNode):
+            return self.construct_mapping(node, deep=True)
+        if isinstance(node, SequenceNode):
+            return self.construct_sequence(node, deep=True)
+        return None if node.tag == "!reset" else node.value
+
+
+_Constructor.add_constructor(None, _Constructor.untagged)
 
 
 def read_text(path: Path) -> str:
@@ -26,6 +42,7 @@ def read_text(path: Path) -> str:
 
 def read_documents(text: str, name: str) -> list[Document]:
     yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _Constructor
     yaml.allow_duplicate_keys = True
     yaml.version = (1, 1)  # as in Kubernetes and vLLM, where `yes` is true
     try:

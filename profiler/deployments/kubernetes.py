@@ -14,6 +14,7 @@ _GPU = "nvidia.com/gpu"
 _GPU_ANNOTATION = "kvscope/gpu"
 _INSTANCE_TYPE = "node.kubernetes.io/instance-type"
 _GPU_LABELS = re.compile(r"nvidia\.com/gpu\.product|.*accelerator|.*/instance-(type|gpu-name)")
+_PART_OF_A_GPU = re.compile(r"nvidia\.com/(mig-|gpumem|gpu\.shared)")
 _NO_PODS = ("Secret", "ConfigMap", "ServingRuntime", "CustomResourceDefinition")
 _OF_SEVERAL_HOSTS = ("LeaderWorkerSet", "RayCluster", "RayService")
 _REFERENCE = re.compile(r"\$(\$|\((\w+)\))")
@@ -24,7 +25,8 @@ _STARTUP_CHECKS = 180
 
 def manifests_in(documents: Sequence[Document]) -> list[Document]:
     """`kubectl get` prints several in one List."""
-    return [item for each in documents for item in each.get("items") or [each]]
+    lists = (e["items"] if isinstance(e.get("items"), list) else [e] for e in documents)
+    return [item for each in lists for item in each if isinstance(item, dict)]
 
 
 def containers_of(
@@ -33,31 +35,43 @@ def containers_of(
     kind, metadata = str(manifest.get("kind")), manifest.get("metadata") or {}
     if kind.endswith(_NO_PODS):
         return
-    config_maps = {
-        each["metadata"]["name"]: each.get("data") or {}
-        for each in others
-        if each.get("kind") == "ConfigMap"
-    }
+    config_maps = _config_maps(others, metadata.get("namespace"))
     annotation = (metadata.get("annotations") or {}).get(_GPU_ANNOTATION)
     for pod in _pod_specs(manifest, _MOST_DEPTH):
         for keys in pod["containers"]:
             own = f" ({keys.get('name')})" if len(pod["containers"]) > 1 else ""
             variables, warnings = _variables(keys, config_maps, env)
             resources = keys.get("resources") or {}
-            limit = ((resources.get("requests") or {}) | (resources.get("limits") or {})).get(_GPU)
+            asked = (resources.get("requests") or {}) | (resources.get("limits") or {})
+            limit = _expand(asked.get(_GPU), env)
+            warnings += _on_resources(asked, limit)
             yield Container(
                 f"{name}: {kind}/{metadata['name']}{own}" if metadata.get("name") else name,
                 as_text(keys.get("image")),
                 [_expand(each, variables) for each in _words(keys.get("command"))],
                 [_expand(each, variables) for each in _words(keys.get("args"))],
                 variables,
-                int(str(limit)) if str(limit).isdecimal() else None,
+                int(limit) if limit.isdecimal() else None,
                 [*filter(None, [annotation]), *_selected_gpus(pod)],
                 _mounts(keys, pod, config_maps),
                 folder,
                 kind in _OF_SEVERAL_HOSTS or bool(pod.get("workerSpec")),
                 warnings,
             )
+
+
+def _config_maps(manifests: Sequence[Document], namespace: str | None) -> dict[str, Document]:
+    """Of two with one name, that of the same namespace wins, and then the first."""
+    maps = [each for each in manifests if each.get("kind") == "ConfigMap"]
+    maps.sort(key=lambda each: each["metadata"].get("namespace") != namespace)
+    return {each["metadata"]["name"]: each.get("data") or {} for each in reversed(maps)}
+
+
+def _on_resources(asked: Document, limit: str) -> Iterator[str]:
+    if limit and not limit.isdecimal():
+        yield f"The GPU limit is {limit}, so it was not checked against the layout."
+    for name in filter(_PART_OF_A_GPU.match, asked):
+        yield f"It gets only a part of a GPU ({name}). Give its size, as in --gpu 10GiB."
 
 
 def _words(value: Any) -> list[Any]:
@@ -116,7 +130,16 @@ def _mounts(
 
 
 def _selected_gpus(pod: Document) -> list[str]:
-    selector = pod.get("nodeSelector") or {}
+    """A node affinity counts where it leaves one choice."""
+    affinity = (pod.get("affinity") or {}).get("nodeAffinity") or {}
+    required = affinity.get("requiredDuringSchedulingIgnoredDuringExecution") or {}
+    terms = required.get("nodeSelectorTerms") or []
+    rules = terms[0].get("matchExpressions") or () if len(terms) == 1 else ()
+    selector = (pod.get("nodeSelector") or {}) | {
+        each["key"]: each["values"][0]
+        for each in rules
+        if each["operator"] == "In" and len(each["values"]) == 1
+    }
     return [as_text(value) for label, value in selector.items() if _GPU_LABELS.fullmatch(label)]
 
 

@@ -20,6 +20,22 @@ def config_map(**data):
     return {"kind": "ConfigMap", "metadata": {"name": "c"}, "data": data}
 
 
+SCRIPT = f"""
+cat <<EOF > /tmp/note
+it's no command
+EOF
+IP="$(hostname -I | cut -d" " -f1)"
+# a comment does not continue \\
+ARGS=(
+  --model "{MODEL}"  # the model
+)
+ARGS+=(--host "$IP" --port $((8000 + 1)))
+MORE="-tp 2"
+MORE+=" --max-model-len 4096"
+echo starting vllm serve now
+if true; then (vllm serve "${{ARGS[@]}}" $MORE); fi
+"""
+BRANCH = f'N=1; if [ -n "$BIG" ]; then N=2; fi; vllm serve {MODEL} --max-model-len 4096 -tp $N'
 FILES = {
     "compose": f"""
 x-common: &common
@@ -43,6 +59,32 @@ services:
         exec vllm serve {MODEL} \\
           --max-model-len "$$LENGTH" $$RANKS 2>&1 | tee log
 """,
+    "compose with backslashes": f"""
+services:
+  llm:
+    image: {IMAGE}
+    ports: !reset []
+    command: >
+      --model {MODEL} \\
+      {FLAGS}
+""",
+    "compose that extends": f"""
+services:
+  base: {{image: "{IMAGE}", entrypoint: [hf, download], environment: [N=4096]}}
+  llm:
+    extends: base
+    entrypoint: !override [sh, -c, "vllm serve --config /c.yaml --max-model-len $$N"]
+    configs: [{{source: c, target: /c.yaml}}]
+configs:
+  c: {{content: "{{model: {MODEL}, tensor-parallel-size: 2}}"}}
+""",
+    "a longer script": pod({"command": ["bash", "-c", SCRIPT]}),
+    "a flag with its value": pod({"args": [f"--model {MODEL}", "--max-model-len 4096", "-tp=2"]}),
+    "two namespaces": pod(
+        {"args": ["$(M)", *FLAGS.split()], "envFrom": [{"configMapRef": {"name": "c"}}]},
+        config_map(M=MODEL),
+        config_map(M="other/model") | {"metadata": {"name": "c", "namespace": "other"}},
+    ),
     "arguments": pod({"args": ["--model", MODEL, "--max-model-len", 4096, "-tp=2"]}),
     "variables": pod(
         {
@@ -132,7 +174,12 @@ def test_a_file_gives_what_its_flags_give(estimate, expected, name):
 
 
 @pytest.mark.parametrize(
-    "text", [KSERVE, f"model: {MODEL}\nmax_model_len: 4096\ntensor-parallel-size: 2"]
+    "text",
+    [
+        KSERVE,
+        f"model: {MODEL}\nmax_model_len: 4096\ntensor-parallel-size: 2",
+        f"services: {{llm: {{build: ., command: {MODEL} {FLAGS}}}}}",
+    ],
 )
 def test_a_file_that_has_no_release(estimate, expected, text):
     assert essence(estimate(text, "--engine-version", "0.19.0")) == expected
@@ -145,6 +192,8 @@ def test_a_file_that_has_no_release(estimate, expected, text):
         f"{IMAGE} {MODEL} {FLAGS}",
         f"podman run --rm --entrypoint=sh -e M={MODEL} {IMAGE}-cu130 -c 'vllm serve $M {FLAGS}'",
         f"docker run -v $(pwd):/c --ipc host {IMAGE} --model {MODEL} --config /c/serve.yaml",
+        f"docker run -dp 80:80 `\n --mount type=bind,src=.,dst=/c \\ {IMAGE} {MODEL} "
+        "--config /c/serve.yaml",
     ],
 )
 def test_a_docker_line(kvscope, workspace, expected, line):
@@ -154,6 +203,7 @@ def test_a_docker_line(kvscope, workspace, expected, line):
 
 def test_tgi_takes_its_variables_and_every_gpu(estimate):
     env = [{"name": "MODEL_ID", "value": MODEL}, {"name": "MAX_TOTAL_TOKENS", "value": "4096"}]
+    env.append({"name": "QUANTIZE", "value": ""})
     container = {"image": TGI, "env": env, "resources": {"limits": {"nvidia.com/gpu": 2}}}
     answer = json.loads(estimate(pod(container)).out)
     assert (answer["engine"], answer["engine_version"], len(answer["ranks"])) == ("tgi", "3.3.6", 2)
@@ -165,8 +215,11 @@ def test_tgi_takes_its_variables_and_every_gpu(estimate):
     [
         ("kind: Pod\nspec:\n  containers:\n  - image: {{ .Values.image }}", "{{ .Values.image }}"),
         (pod({"args": [MODEL, "-tp", "{{ .Values.tp }}"]}), "helm template"),
-        (pod({"args": ["--model", "$(NAME)"]}), "--env NAME=VALUE"),
+        (pod({"args": ["--model", "$(NAME)"]}), "The model is $(NAME)"),
         (pod({"command": ["sh", "-c", f"vllm serve {MODEL} -tp $(touch ran)"]}), "runs no command"),
+        (pod({"command": ["sh", "-c", BRANCH]}), "--env N=VALUE"),
+        (pod({"args": [MODEL, "--disable-log-stats", "$(MORE)"]}), "--env MORE=VALUE"),
+        ("services:\n a:\n  command: >\n   --model m  # it's m", "Move the comment"),
         (pod({"args": ["/models/mine"]}), "Add --model"),
         (pod({"args": [MODEL, "--config", "/etc/b.yaml"]}), "/etc/b.yaml cannot be found"),
         (pod({"command": ["/start.sh"]}), "it runs /start.sh"),
@@ -190,6 +243,67 @@ def test_what_the_user_gives_wins(estimate, expected):
     text = pod({"args": ["/models/mine", "--max-model-len", "$(N)", "-tp", "$(TP)"]})
     given = ("--model", MODEL, "--max-model-len", "4096", "--env", "TP=2")
     assert essence(estimate(text, *given)) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("A.YAML", FILES["helm"]),
+        ("compose.yml.example", FILES["compose with a shell"]),
+        ("start", f'#!/bin/sh\necho "it\'s $((1+(2*3)))"\ndocker run {IMAGE} {MODEL} {FLAGS}'),
+    ],
+    ids=["capitals", "another suffix", "a script"],
+)
+def test_a_file_of_any_name(kvscope, workspace, expected, name, text):
+    (workspace.path / name).write_text(text)
+    assert essence(kvscope("estimate", name, "--gpu", "l40s", "--json")) == expected
+
+
+def test_the_user_settles_a_branch(estimate, expected):
+    assert essence(estimate(pod({"command": ["sh", "-c", BRANCH]}), "--env", "N=2")) == expected
+
+
+def test_a_model_takes_a_config_file(kvscope, workspace, expected):
+    (workspace.path / "c.yaml").write_text("max-model-len: 4096\ntensor-parallel-size: 2")
+    asked = (MODEL, "--config", "c.yaml", "--gpu", "l40s", "--engine-version", "0.19.0", "--json")
+    assert essence(kvscope("estimate", *asked)) == expected
+
+
+@pytest.mark.parametrize(
+    ("devices", "outcome"),
+    [
+        ([{"count": "${GPUS_OF_LLM:-1}"}], "invalid_settings"),
+        ([{"device_ids": ["0"]}, {"device_ids": ["1"]}], "ok"),
+    ],
+)
+def test_the_gpus_of_a_compose_service_are_counted(estimate, devices, outcome):
+    service = {"image": IMAGE, "command": f"{MODEL} {FLAGS}", "gpus": devices}
+    assert json.loads(estimate(json.dumps({"services": {"a": service}})).out)["outcome"] == outcome
+
+
+def test_what_was_not_checked_is_told(estimate):
+    text = pod({"args": [MODEL], "resources": {"limits": {"nvidia.com/mig-1g.10gb": 1}}})
+    answer = json.loads(estimate(f"{text}\n---\n{pod({'command': ['/start.sh']})}").out)
+    assert "a part of a GPU" in answer["warnings"][0]
+    assert "it runs /start.sh" in answer["warnings"][1]
+
+
+def test_a_folder_has_other_files_and_config_maps_of_one_name(kvscope, workspace):
+    container = {"args": ["$(M)"], "envFrom": [{"configMapRef": {"name": "c"}}]}
+    rule = {"key": "nvidia.com/gpu.product", "operator": "In", "values": ["NVIDIA-L40S"]}
+    terms = {"nodeSelectorTerms": [{"matchExpressions": [rule]}]}
+    affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}}
+    files = {
+        "a": pod(container, config_map(M=MODEL), affinity=affinity),
+        "b": pod(container, config_map(M="Qwen/Qwen3-4B"), affinity=affinity),
+        "job": pod({"command": ["hf", "download", MODEL]}, kind="Job"),
+        "playbook": "hosts: {{ hosts }}",
+        "values": "items: 3\nservices: [a]",
+    }
+    for name, text in files.items():
+        (workspace.path / f"{name}.yaml").write_text(text)
+    answers = map(json.loads, kvscope("estimate", ".", "--check", "--json").out.splitlines())
+    assert [each["model"] for each in answers] == [MODEL, "Qwen/Qwen3-4B"]
 
 
 def test_a_check_fails_on_a_folder_with_one_server_that_has_too_few_gpus(kvscope, workspace):
@@ -218,6 +332,9 @@ def test_a_plan_keeps_the_flags_and_chooses_the_layout(kvscope, workspace):
     best = json.loads(kvscope("plan", "a.yaml", "--json").out.splitlines()[0])
     assert (best["engine_version"], best["gpu_count"]) == ("0.19.0", 1)
     assert best["settings"]["max_model_len"] == 4096
+    asked = ("a.yaml", "-tp", "2", "--context", "8192", "--gpu", "l40s", "--json")
+    other = json.loads(kvscope("plan", *asked).out.splitlines()[0])
+    assert (other["gpu_count"], other["settings"]["max_model_len"]) == (2, 8192)
 
 
 @pytest.mark.parametrize(

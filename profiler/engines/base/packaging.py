@@ -32,6 +32,11 @@ class ServerContainer(NamedTuple):
 
 
 class Packaging(ABC):
+    program: tuple[str, ...]
+    """The words before the server's arguments."""
+    own_flags: frozenset[str]
+    """Common flags that no other server has."""
+
     @abstractmethod
     def is_own_image(self, name: str) -> bool:
         """Whether the image, named without its tag, starts the server by default."""

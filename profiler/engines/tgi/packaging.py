@@ -21,6 +21,9 @@ _PORT = 8080
 
 
 class TgiPackaging(Packaging):
+    program = ("text-generation-launcher",)
+    own_flags = frozenset(("--max-total-tokens", "--max-batch-prefill-tokens", "--num-shard"))
+
     def is_own_image(self, name: str) -> bool:
         return name.endswith(("text-generation-inference", "tgi-inference", "/tgi"))
 
@@ -34,7 +37,8 @@ class TgiPackaging(Packaging):
 
     def with_implied(self, args: Sequence[str], around: Surroundings) -> list[str]:
         """A flag wins over its variable. With neither, the model is split over every GPU."""
-        given, of_env = given_options(args, {}), given_options((), around.env)
+        env = {name: value for name, value in around.env.items() if value}
+        given, of_env = given_options(args, {}), given_options((), env)
         implied = {flag: of_env[flag] for flag in ("--model-id", *FLAGS.values()) if flag in of_env}
         if "--hf-model-id" in of_env:
             implied.setdefault("--model-id", of_env["--hf-model-id"])

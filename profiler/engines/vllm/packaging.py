@@ -45,6 +45,9 @@ _PORT = 8000
 
 
 class VllmPackaging(Packaging):
+    program = ("vllm", "serve")
+    own_flags = frozenset(("--max-model-len", "--gpu-memory-utilization", "--max-num-seqs"))
+
     def is_own_image(self, name: str) -> bool:
         return bool(_IMAGE.search(name))
 
@@ -104,7 +107,7 @@ class VllmPackaging(Packaging):
         flags = serve_flags(request.settings, request.extra_args, request.engine_version)
         image = f"vllm/vllm-openai:v{request.engine_version}"
         port = int((values_of(flags, "port") or [str(_PORT)])[0])
-        return ServerContainer(image, ["vllm", "serve"], [request.model, *flags], request.env, port)
+        return ServerContainer(image, self.program, [request.model, *flags], request.env, port)
 
 
 def _split_config(word: str) -> list[str]:
@@ -181,7 +184,7 @@ def _pods_of_kserve(service: Document, others: Sequence[Document]) -> Iterator[D
 
 
 def _pod_of_chart(model: Document) -> Document:
-    config = model.get("vllmConfig") or {}
+    config = {k: v for k, v in (model.get("vllmConfig") or {}).items() if v not in (None, "")}
     command = [
         "vllm",
         "serve",
@@ -207,5 +210,10 @@ def _pod_of_chart(model: Document) -> Document:
         "env": [*old_engine, *(model.get("env") or ())],
         "resources": model.get("resources") or {"limits": limits},
     }
-    spec = {"containers": [container], "workerSpec": model.get("raySpec")}
+    terms = {"nodeSelectorTerms": model.get("nodeSelectorTerms")}
+    spec = {
+        "containers": [container],
+        "workerSpec": model.get("raySpec"),
+        "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}},
+    }
     return {"kind": "modelSpec", "metadata": {"name": model.get("name")}, "spec": spec}
