@@ -188,6 +188,11 @@ def _server(container: Container, start: _Start, given: Given) -> Server:
             f"The image {container.image} does not show which {engine.title} it has, so the "
             "newest is assumed. Give --engine-version."
         )
+    if packaging.takes_every_gpu and "tensor_parallel_size" not in line.settings:
+        warnings.append(
+            f"One GPU is assumed, but {engine.title} takes all that it sees. For more, give "
+            "--tensor-parallel-size."
+        )
     spans_hosts = container.spans_hosts or packaging.spans_hosts(line)
     image = container.image if packaging.is_own_image(name) else None
     limit = None if spans_hosts else around.gpu_limit

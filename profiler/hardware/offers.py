@@ -59,7 +59,7 @@ class Offer(NamedTuple):
             self.usd_per_hour or 0,
             self.gpu_count * self.replicas,
             self.gpu.total_bytes,
-            self.replicas,
+            self.gpu_count,
         )
 
 

@@ -208,6 +208,8 @@ def test_tgi_takes_its_variables_and_every_gpu(estimate):
     answer = json.loads(estimate(pod(container)).out)
     assert (answer["engine"], answer["engine_version"], len(answer["ranks"])) == ("tgi", "3.3.6", 2)
     assert answer["settings"]["max_model_len"] == 4096
+    unlimited = json.loads(estimate(pod({"image": TGI, "env": env})).out)
+    assert unlimited["warnings"][0].startswith("One GPU is assumed")
 
 
 @pytest.mark.parametrize(

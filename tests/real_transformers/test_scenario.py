@@ -18,7 +18,7 @@ def test_gpt2_is_as_predicted_in_every_precision_beside_the_rule(workspace):
         for name in ("kv_cache_bytes", "weights_bytes"):
             assert record["observed"][name] == record["predicted"][name]
     assert records[0]["observed"]["kv_cache_bytes"] == 2 * 12 * 768 * 4 * 24
-    assert "parameters × 1.2" in workspace.kvscope("report", "out").stdout
+    assert "parameters × 1.2" in workspace.kvscope("report", "out", "--rules").stdout
 
 
 def test_a_length_beyond_the_model_is_foreseen(workspace):

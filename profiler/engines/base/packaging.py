@@ -32,6 +32,9 @@ class ServerContainer(NamedTuple):
 
 
 class Packaging(ABC):
+    takes_every_gpu = False
+    """Whether the server splits the model over all the GPUs that it sees, unless told otherwise."""
+
     program: tuple[str, ...]
     """The words before the server's arguments."""
     own_flags: frozenset[str]

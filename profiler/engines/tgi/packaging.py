@@ -21,6 +21,8 @@ _PORT = 8080
 
 
 class TgiPackaging(Packaging):
+    takes_every_gpu = True
+
     program = ("text-generation-launcher",)
     own_flags = frozenset(("--max-total-tokens", "--max-batch-prefill-tokens", "--num-shard"))
 
