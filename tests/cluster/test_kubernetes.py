@@ -65,8 +65,11 @@ def test_a_sweep_from_submit_to_the_report(gpu_workspace, kubectl):
     workspace.scenario(
         settings={"load_format": "dummy"},
         include=[{"max_num_seqs": 1}, {"max_num_seqs": 2}, {"tp": 2}],
-        env={"NOTE": "$(HOME) `touch pwned`", "HF_TOKEN": "a-scenario-secret"},
-        kubernetes={"namespace": kubectl.namespace, "env": {"VLLM_NOTE": "$(HOME) costs $$"}},
+        env={"MODEL_NAME": "$(HOME) `touch pwned`", "HF_TOKEN": "a-scenario-secret"},
+        kubernetes={
+            "namespace": kubectl.namespace,
+            "env": {"VLLM_LOGGING_PREFIX": "$(HOME) costs $$"},
+        },
     )
     preview = workspace.kvscope(*SUBMIT, "--dry-run").stdout
     jobs = json_lines(workspace.kvscope(*SUBMIT, "--json"))
@@ -102,8 +105,8 @@ def test_a_sweep_from_submit_to_the_report(gpu_workspace, kubectl):
         ("ok", 2),
     ]
     evidence = json.loads((workspace.out / records[0]["id"] / "evidence.json").read_text())
-    assert evidence["env"]["VLLM_NOTE"] == "$(HOME) costs $$"
-    assert evidence["env"]["NOTE"] == "$(HOME) `touch pwned`"
+    assert evidence["env"]["VLLM_LOGGING_PREFIX"] == "$(HOME) costs $$"
+    assert evidence["env"]["MODEL_NAME"] == "$(HOME) `touch pwned`"
     assert "0 new runs" in workspace.kvscope("fetch", "out").stderr
 
 

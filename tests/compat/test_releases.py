@@ -102,7 +102,9 @@ def test_a_command_keeps_its_options(release, key, released):
 def test_a_call_keeps_its_exit_code_and_json_keys(copy, key, released):
     now = surface.answer_to(key)
     assert now["exit"] == released["exit"]
-    assert set(released["keys"]) - set(now["keys"]) == set()
+    # A plan's settings are the flags to pass, and from vLLM 0.34 this one is left at its default.
+    optional = {".settings.gpu_memory_utilization"} if key.startswith("plan ") else set()
+    assert set(released["keys"]) - set(now["keys"]) <= optional
 
 
 @cases("ids", "cpu")

@@ -42,7 +42,8 @@ QUESTIONS = [
     "meta-llama/Llama-3.1-70B-Instruct --context 128k --concurrency 4",
     "meta-llama/Llama-3.1-70B-Instruct --context 128k --gpu 1xh200 --concurrency 2 "
     "--allow-fp8-kv --allow-quantized",
-    "Qwen/Qwen2.5-7B-Instruct --context 512 --concurrency 500 --instance g6.48xlarge",
+    "Qwen/Qwen2.5-7B-Instruct --context 512 --concurrency 600 --instance g6.48xlarge",
+    "meta-llama/Llama-3.1-70B-Instruct --context 128k --gpu 3xh100",
     "Qwen/Qwen3-8B --context 4k --dtype float16 --no-enable-prefix-caching --enforce-eager",
 ]
 SCRIPT = Path(__file__).parents[2] / "scripts/list_vllm_arguments.py"

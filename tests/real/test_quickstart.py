@@ -80,9 +80,9 @@ def test_graphs_are_not_applicable_rather_than_free(records):
 
 
 def test_the_report_reads_at_80_columns(kvscope, records):
-    table = kvscope("report", "kvscope-results").stdout
-    assert all(record["id"] in table for record in records)
-    assert max(map(len, table.splitlines())) <= 80
+    short, whole = (kvscope("report", "kvscope-results", *x).stdout for x in ([], ["--details"]))
+    assert all(record["id"] in whole for record in records)
+    assert max(map(len, (short + whole).splitlines())) <= 80
 
 
 def test_the_wheel_holds_the_data_for_an_estimate(kvscope):

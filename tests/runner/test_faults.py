@@ -206,14 +206,14 @@ def test_a_failure_beside_a_neighbour_is_tried_again(gpu_workspace, nvml):
     assert gpu_workspace.run()[0]["outcome"] == "ok"
 
 
-@pytest.mark.parametrize(("closed", "status", "finished"), [("stderr", 0, 2), ("stdout", 130, 1)])
-def test_a_closed_pipe(workspace, closed, status, finished):
+@pytest.mark.parametrize("closed", ["stderr", "stdout"])
+def test_a_closed_pipe_does_not_stop_a_sweep(workspace, closed):
     workspace.scenario(repeats=2)
     with workspace.start("run", "scenario.yaml", "--out", "out", "--json") as child:
         getattr(child, closed).close()
         (child.stderr if closed == "stdout" else child.stdout).read()
-    assert child.returncode == status
-    assert len(list(workspace.out.glob("*/record.json"))) == finished
+    assert child.returncode == 0
+    assert len(list(workspace.out.glob("*/record.json"))) == 2
 
 
 def test_a_terminal_gets_live_progress_and_whole_json_lines(workspace):
