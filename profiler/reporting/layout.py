@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import NamedTuple
 
-from profiler.core.notebook import html_table
 from profiler.reporting.text import markdown_safe, printable, show_value
 
 _GAP = "  "
@@ -46,6 +45,8 @@ def to_markdown(sections: Sequence[Section]) -> str:
 
 
 def to_html(sections: Sequence[Section]) -> str:
+    from profiler.core.notebook import html_table  # it loads pydantic, which --help does not need
+
     return "".join(
         html_table(each.title, each.header, each.rows)
         + "".join(f"<p>{escape(line)}</p>" for line in each.lines)

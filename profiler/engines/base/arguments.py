@@ -7,6 +7,7 @@ import csv
 import json
 import math
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from difflib import get_close_matches
 from pathlib import Path
@@ -169,6 +170,9 @@ class ArgumentTable:
         """Read names and values as people type them. Raises ValueError, naming each fault."""
         if not isinstance(given, Mapping):
             return Settings.parse(given)
+        if all(key in SETTING_NAMES for key in given):
+            with suppress(ValueError):  # a fault is named below, with any others
+                return Settings.parse(given)
         read: dict[str, Any] = {}
         faults = []
         for key, value in given.items():

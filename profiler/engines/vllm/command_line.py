@@ -255,7 +255,8 @@ def bearing_on_memory(args: Sequence[str]) -> tuple[str, ...]:
     return tuple(
         word
         for flag, values in _flags(args)
-        if not (row := argument_named(_name(flag.partition(".")[0]))) or row.support is not IGNORED
+        if not (row := flag and argument_named(_name(flag.partition(".")[0])))
+        or row.support is not IGNORED
         for word in (flag, *values)
         if word
     )

@@ -103,7 +103,9 @@ def _graphs(prefix: str, stage: Stage, width: int) -> Linear:
     # With LoRA, each size is captured with adapters and without.
     count = len(captured) * (1 + resolved.features.enable_lora)
     drafted = resolved.drafter.layers if resolved.drafter and stage.is_last else ()
-    layers = sum(map(_kernels, (*stage.own_layers, *drafted, *drafted)))  # its two kinds of step
+    own, kinds = stage.own_layers, {_kernels(each) for each in stage.distinct_layers}
+    layers = kinds.pop() * len(own) if len(kinds) == 1 else sum(map(_kernels, own))
+    layers += 2 * sum(map(_kernels, drafted))  # a drafter has two kinds of step
     largest, element = max(captured, default=0), resolved.element_bytes
     fitted_size = min(largest, LARGEST_MEASURED_CAPTURE)
     return Linear(
