@@ -133,7 +133,8 @@ def compare(
 ) -> Comparison:
     """Compare as `kvscope compare` does. The hints are those of `import_logs`."""
     from profiler.api import reports
-    from profiler.reporting.comparison import as_json, gate_sections
+    from profiler.reporting.comparison import as_json
+    from profiler.reporting.gate import gate_sections
 
     gate = reports.compare(
         Path(base).expanduser(),

@@ -13,8 +13,8 @@ from profiler.core.files import write_atomically
 from profiler.core.record import Record
 from profiler.core.thresholds import CAPACITY, Threshold, parse_thresholds
 from profiler.records.infer import Overrides
-from profiler.reporting.comparison import render_gate
 from profiler.reporting.export import Format, GateFormat, render_sets, table_sections
+from profiler.reporting.gate import render_gate
 from profiler.reporting.layout import to_html
 from profiler.runner.sources import Loaded, load_sides, load_sources
 from profiler.store import Found, read_records

@@ -120,7 +120,7 @@ def compare(
     versions are compared.
     """
     from profiler.api import reports
-    from profiler.reporting.comparison import render_gate, verdict_line
+    from profiler.reporting.gate import render_gate, verdict_line
 
     if as_json and form and not out:
         raise InputError("--json and --format both print. Give one of them, or add --out FILE.")

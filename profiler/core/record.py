@@ -227,11 +227,6 @@ class SimulationDetails(Data):
     inputs: str | None = None
     """A digest of kvscope's version and the calibration. A sweep reuses it only with the same."""
 
-    @property
-    def is_degraded(self) -> bool:
-        """Whether a step could not be simulated, so that a figure is from kvscope's model."""
-        return "model" in self.sources.values()
-
 
 class Record(Data):
     schema_version: int = SCHEMA_VERSION

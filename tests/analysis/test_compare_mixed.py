@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from profiler.analysis.compare import GateRules, run_gate
 from profiler.core.errors import InputError
-from profiler.reporting.comparison import conclusion, headline
+from profiler.reporting.comparison import headline
+from profiler.reporting.gate import conclusion
 from tests.support.records import make_record, sized
 
 GIB = 2**30

@@ -5,8 +5,9 @@ import json
 import pytest
 
 from profiler.core.errors import InputError
-from profiler.reporting.comparison import headline, remarks_on, render_gate
+from profiler.reporting.comparison import headline, remarks_on
 from profiler.reporting.export import GateFormat
+from profiler.reporting.gate import render_gate
 from tests.analysis.test_compare import gate, only
 from tests.support.records import loaded, make_record, ramp, served, sized
 
