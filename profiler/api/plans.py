@@ -12,6 +12,7 @@ from profiler.api.arguments import OnMessage, ignore
 from profiler.api.estimates import parse_command
 from profiler.core.errors import InputError
 from profiler.core.request import Request
+from profiler.core.settings import FIXED_POOL_SETTINGS
 from profiler.deployments import is_deployment
 from profiler.estimate import load_calibration, read_request
 from profiler.estimate.rules import quoted_bytes_per_token
@@ -24,8 +25,7 @@ _OF_THE_MACHINE = (
     "pipeline_parallel_size",
     "data_parallel_size",
     "gpu_memory_utilization",
-    "kv_cache_memory_bytes",
-    "num_gpu_blocks_override",
+    *FIXED_POOL_SETTINGS,
 )
 
 

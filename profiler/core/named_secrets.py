@@ -4,7 +4,7 @@ A change to these rules changes the ids of stored runs. Add new rules to `redact
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +68,19 @@ def _without_secret(field: re.Match[str]) -> str:
     return field[0][: field.start("value") - field.start()] + REDACTED + field["quote"]
 
 
+def map_named(change: Callable[[str, object], object], named: Mapping[str, Any]) -> dict[str, Any]:
+    """Change each single value in JSON data. The items of a list have the list's name."""
+
+    def changed(name: str, value: object) -> object:
+        if isinstance(value, Mapping):
+            return map_named(change, value)
+        if isinstance(value, list):
+            return [changed(name, each) for each in value]
+        return change(name, value)
+
+    return {name: changed(name, value) for name, value in named.items()}
+
+
 class NamedSecrets:
     def __init__(
         self, env: Mapping[str, str], args: Sequence[str] = (), *, hides_home: bool = True
@@ -102,13 +115,9 @@ class NamedSecrets:
 
     def values(self, named: Mapping[str, Any]) -> dict[str, Any]:
         """For JSON values, at any depth."""
-        return {name: self._value(name, value) for name, value in named.items()}
+        return map_named(self.value, named)
 
-    def _value(self, name: str, value: object) -> object:
-        if isinstance(value, Mapping):
-            return self.values(value)
-        if isinstance(value, list):
-            return [self._value(name, each) for each in value]
+    def value(self, name: str, value: object) -> Any:
         if isinstance(value, str):
             return REDACTED if _is_secret(name, value) else self.text(value)
         # Most numbers under a name such as experts_per_token or num_keys are no secret.

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from profiler.core.named_secrets import REDACTED, NamedSecrets, is_secret_name
+from profiler.core.named_secrets import REDACTED, NamedSecrets, is_secret_name, map_named
 from profiler.core.variables import is_credential, may_be_shown
 
 __all__ = ["REDACTED", "Redactor", "is_secret_name", "map_strings", "secrets_in"]
@@ -170,14 +170,10 @@ class Redactor:
 
     def values(self, named: Mapping[str, Any]) -> dict[str, Any]:
         """For JSON values, at any depth."""
-        return {name: self._value(name, value) for name, value in named.items()}
+        return map_named(self._value, named)
 
     def _value(self, name: str, value: object) -> object:
-        if isinstance(value, Mapping):
-            return self.values(value)
-        if isinstance(value, list):
-            return [self._value(name, each) for each in value]
-        named = self._named.values({name: value})[name]
+        named = self._named.value(name, value)
         if named == REDACTED or not isinstance(value, str):
             return named
         is_variable = name.startswith("env.") or (name.isupper() and "_" in name)

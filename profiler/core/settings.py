@@ -56,6 +56,7 @@ FORMER_FLAGS = (
     "enable_expert_parallel",
 )
 """Scenarios and requests passed these as flags before they were fields of `Settings`."""
+FIXED_POOL_SETTINGS = ("kv_cache_memory_bytes", "num_gpu_blocks_override")
 GRAPH_SETTINGS = ("cudagraph_mode", "cudagraph_capture_sizes", "max_cudagraph_capture_size")
 GRAPH_MODES = ("NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE")
 KV_CACHE_DTYPES = (

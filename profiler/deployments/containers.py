@@ -86,10 +86,10 @@ def servers_in(container: Container, given: Given) -> Iterator[Server]:
     is_default = not container.entrypoint and script_of(words) is None
     if is_default and not starts and not _names_a_program(words):
         around = _surroundings(container, env)
-        own = [each for each in _packaged() if each[1].is_own_image(name)]
+        own = [each for each in packaged_engines() if each[1].is_own_image(name)]
         # An image that was built on the engine's has any name, so only the flags show the engine.
         flags = {word.partition("=")[0].replace("_", "-") for word in words if name}
-        built = [each for each in _packaged() if flags & each[1].own_flags]
+        built = [each for each in packaged_engines() if flags & each[1].own_flags]
         starts = [_Start(*each, words, around) for each in own or built[:1]]
     for start in starts:
         yield _server(container, start, given)
@@ -100,7 +100,7 @@ def why_no_server(container: Container) -> str | None:
     words = [*container.entrypoint, *container.args]
     if missing := unresolved_in(container.image):
         return f"{container.where}: the image is {missing}. {_advice_on(missing)}"
-    if any(each.is_own_image(_name_and_tag(container.image)[0]) for _, each in _packaged()):
+    if any(each.is_own_image(_name_and_tag(container.image)[0]) for _, each in packaged_engines()):
         script = re.search(r"\S+\.(sh|py)\b", " ".join(words))
         if not script and _OTHER_WORK.search(" ".join(words)):
             return None
@@ -112,7 +112,7 @@ def why_no_server(container: Container) -> str | None:
     return None
 
 
-def _packaged() -> list[tuple[Engine, Packaging]]:
+def packaged_engines() -> list[tuple[Engine, Packaging]]:
     return [(each, each.packaging) for each in all_engines() if each.packaging]
 
 
@@ -139,7 +139,7 @@ def _starts(
     if words[:1] == ["env"] or words[:2] == ["exec", "env"]:
         env = {**env, **dict(word.split("=", 1) for word in words if re.match(r"\w+=", word))}
     around = _surroundings(container, env)
-    for engine, packaging in _packaged():
+    for engine, packaging in packaged_engines():
         if (args := packaging.server_arguments(words, around)) is not None:
             yield _Start(engine, packaging, args, around)
 

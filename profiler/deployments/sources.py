@@ -10,11 +10,18 @@ from pathlib import Path
 from profiler.core.errors import InputError
 from profiler.core.value_types import DEFAULT_ENGINE
 from profiler.deployments import docker, is_source, kubernetes
-from profiler.deployments.containers import Container, Given, Server, servers_in, why_no_server
+from profiler.deployments.containers import (
+    Container,
+    Given,
+    Server,
+    packaged_engines,
+    servers_in,
+    why_no_server,
+)
 from profiler.deployments.files import STDIN, read_documents, read_text
 from profiler.deployments.shell import commands_in
 from profiler.engines.base.packaging import CONFIG, Document
-from profiler.engines.registry import all_engines, get_engine
+from profiler.engines.registry import get_engine
 
 _Found = Server | InputError
 _CONTINUATION = re.compile(r"\s[`^][ \t]*\r?\n|\s\\ ")
@@ -52,7 +59,7 @@ def _in_line(words: Sequence[str], given: Given) -> list[_Found]:
 
 
 def _nothing_in(name: str) -> InputError:
-    titles = " or ".join(each.title for each in all_engines() if each.packaging)
+    titles = " or ".join(engine.title for engine, _ in packaged_engines())
     return InputError(
         f"{name} starts no {titles} server. Give a `docker run` line, a Compose file, Kubernetes "
         "manifests, production-stack's Helm values or a config file of the engine."
@@ -110,7 +117,7 @@ def _in_documents(
     reads_configs: bool,
 ) -> list[_Found]:
     name, containers = _name(path), list[Container]()
-    packagings = [each.packaging for each in all_engines() if each.packaging]
+    packagings = [packaging for _, packaging in packaged_engines()]
     try:
         for document in documents:
             if _is_compose(document):

@@ -29,10 +29,10 @@ def emit(target: str, plan_request: PlanRequest, option: Candidate) -> str:
     for name in plan_request.request.env:
         check_shell_name(name)
     _refuse_secrets(plan_request.request)
-    if target == SCENARIO:
-        return _verifying_scenario(plan_request._replace(concurrency=option.concurrency), option)
-    assert option.prediction is not None
     plan_request = plan_request._replace(concurrency=option.concurrency)
+    if target == SCENARIO:
+        return _verifying_scenario(plan_request, option)
+    assert option.prediction is not None
     if target == KUBERNETES:
         return _manifests(plan_request, option)
     demand = plan_request.demand._replace(

@@ -16,6 +16,7 @@ from profiler.analysis.compare.capacity import (
 )
 from profiler.core.figures import POOL_COUNTS
 from profiler.core.record import Record
+from profiler.core.settings import FIXED_POOL_SETTINGS
 from profiler.core.units import GIB
 from profiler.engines.registry import accounting_of
 
@@ -33,7 +34,6 @@ _PARTS_OF_WEIGHTS = ("drafter_weights", "lora")
 LOG_STEP_BYTES = 0.01 * GIB
 ROUNDING_BYTES = 1.5 * LOG_STEP_BYTES
 """More than one step of a logged figure's last digit, and less than two."""
-_FIXED_POOL = ("kv_cache_memory_bytes", "num_gpu_blocks_override")
 _LARGEST_USUAL_BLOCK = 128
 _GRANULE_SHARE = 0.002
 """An extensible pool is mapped in granules, and so is a little larger than its blocks."""
@@ -127,7 +127,7 @@ def _drafter_rate_change(base: Record, new: Record, rates: tuple[float, float]) 
 
 
 def _fixed_pool(record: Record) -> dict[str, object]:
-    return {name: value for name in _FIXED_POOL if (value := record.setting(name))}
+    return {name: value for name in FIXED_POOL_SETTINGS if (value := record.setting(name))}
 
 
 def _share(record: Record) -> float | None:

@@ -39,7 +39,6 @@ _MOVE_ONLY_THE_POOL = {
     "kv_cache_dtype",
 }
 _LARGEST_DEVICE_BYTES = 300 * GIB
-_FIXES_THE_POOL = {"kv_cache_memory_bytes", "num_gpu_blocks_override"}
 _FREE_ONLY_THE_BUDGET = ("max_num_seqs", "enforce_eager", "quantization")
 """Not max_num_batched_tokens, which is also part of a request's need in a sliding window."""
 _ORDER = (Outcome.OOM_LOAD, Outcome.OOM_PROFILE, *POOL_FAILURES, *LATE_FAILURES)
@@ -126,7 +125,7 @@ def _cannot_be_enough(facts: Facts, setting: str, value: Any) -> bool:
     is_about_graphs = setting.startswith("env.") or setting == "cudagraph_mode"
     if not (is_about_graphs or setting in _FREE_ONLY_THE_BUDGET):
         return False
-    if facts.settings.keys() & _FIXES_THE_POOL:
+    if facts.has_fixed_pool:
         return True
     if is_about_graphs and facts.graph_estimate and facts.pool is not None:
         return facts.pool + facts.graph_estimate <= needed

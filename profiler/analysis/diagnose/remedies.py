@@ -98,10 +98,10 @@ def _first(
 
     values = adjustment.values
     if adjustment.setting == "max_model_len":
-        values = values[bisect_left(values, True, key=lambda each: bool(works(changes(each)))) :][
-            :1
-        ]
-    found = next(filter(works, map(changes, values)), None)
+        index = bisect_left(values, True, key=lambda each: bool(works(changes(each))))
+        found = changes(values[index]) if index < len(values) else None
+    else:
+        found = next(filter(works, map(changes, values)), None)
     return found and (base or {}) | found
 
 

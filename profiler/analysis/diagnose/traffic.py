@@ -23,6 +23,7 @@ _QUEUED_SHARE = 0.2
 _FULL_BATCH = 0.95
 """Of its limit. The requests that finished in a step are replaced only in the next."""
 _OVERSIZED_SHARE = 0.25
+_NOTABLE_HIT_RATE = 0.2
 _FEWEST_BUSY_READINGS, _FEWEST_REQUESTS, _SHORTEST_WATCH_S = 3, 10, 10
 
 
@@ -191,7 +192,7 @@ def _not_limited(traffic: Traffic, need: Need, resizing: Resizing, has_queue: bo
     sentences = [opening, _about(need, resizing)]
     if traffic.earlier_preemptions:
         sentences.append("It did preempt before the watch, so watch it at a busier time too.")
-    elif is_oversized and traffic.prefix_hit_rate > _QUEUED_SHARE:
+    elif is_oversized and traffic.prefix_hit_rate > _NOTABLE_HIT_RATE:
         sentences.append("The rest caches prefixes, so a smaller one may get fewer hits.")
     return Diagnosis(
         bottleneck=Bottleneck.OVERSIZED if is_oversized else Bottleneck.NONE,

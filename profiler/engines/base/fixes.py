@@ -9,6 +9,7 @@ from packaging.version import Version
 from profiler.core.diagnosis import FailureDetails
 from profiler.core.figures import Outcome
 from profiler.core.request import Request
+from profiler.core.settings import FIXED_POOL_SETTINGS
 from profiler.core.units import GIB, MIB
 from profiler.engines.base.model import Accounting
 
@@ -84,6 +85,10 @@ class Facts(NamedTuple):
             return 0
         taken = self.total - free - own
         return taken if taken > _LEAST_OTHER_PROCESS_BYTES else 0
+
+    @property
+    def has_fixed_pool(self) -> bool:
+        return any(name in self.settings for name in FIXED_POOL_SETTINGS)
 
     @property
     def usable(self) -> int | None:

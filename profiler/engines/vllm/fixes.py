@@ -35,11 +35,10 @@ class VllmFixes(Fixes):
 
     def has_pool_in_place(self, facts: Facts) -> bool:
         """An extensible pool has a block or two until the warm-up is over."""
-        is_fixed = facts.settings.keys() & {"kv_cache_memory_bytes", "num_gpu_blocks_override"}
         is_early = facts.outcome is Outcome.OOM_GRAPH_CAPTURE or (
             facts.outcome is Outcome.OOM_WARMUP and facts.pool is None
         )
-        is_extensible = facts.accounting.subtracts_graphs and not is_fixed
+        is_extensible = facts.accounting.subtracts_graphs and not facts.has_fixed_pool
         return super().has_pool_in_place(facts) and not (is_extensible and is_early)
 
     def for_the_cause(self, facts: Facts) -> Iterator[Adjustment]:
