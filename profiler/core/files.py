@@ -13,6 +13,7 @@ from typing import BinaryIO
 from profiler.core.errors import InputError, MachineError
 from profiler.core.units import MIB
 
+STDIN = Path("-")
 LARGEST_DOCUMENT = 64 * MIB
 LARGEST_LIST = 256 * MIB
 """For a file with a line for each request, measurement, record or sample."""
@@ -24,6 +25,11 @@ def read_whole(path: Path, limit: int = LARGEST_DOCUMENT) -> bytes:
         raise _too_large(limit, path)
     with path.open("rb") as file:
         return _read_within(file, limit, path)
+
+
+def read_file_or_stdin(path: Path, limit: int = LARGEST_DOCUMENT) -> bytes:
+    """As `read_whole`, where `-` is standard input."""
+    return _read_within(sys.stdin.buffer, limit, path) if path == STDIN else read_whole(path, limit)
 
 
 def _read_within(file: BinaryIO, limit: int, path: Path) -> bytes:
@@ -57,10 +63,7 @@ def read_json_lines(path: Path) -> Iterator[tuple[int, object]]:
     `-` is standard input. A file that is one JSON array or object, on several lines, is read too.
     """
     try:
-        if str(path) == "-":
-            data = _read_within(sys.stdin.buffer, LARGEST_LIST, path)
-        else:
-            data = read_whole(path, LARGEST_LIST)
+        data = read_file_or_stdin(path, LARGEST_LIST)
         text = data.decode(json.detect_encoding(data))
     except OSError as error:
         next_step = " Split it into smaller files." * (error.errno == errno.EFBIG)

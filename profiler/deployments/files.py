@@ -1,7 +1,6 @@
 """Reads a deployment's files. No message quotes a value, since any line may hold a secret."""
 
 import re
-import sys
 import warnings
 from pathlib import Path
 
@@ -11,10 +10,9 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 from profiler.core.errors import InputError
-from profiler.core.files import LARGEST_DOCUMENT, decode_text, read_whole
+from profiler.core.files import decode_text, read_file_or_stdin
 from profiler.engines.base.packaging import Document
 
-STDIN = Path("-")
 _TEMPLATE = re.compile(r"\{\{.{0,100}?\}\}")
 
 
@@ -34,7 +32,7 @@ _Constructor.add_constructor(None, _Constructor.untagged)
 
 def read_text(path: Path) -> str:
     try:
-        content = sys.stdin.buffer.read(LARGEST_DOCUMENT) if path == STDIN else read_whole(path)
+        content = read_file_or_stdin(path)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     return decode_text(content)[0]

@@ -8,6 +8,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from profiler.core.errors import InputError
+from profiler.core.files import STDIN
 from profiler.core.value_types import DEFAULT_ENGINE
 from profiler.deployments import docker, is_source, kubernetes
 from profiler.deployments.containers import (
@@ -18,7 +19,7 @@ from profiler.deployments.containers import (
     servers_in,
     why_no_server,
 )
-from profiler.deployments.files import STDIN, read_documents, read_text
+from profiler.deployments.files import read_documents, read_text
 from profiler.deployments.shell import commands_in
 from profiler.engines.base.packaging import CONFIG, Document
 from profiler.engines.registry import get_engine

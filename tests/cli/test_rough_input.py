@@ -1,5 +1,6 @@
 """Input as people type it, closed pipes, files that are too large, and secrets in any output."""
 
+import io
 import json
 import os
 import subprocess
@@ -8,7 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from profiler import api
-from profiler.core.files import write_atomically
+from profiler.core.errors import InputError
+from profiler.core.files import LARGEST_DOCUMENT, STDIN, write_atomically
+from profiler.deployments.files import read_text
 from tests.support.logs import OUT_OF_MEMORY, text_of, vllm_line, vllm_log, vllm_opening
 
 MODEL, SECRET = "Qwen/Qwen3-8B", "zq81Lmn0pXw7"
@@ -53,6 +56,12 @@ def test_what_is_too_large_is_refused_with_the_limit(kvscope, workspace, command
         with (workspace.path / name).open("wb") as file:
             file.truncate(4 * 2**30)
     assert "the limit" in kvscope(*command, status=2).err
+
+
+def test_a_piped_deployment_that_is_too_large_is_refused_and_not_cut_off(monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(bytes(LARGEST_DOCUMENT + 1))))
+    with pytest.raises(InputError, match="the limit for such a file is 64 MiB"):
+        read_text(STDIN)
 
 
 @pytest.mark.slow

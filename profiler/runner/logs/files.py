@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import IO, cast
 
 from profiler.core.errors import InputError
+from profiler.core.files import STDIN
 from profiler.core.units import MIB
 from profiler.store import is_stored_file
 
-STDIN = Path("-")
 _BLOCK_BYTES = MIB
 _BINARY_OPENING = re.compile(rb"\A(?:\0{2,}|[\1\2]\0\0\0....)", re.DOTALL)
 """Not text: the gap that logrotate's copytruncate leaves, or the frame header of Docker's API."""
