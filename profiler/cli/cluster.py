@@ -16,12 +16,12 @@ from profiler.cli.options import (
 )
 from profiler.cli.output import (
     explain_resuming,
-    print_as_it_is,
     print_json,
     print_record,
     print_report,
     print_sections,
     print_text,
+    print_unfiltered,
     say,
     terminal_width,
 )
@@ -105,9 +105,9 @@ def _print_dry_run(drafted: "DraftJobs", as_json: bool) -> None:
             runs = [describe_run(run) for run in plans[batch].runs] if plans else None
             backend = draft.submission.backend
             data = {"backend": backend, **job.model_dump(), "text": text, "predictions": runs}
-            print_as_it_is(json.dumps(data) + "\n")
+            print_unfiltered(json.dumps(data) + "\n")
         return
-    print_as_it_is(draft.text().encode(errors="surrogateescape"))
+    print_unfiltered(draft.text().encode(errors="surrogateescape"))
     if plans:
         sections = dry_run_sections([run for plan in plans for run in plan.runs])
         say("\n".join(["", to_text(sections, terminal_width()), *search_notes(plans[0])]))

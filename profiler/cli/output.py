@@ -41,26 +41,26 @@ def say_skipped(reason: str) -> None:
 
 
 def print_text(text: str, end: str = "\n") -> None:
-    print_as_it_is(without_secrets(text) + end)
+    print_unfiltered(without_secrets(text) + end)
 
 
 def print_json(data: object) -> None:
-    print_as_it_is(json.dumps(map_strings(without_secrets, data)) + "\n")
+    print_unfiltered(json.dumps(map_strings(without_secrets, data)) + "\n")
 
 
 def print_record(record: "Record") -> None:
-    print_as_it_is(json.dumps(record.model_dump(mode="json")) + "\n")
+    print_unfiltered(json.dumps(record.model_dump(mode="json")) + "\n")
 
 
 def print_report(records: "Sequence[Record]", details: bool = False, rules: bool = False) -> None:
-    print_as_it_is(render(records, Format.TABLE, terminal_width(), details, rules))
+    print_unfiltered(render(records, Format.TABLE, terminal_width(), details, rules))
 
 
 def print_sections(sections: Sequence[Section], end: str = "") -> None:
     print_text(to_text(sections, terminal_width()), end)
 
 
-def print_as_it_is(data: str | bytes) -> None:
+def print_unfiltered(data: str | bytes) -> None:
     """For records, which are filtered when built or read, and for scripts that refuse a secret.
 
     If nobody reads any more, the command still finishes its work and exits with its own code.

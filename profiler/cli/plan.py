@@ -18,7 +18,7 @@ from profiler.cli.options import (
     path_option,
     split_env,
 )
-from profiler.cli.output import print_as_it_is, print_json, print_sections, say, terminal_width
+from profiler.cli.output import print_json, print_sections, print_unfiltered, say, terminal_width
 from profiler.core.errors import InputError
 from profiler.reporting.layout import to_text
 
@@ -159,4 +159,4 @@ def plan(
         for option in result.options:
             print_json(option.to_dict())
     if target:
-        print_as_it_is(plans.emit(result, target, on_message=say))
+        print_unfiltered(plans.emit(result, target, on_message=say))

@@ -23,7 +23,7 @@ from profiler.cli.options import (
     path_option,
     split_thresholds,
 )
-from profiler.cli.output import print_as_it_is, say, say_skipped, terminal_width
+from profiler.cli.output import print_unfiltered, say, say_skipped, terminal_width
 from profiler.core.errors import GateError, InputError
 from profiler.reporting.export import Format, GateFormat
 
@@ -86,7 +86,7 @@ def report(
     if out:
         say(f"Wrote {out}")
     else:
-        print_as_it_is(content)
+        print_unfiltered(content)
 
 
 def compare(
@@ -139,7 +139,7 @@ def compare(
     if out:
         say(f"Wrote {out}")
     printed = form if form and not out else default
-    print_as_it_is(render_gate(gate, printed, terminal_width()))
+    print_unfiltered(render_gate(gate, printed, terminal_width()))
     if printed is not GateFormat.TABLE:
         say("\n".join([*gate.damage, verdict_line(gate)]))
     if not gate.passes:

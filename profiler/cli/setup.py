@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from profiler.cli.options import Env, Json, ModelOverride, argument, path_option, split_env
-from profiler.cli.output import print_as_it_is, print_json, print_sections, print_text, say
+from profiler.cli.output import print_json, print_sections, print_text, print_unfiltered, say
 from profiler.reporting.layout import Section, with_content
 
 
@@ -68,4 +68,4 @@ def schema() -> None:
     """Print the JSON Schema of a scenario file, for editors."""
     from profiler.api import setup
 
-    print_as_it_is(json.dumps(setup.schema(), indent=2) + "\n")
+    print_unfiltered(json.dumps(setup.schema(), indent=2) + "\n")

@@ -143,7 +143,7 @@ class Redactor:
     def env(self, env: Mapping[str, str]) -> dict[str, str]:
         named = self._named.env(env)
         return {
-            name: _told_apart(
+            name: _with_digest(
                 value,
                 named[name],
                 self.text(value)
@@ -155,7 +155,7 @@ class Redactor:
 
     def args(self, args: Sequence[str]) -> tuple[str, ...]:
         return tuple(
-            _told_apart(arg, named, REDACTED if is_secret else self._arg(arg, named))
+            _with_digest(arg, named, REDACTED if is_secret else self._arg(arg, named))
             for arg, named, is_secret in zip(
                 args, self._named.args(args), _flagged(args), strict=True
             )
@@ -180,10 +180,10 @@ class Redactor:
         is_secret = (is_variable and not may_be_shown(name.removeprefix("env."), value)) or (
             _SECRET_FIELD.search(name) and value.lower() not in ("", "true", "false")
         )
-        return _told_apart(value, named, REDACTED if is_secret else self.text(value))
+        return _with_digest(value, named, REDACTED if is_secret else self.text(value))
 
 
-def _told_apart(value: str, in_id: str, shown: str) -> str:
+def _with_digest(value: str, in_id: str, shown: str) -> str:
     """What counts in a run's id gets a digest, or two runs that differ would pass for repeats."""
     if _WITH_DIGEST.search(value):
         return value

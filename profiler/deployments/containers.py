@@ -164,7 +164,7 @@ def _surroundings(container: Container, env: Mapping[str, str]) -> Surroundings:
 def _server(container: Container, start: _Start, given: Given) -> Server:
     engine, packaging, around = start.engine, start.packaging, start.around
     added = engine.parse_command(given.flags)
-    words, warnings = _as_meant(start.args)
+    words, warnings = _split_spaced_flags(start.args)
     line = engine.parse_command(_resolved(packaging.with_implied(words, around), start, added))
     env = {name: value for name, value in around.env.items() if packaging.reads(name)}
     for name, value in env.items():
@@ -209,7 +209,7 @@ def _server(container: Container, start: _Start, given: Given) -> Server:
     )
 
 
-def _as_meant(args: Sequence[str]) -> tuple[list[str], list[str]]:
+def _split_spaced_flags(args: Sequence[str]) -> tuple[list[str], list[str]]:
     """Also returns a warning, if a flag has a space that the server would not take."""
     words, warnings = list[str](), []
     for word in args:

@@ -12,7 +12,7 @@ from profiler.core.spec import RunSpec
 from profiler.core.workload import AnyWorkload, CommandWorkload, Workload
 
 Labels = dict[AnyWorkload, str]
-_TELLING_SETTINGS = (
+_DISTINGUISHING_SETTINGS = (
     "quantization",
     "gpu_memory_utilization",
     "max_num_batched_tokens",
@@ -60,7 +60,7 @@ def logged_settings(record: Record) -> dict[str, object]:
     if not (record.origin and hides_settings(record)):
         return {}
     shown = record.effective_settings
-    telling = {name: shown[name] for name in _TELLING_SETTINGS if name in shown}
+    telling = {name: shown[name] for name in _DISTINGUISHING_SETTINGS if name in shown}
     return {**telling, **record.detected_env}
 
 
