@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 
 ROOT = Path(__file__).resolve().parents[1]
-MOST_RATIO, TRIALS = 3, 15
+MOST_RATIO, MOST_RATIO_WITH_REPLICAS, TRIALS = 2, 3, 15
 MODEL = "meta-llama/Llama-3.1-70B-Instruct"
 QUESTION = ("plan", MODEL, "--context", "128k")
 COMMANDS = {
@@ -46,7 +46,8 @@ def main() -> None:
     times = dict(zip(COMMANDS, map(median, zip(*turns, strict=True)), strict=True))
     for name, seconds in times.items():
         print(f"{name}: {seconds * 1000:.0f} ms, {seconds / times['estimate']:.2f}x")
-    sys.exit(max(times.values()) > MOST_RATIO * times["estimate"])
+    most = dict.fromkeys(times, MOST_RATIO) | {"plan with replicas": MOST_RATIO_WITH_REPLICAS}
+    sys.exit(any(times[name] > most[name] * times["estimate"] for name in times))
 
 
 if __name__ == "__main__":
