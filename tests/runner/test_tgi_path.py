@@ -73,8 +73,9 @@ def test_requests_have_their_exact_lengths(sweep):
 
 def test_graphs_cost_the_difference_to_the_run_without(sweep):
     report = sweep.workspace.kvscope("report", "out", "--format", "csv").stdout
-    _, on = csv.DictReader(io.StringIO(report))
-    assert int(on["graph_difference_bytes"]) == 6 * server.BYTES_PER_GRAPH
+    # Rows are in the order of the starts, and either GPU may have been the first.
+    cost = {row["id"]: row["graph_difference_bytes"] for row in csv.DictReader(io.StringIO(report))}
+    assert cost == {sweep.on["id"]: str(6 * server.BYTES_PER_GRAPH), sweep.off["id"]: ""}
 
 
 def test_each_start_is_private_and_leaves_nothing(sweep):
