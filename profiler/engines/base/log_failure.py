@@ -35,8 +35,8 @@ _PYTORCH_NUMBERS = (
 _PYTORCH_CAUSES = dict.fromkeys(OUT_OF_HOST_MEMORY, FailureCause.HOST_MEMORY)
 _KILLS = {
     # A word of its own, so that code 1370 and "OOMKilled": false are none.
-    re.compile(rf"(?<!\w){re.escape(text)}(?!\w|\W{{1,3}}false)"): cause
-    for text, cause in KILLED.items()
+    text: re.compile(rf"(?<!\w){re.escape(text)}(?!\w|\W{{1,3}}false)")
+    for text in KILLED
 }
 _COMPILERS = re.compile(r"(?i)\b(?:ninja|nvcc|cicc|cc1plus|ptxas|gcc)\b")
 _ASIDE = re.compile(r"^\s*INFO: |NCCL (?:WARN|INFO) .*Cannot allocate memory")
@@ -85,6 +85,12 @@ def _parse_number(name: str, text: str) -> float:
     return float(text)
 
 
+def _kill_in(message: str) -> FailureCause | None:
+    """The text is looked for first, since a pattern that opens with a lookbehind is slow."""
+    found = (text for text, word in _KILLS.items() if text in message and word.search(message))
+    return next((KILLED[text] for text in found), None)
+
+
 def _shortened(message: str) -> str:
     is_long = len(message) > _LONGEST_MESSAGE
     return f"{message[: _LONGEST_MESSAGE - 2].rsplit(' ', 1)[0]} …" if is_long else message
@@ -129,7 +135,7 @@ class FailureTracker:
         lead = line.message.partition(exception[0])[0] if exception else line.message
         if _SOURCE_CODE.search(lead[:_LONGEST_MESSAGE]):
             return was_traced
-        kill = next((cause for text, cause in _KILLS.items() if text.search(message)), None)
+        kill = _kill_in(message)
         may_quote_a_request = exception and phase is Phase.IDLE
         if kill and not (kill is FailureCause.HOST_MEMORY and may_quote_a_request):
             self._kills.setdefault(kill, message)
