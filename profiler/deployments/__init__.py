@@ -10,8 +10,9 @@ from pathlib import Path
 
 _COMMAND = re.compile(r"\b(?:docker|podman|nerdctl)\s+(?:container\s+)?run\s|\s--config[\s=]")
 _OF_A_DEPLOYMENT = re.compile(rb'apiVersion|\b(services|servingEngineSpec)"?:|\A#!.*sh\b')
-_OF_A_MODEL = re.compile(rb'"(architectures|model_type)"')
-_HEAD_BYTES = 4096
+_OF_A_MODEL = re.compile(rb'"(architectures|model_type|hidden_size|n_layers)"')
+_MODEL_CONFIGS = ("config.json", "params.json")
+_HEAD_BYTES, _CONFIG_BYTES = 4096, 2**20
 
 
 def is_deployment(words: Sequence[str]) -> bool:
@@ -24,12 +25,27 @@ def is_source(word: str) -> bool:
         return True
     with suppress(OSError, RuntimeError):
         path = Path(word).expanduser()
-        if path.is_dir():
-            is_model = any((path / name).exists() for name in ("config.json", "params.json"))
-            return bool(word) and not is_model and any(path.rglob("*.y*ml"))
-        if not path.is_file():
-            return False  # to open a pipe would use up its writer
-        with path.open("rb") as file:
-            head = file.read(_HEAD_BYTES).replace(b"\0", b"")
-        return bool(_OF_A_DEPLOYMENT.search(head)) and not _OF_A_MODEL.search(head)
+        return bool(word) and (_holds_deployments(path) if path.is_dir() else _deploys(path))
     return False
+
+
+def _holds_deployments(folder: Path) -> bool:
+    """A model's folder may hold YAML files, and a repository of manifests a config.json."""
+    files = folder.rglob("*.y*ml")
+    configs = [folder / name for name in _MODEL_CONFIGS if (folder / name).exists()]
+    if not configs:
+        return any(files)
+    is_model = any(_OF_A_MODEL.search(_head(each, _CONFIG_BYTES)) for each in configs)
+    return not is_model and any(map(_deploys, files))
+
+
+def _deploys(path: Path) -> bool:
+    head = _head(path, _HEAD_BYTES)
+    return bool(_OF_A_DEPLOYMENT.search(head)) and not _OF_A_MODEL.search(head)
+
+
+def _head(path: Path, size: int) -> bytes:
+    if not path.is_file():
+        return b""  # to open a pipe would use up its writer
+    with path.open("rb") as file:
+        return file.read(size).replace(b"\0", b"")

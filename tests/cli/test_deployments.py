@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from tests.support.models import LLAMA
+
 MODEL, IMAGE = "Qwen/Qwen3-8B", "vllm/vllm-openai:v0.19.0"
 TGI = "ghcr.io/huggingface/text-generation-inference:3.3.6"
 FLAGS = "--max-model-len 4096 -tp 2"
@@ -306,6 +308,21 @@ def test_a_folder_has_other_files_and_config_maps_of_one_name(kvscope, workspace
         (workspace.path / f"{name}.yaml").write_text(text)
     answers = map(json.loads, kvscope("estimate", ".", "--check", "--json").out.splitlines())
     assert [each["model"] for each in answers] == [MODEL, "Qwen/Qwen3-4B"]
+
+
+@pytest.mark.parametrize("is_model", [False, True])
+def test_a_config_json_makes_a_folder_a_model_only_if_it_is_a_models(kvscope, workspace, is_model):
+    config = {"ignore": ["layer"] * 2000} | (LLAMA if is_model else {})
+    (workspace.path / "config.json").write_text(json.dumps(config))
+    (workspace.path / "a.yaml").write_text(pod({"args": [MODEL]}))
+    answer = json.loads(kvscope("estimate", ".", "--gpu", "h100", "--json").out)
+    assert answer["model"] == ("." if is_model else MODEL)
+
+
+def test_a_damaged_config_beside_a_quantization_recipe_is_named(kvscope, workspace):
+    (workspace.path / "config.json").write_text("{")
+    (workspace.path / "recipe.yaml").write_text("quant_stage: {}")
+    assert "config.json" in kvscope("estimate", ".", "--gpu", "h100", status=2).err
 
 
 def test_a_check_fails_on_a_folder_with_one_server_that_has_too_few_gpus(kvscope, workspace):
