@@ -351,6 +351,11 @@ class Record(Data):
         return figures_table(title, {kind: self.figures, "predicted": self.predicted})
 
     @property
+    def origin_or_id(self) -> str:
+        """For messages. Only a log's later start-ups need their number."""
+        return (self.origin or self.id).removesuffix("#1")
+
+    @property
     def is_simulated(self) -> bool:
         return self.made_by == "simulation"
 

@@ -217,8 +217,7 @@ def remarks_on(comparison: Comparison) -> Iterator[str]:
     """Yield the details that explain a comparison's status, and any suggested fix."""
     new, capacity = comparison.new, comparison.capacity
     if comparison.paired_by and comparison.base and new:
-        old, now = (side.typical.origin or side.typical.id for side in (comparison.base, new))
-        names = f"{old.removesuffix('#1')} and {now.removesuffix('#1')}"
+        names = f"{comparison.base.typical.origin_or_id} and {new.typical.origin_or_id}"
         yield f"These are not shown to repeat the others, so {comparison.paired_by} pairs {names}."
     if comparison.differences:
         yield f"Differs in: {'; '.join(map(show_difference, comparison.differences))}."

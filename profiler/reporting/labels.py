@@ -45,7 +45,7 @@ def run_attributes(record: Record) -> dict[str, object]:
         "engine": f"{record.engine}-{record.engine_version or 'unknown'}",
         **({"build": source} if (source := record.build_name.source) else {}),
         "device": device_label(record),
-        **({"from": _show_origin(record.origin)} if record.origin else {}),
+        **({"from": _show_origin(record.origin_or_id)} if record.origin else {}),
         **record.settings,
         **logged_settings(record),
         **record.env,
@@ -86,7 +86,7 @@ def spec_attributes(spec: RunSpec) -> dict[str, object]:
 
 
 def _show_origin(origin: str) -> str:
-    return origin if "://" in origin else PurePath(origin).name.removesuffix("#1")
+    return origin if "://" in origin else PurePath(origin).name
 
 
 def _workload_attribute(workloads: Sequence[AnyWorkload]) -> dict[str, object]:

@@ -120,7 +120,7 @@ def _commonest_failures(numbered: sections.Numbered) -> list[Section]:
     shown = []
     for outcome, count in Counter(r.outcome for _, r in failed).most_common(_MOST_FAILURES):
         number, record = next(pair for pair in failed if pair[1].outcome is outcome)
-        name = record.origin.removesuffix("#1") if record.origin else f"Run {number}"
+        name = record.origin_or_id if record.origin else f"Run {number}"
         others = f", like {count - 1:,} more" if count > 1 else ""
         title = f"{name}: {OUTCOME_WORDS[outcome]}{others}"
         shown.append(

@@ -143,8 +143,9 @@ def refuse_a_log_that_stopped(base: Sequence[Record], new: Sequence[Record]) -> 
     for name, now in news.items():
         if was_ready(olds[name]) and not was_ready(now) and now.outcome.is_result:
             raise InputError(
-                f"A loss cannot be ruled out: {name.removesuffix('#1')} started in the base and "
-                f"now ends as {now.outcome}, while another log recovered. Compare the two alone."
+                f"A loss cannot be ruled out: {PurePath(now.origin_or_id).name} started in the "
+                f"base and now ends as {now.outcome}, while another log recovered. "
+                "Compare the two alone."
             )
 
 
@@ -184,7 +185,7 @@ def _paired_by_name(olds: Sequence[Record], news: Sequence[Record]) -> list[tupl
 def _cannot_pair(old: Record, now: Record, among: Iterable[Record]) -> str:
     hidden = dict.fromkeys(name for each in among for name in _hidden(each))
     why = f"do not show {' or '.join(hidden)}" if hidden else "differ in more than noise"
-    base, new = ((each.origin or each.id).removesuffix("#1") for each in (old, now))
+    base, new = old.origin_or_id, now.origin_or_id
     has = f"holds {tokens_of(now):,} tokens" if tokens_of(now) else f"ended as {now.outcome}"
     return (
         f"A loss cannot be ruled out: the base's {base} holds {tokens_of(old):,} tokens, and the "
