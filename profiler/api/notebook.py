@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from profiler.api.arguments import optional_path, path_list, to_stderr
+from profiler.api.arguments import check_writable, optional_path, path_list, to_stderr
 from profiler.core.errors import InputError
+from profiler.core.files import write_atomically
 from profiler.reporting.layout import Section, to_html, to_text
 
 if TYPE_CHECKING:
@@ -181,13 +182,16 @@ def report(
 ) -> Result:
     """Report as `kvscope report` does. The suffix of `out` gives that file's format."""
     from profiler.api import reports
-    from profiler.reporting.export import Format, table_sections
+    from profiler.reporting.export import Format, render_sets, table_sections
 
     paths, path = path_list(sources), optional_path(out)
+    check_writable(path, *paths)
+    loaded = reports.load_found(paths, to_stderr)
     if path:
-        reports.report(
-            paths, Format.of_file(path) or Format.TABLE, path, details=details, rules=rules
+        form = Format.of_file(path) or Format.TABLE
+        content = render_sets(
+            loaded.found, form, damage=loaded.damage, details=details, rules=rules
         )
-    found = reports.load_found(paths, to_stderr).found
-    rows = [each.record.model_dump(mode="json") for each in found]
-    return Result(rows, table_sections(found, None, details, rules))
+        write_atomically(path, content)
+    rows = [each.model_dump(mode="json") for each in loaded.records]
+    return Result(rows, table_sections(loaded.found, None, details, rules))
