@@ -121,7 +121,7 @@ class _Start:
         self._folder = start_folder(folder, number)
         self._first_workload = first_workload
         self._supervision = supervision
-        self._origin = time.monotonic()
+        self._started_at, self._origin = datetime.now(UTC), time.monotonic()
         self._marks: list[Mark] = []
         self._env = run.environment()
         self._redactor = Redactor(
@@ -135,7 +135,7 @@ class _Start:
         planned = {
             "id": run.id,
             "kvscope_version": VERSION,
-            "started_at": datetime.now(UTC),
+            "started_at": self._started_at,
             "spec": run.shown_spec,
             "engine_version": run.choice.version,
             "launched_settings": run.launch.settings,
