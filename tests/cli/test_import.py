@@ -94,6 +94,7 @@ def test_a_crash_from_a_pipe_is_diagnosed(workspace):
     assert "Try: Raise tensor_parallel_size to " in stdout
 
 
+@pytest.mark.slow
 def test_a_crash_opens_with_its_cause_and_fix_and_a_folder_gets_one_screen(kvscope, workspace):
     for n in range(40):
         lines = [*vllm_log(8192 * n + 8192), *[OUT_OF_MEMORY] * (n % 2)]

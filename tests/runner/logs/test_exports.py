@@ -68,6 +68,7 @@ def essence(record):
     return record.outcome, record.model, record.observed, record.settings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("log", LOGS)
 def test_an_export_gives_the_plain_logs_record(read, log, form):
