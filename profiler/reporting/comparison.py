@@ -218,7 +218,8 @@ def remarks_on(comparison: Comparison) -> Iterator[str]:
     new, capacity = comparison.new, comparison.capacity
     if comparison.paired_by and comparison.base and new:
         names = f"{comparison.base.typical.origin_or_id} and {new.typical.origin_or_id}"
-        yield f"These are not shown to repeat the others, so {comparison.paired_by} pairs {names}."
+        rule = comparison.paired_by
+        yield f"The runs are not known to be repeats, so {names} are paired by {rule}."
     if comparison.differences:
         yield f"Differs in: {'; '.join(map(show_difference, comparison.differences))}."
     broken = [each.new for each in comparison.workloads if each.status is Status.REGRESSED]
