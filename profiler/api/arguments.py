@@ -28,6 +28,10 @@ def path_list(paths: Iterable[str | Path | Iterable[str | Path]]) -> list[Path]:
     return [Path(path).expanduser() for path in _flatten(paths)]
 
 
+def name_list(names: str | Iterable[str]) -> list[str]:
+    return list(_flatten([names]))
+
+
 def gpu_list(gpus: int | str | Iterable[int | str] | None) -> str | None:
     return None if gpus is None else ",".join(map(str, _flatten([gpus])))
 

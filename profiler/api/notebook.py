@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from profiler.api.arguments import check_writable, optional_path, path_list, to_stderr
+from profiler.api.arguments import check_writable, name_list, optional_path, path_list, to_stderr
 from profiler.core.errors import InputError
 from profiler.core.files import write_atomically
 from profiler.reporting.layout import Section, to_html, to_text
@@ -110,8 +110,8 @@ def plan(
         traffic=plans.read_traffic(source) if source else None,
         max_replicas=max_replicas,
         rules=rules,
-        gpus=[gpu] if isinstance(gpu, str) else list(gpu),
-        instances=[instance] if isinstance(instance, str) else list(instance),
+        gpus=name_list(gpu),
+        instances=name_list(instance),
         hardware_files=path_list([hardware]),
         allow_fp8_kv=allow_fp8_kv,
         allow_quantized=allow_quantized,
@@ -143,7 +143,7 @@ def compare(
         hints,
         max_loss=None if max_loss is None else str(max_loss),
         thresholds=thresholds,
-        ignored=[ignore] if isinstance(ignore, str) else list(ignore),
+        ignored=name_list(ignore),
         allow_missing=allow_missing,
     )
     rows = [as_json(each, gate.fails_on(each)) for each in gate.comparisons]

@@ -11,6 +11,7 @@ from typing import Any
 from dotenv import dotenv_values
 
 from profiler.core.errors import InputError
+from profiler.core.value_types import as_list
 from profiler.deployments.containers import Container
 from profiler.deployments.files import as_text, read_documents, read_text
 from profiler.deployments.shell import expand, split
@@ -97,7 +98,7 @@ def compose_containers(
     for service in document["services"]:
         keys = _with_its_base(document, service, folder)
         listed = [n if v is None else f"{n}={text(v)}" for n, v in keys["environment"].items()]
-        files = _as_list(keys.get("env_file") or [])
+        files = as_list(keys.get("env_file") or [])
         files = [text(each["path"] if isinstance(each, dict) else each) for each in files]
         volumes = [
             f"{each.get('source')}:{each['target']}" if isinstance(each, dict) else each
@@ -145,10 +146,6 @@ def _configs(service: Document, document: Document, folder: Path) -> dict[str, s
 def _on_missing(env_files: Sequence[str], folder: Path) -> list[str]:
     missing = (name for name in env_files if not (folder / name).is_file())
     return [f"{name} was not found, so its variables are unknown." for name in missing]
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
 
 
 def _variables(assignments: Sequence[str], outer: Mapping[str, str]) -> dict[str, str]:

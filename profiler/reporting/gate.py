@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Sequence
 
 from profiler.analysis.compare import Comparison, Gate, Status
-from profiler.analysis.compare.status import FigureChange
 from profiler.analysis.compare.workloads import (
     KV_USED,
     WorkloadSide,
@@ -54,14 +53,13 @@ def conclusion(gate: Gate) -> str:
     measured = [each for each in lost or changes if each.change is not None]
     if not measured:
         return "No start that worked before fails now."
-    worst = min(measured, key=_share_changed)
+    worst = min(measured, key=lambda each: each.share)
     if not any(each.change for each in measured):
         return "KV capacity did not change."
-    if _share_changed(worst) >= 0:
-        return f"KV capacity did not fall, and rose by {max(map(_share_changed, measured)):.1%}" + (
-            " at most." if len(measured) > 1 else "."
-        )
-    amount = f"{-(worst.change or 0):,.0f} tokens ({-_share_changed(worst):.1%})"
+    if worst.share >= 0:
+        most, ending = max(each.share for each in measured), " at most" * (len(measured) > 1)
+        return f"KV capacity did not fall, and rose by {most:.1%}{ending}."
+    amount = f"{-(worst.change or 0):,.0f} tokens ({-worst.share:.1%})"
     where = " in the worst run" * (len(gate.comparisons) > 1)
     allowed = f"the {worst.threshold.text} allowed"
     is_noise = -(worst.change or 0) > worst.threshold.allowance(worst.base or 0)
@@ -69,10 +67,6 @@ def conclusion(gate: Gate) -> str:
         f"more than {allowed}" if lost else "within noise" if is_noise else f"within {allowed}"
     )
     return f"KV capacity fell by {amount}{where}, which is {verdict}."
-
-
-def _share_changed(change: FigureChange) -> float:
-    return (change.change or 0) / (change.base or 1)
 
 
 def gate_sections(gate: Gate, most: int | None = None) -> list[Section]:

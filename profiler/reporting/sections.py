@@ -70,6 +70,11 @@ def _runs(records: Sequence[Record]) -> Section:
     return runs_section("Runs", list(map(run_attributes, records)), trailing)
 
 
+def token_error(record: Record) -> str:
+    predicted = record.predicted.kv_cache_tokens if record.predicted else None
+    return show_error(relative_error(record.observed.kv_cache_tokens, predicted))
+
+
 def memory_section(numbered: Numbered) -> Section:
     sizes = {
         number: [

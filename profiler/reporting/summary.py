@@ -10,7 +10,6 @@ from profiler.core.record import Record
 from profiler.core.thresholds import CAPACITY
 from profiler.reporting import sections
 from profiler.reporting.engine_pools import engine_pools_section
-from profiler.reporting.frame import relative_error
 from profiler.reporting.html import findings
 from profiler.reporting.html.graphs import graph_findings, graphs_of
 from profiler.reporting.html.parts import number_runs
@@ -18,7 +17,7 @@ from profiler.reporting.html.sweeps import swept_axes
 from profiler.reporting.labels import OUTCOME_WORDS, labels_in, run_attributes
 from profiler.reporting.layout import Section, runs_section, with_content
 from profiler.reporting.simulation import about_simulations
-from profiler.reporting.text import show_error, show_figure
+from profiler.reporting.text import UNKNOWN, show_figure
 from profiler.reporting.workloads import preemption_section, workload_sections
 from profiler.store import Found
 
@@ -91,17 +90,12 @@ def _runs(records: Sequence[Record]) -> Section:
     columns = {
         "outcome": [record.outcome.value for record in records],
         "KV tokens": [show_figure(CAPACITY, figure_of(record, CAPACITY)) for record in records],
-        "error": list(map(_token_error, records)),
+        "error": list(map(sections.token_error, records)),
     }
-    known = {name: cells for name, cells in columns.items() if set(cells) != {"-"}}
+    known = {name: cells for name, cells in columns.items() if set(cells) != {UNKNOWN}}
     section = runs_section("Runs", list(map(run_attributes, records)), known)
     about_error = ["error: how far the predicted KV tokens are from these."] * ("error" in known)
     return section._replace(lines=[*section.lines, *about_error])
-
-
-def _token_error(record: Record) -> str:
-    predicted = record.predicted.kv_cache_tokens if record.predicted else None
-    return show_error(relative_error(record.observed.kv_cache_tokens, predicted))
 
 
 def _outcomes(records: Sequence[Record]) -> Section:

@@ -10,7 +10,7 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from profiler.analysis.compare.capacity import like_capacities
-from profiler.analysis.compare.pairing import SIMULATED, Repeats, figure_of, is_ours, was_ready
+from profiler.analysis.compare.pairing import SIMULATED, Repeats, is_ours, tokens_of, was_ready
 from profiler.analysis.compare.status import FigureChange, Status
 from profiler.core.errors import InputError
 from profiler.core.record import Record
@@ -29,10 +29,6 @@ class Pair(NamedTuple):
     new: Repeats
     paired_by: str | None = None
     """What paired them, where their settings did not."""
-
-
-def tokens_of(record: Record) -> float:
-    return figure_of(record, CAPACITY) or 0
 
 
 def disagree(tokens: Sequence[float], most_noise: float = MOST_NOISE_IN_LOGS) -> bool:

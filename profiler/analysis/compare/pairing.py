@@ -198,7 +198,7 @@ class Repeats:
     def with_capacity(self) -> list[Record]:
         """The smallest first."""
         known = filter(self.has_capacity, self.records)
-        return sorted(known, key=lambda each: figure_of(each, CAPACITY) or 0)
+        return sorted(known, key=tokens_of)
 
     @property
     def sized(self) -> Sequence[Record]:
@@ -211,7 +211,7 @@ class Repeats:
         if len(self.records) == 1:
             return self.records[0]
         known = [each for each in self.sized if capacity_of(each)] or self.sized
-        ordered = sorted(known, key=lambda each: figure_of(each, CAPACITY) or 0)
+        ordered = sorted(known, key=tokens_of)
         return ordered[(len(ordered) - 1) // 2]
 
     def values(self, figure: str) -> list[float]:
@@ -237,6 +237,10 @@ def figure_of(record: Record, figure: str) -> float | None:
         return record.search.limit if record.search else None
     value: float | None = getattr(record.figures, figure)
     return value
+
+
+def tokens_of(record: Record) -> float:
+    return figure_of(record, CAPACITY) or 0
 
 
 def _variant(asked: Asked, record: Record) -> str:

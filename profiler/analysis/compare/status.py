@@ -31,6 +31,11 @@ class FigureChange(NamedTuple):
         return None if self.base is None or self.new is None else self.new - self.base
 
     @property
+    def share(self) -> float:
+        """The change as a fraction of the base; 0 if either side lacks the figure."""
+        return (self.change or 0) / (self.base or 1)
+
+    @property
     def status(self) -> Status:
         if self.base is None:
             return Status.UNCHANGED

@@ -110,7 +110,7 @@ def steps(histories: Sequence[History]) -> Iterator[str]:
     def weight(step: int) -> tuple[bool, float, float]:
         point = found[step][1]
         tokens = point.change.capacity if point.change else None
-        share = (tokens.change or 0) / (tokens.base or 1) if tokens else 0
+        share = tokens.share if tokens else 0
         changes = point.change.changes if point.change else {}
         sizes = (changes[name].change or 0 for name in point.stepped if name.endswith("_bytes"))
         return "outcome" in point.stepped, abs(share), max(map(abs, sizes), default=0)

@@ -16,7 +16,6 @@ from profiler.core.record import Record
 from profiler.core.thresholds import CAPACITY
 from profiler.core.version import VERSION
 from profiler.reporting.engine_pools import engine_pools_section
-from profiler.reporting.frame import relative_error
 from profiler.reporting.history import stepped_first
 from profiler.reporting.html.accuracy import accuracy_panel
 from profiler.reporting.html.findings import findings
@@ -33,10 +32,11 @@ from profiler.reporting.sections import (
     findings_of,
     limits_found,
     remark_sections,
+    token_error,
     watch_section,
 )
 from profiler.reporting.simulation import simulated_section
-from profiler.reporting.text import UNKNOWN, printable, show_error, show_figure, show_ranges
+from profiler.reporting.text import UNKNOWN, printable, show_figure, show_ranges
 from profiler.store import Found
 
 _ASSETS = Path(__file__).parent / "assets"
@@ -174,13 +174,12 @@ def runs_panel(runs: Sequence[Run], common: Sequence[str], has_lists: bool) -> P
 
 def _row(run: Run, sizes: Sequence[str]) -> list[str]:
     record = run.record
-    predicted = record.predicted.kv_cache_tokens if record.predicted else None
     return [
         str(run.number),
         run.label,
         OUTCOME_WORDS[record.outcome],
         show_figure(CAPACITY, figure_of(record, CAPACITY)),
-        show_error(relative_error(record.observed.kv_cache_tokens, predicted)),
+        token_error(record),
         show_figure("max_concurrency", record.pool.max_concurrency),
         *(show_figure(name, getattr(record.figures, name)) for name in sizes),
         record.id,
