@@ -114,6 +114,11 @@ CASES = {
         1,
     ),
     "one of our repeats loses": ([sized()] * 3, [sized(), sized(), sized(activation=9)], 1),
+    "most of our repeats lose": ([sized()] * 3, [sized(activation=n) for n in (2, 5, 5)], 1),
+    "the spread of logs that hide a setting excuses nothing": (
+        *(logs(*pools, assumed_settings=["max_num_seqs"]) for pools in ((22, 18, 14), (14,))),
+        2,
+    ),
     "an excerpt without the tokens": (
         *([log(p, observed={"kv_cache_tokens": None, "max_concurrency": None})] for p in (51, 30)),
         1,
